@@ -1,0 +1,32 @@
+# Finds a system library, or stops with the line that installs it.
+# Sets CONVOY_<LIBRARY>_LIBRARY where a library is asked for.
+function(convoy_require)
+  cmake_parse_arguments(arg "" "HEADER;LIBRARY;PACKAGE" "" ${ARGN})
+  string(MAKE_C_IDENTIFIER "${arg_HEADER}" id)
+  find_path(CONVOY_${id}_DIR ${arg_HEADER})
+  set(missing "")
+  if(NOT CONVOY_${id}_DIR)
+    set(missing "the header ${arg_HEADER}")
+  elseif(arg_LIBRARY)
+    find_library(CONVOY_${arg_LIBRARY}_LIBRARY ${arg_LIBRARY})
+    if(NOT CONVOY_${arg_LIBRARY}_LIBRARY)
+      set(missing "the library ${arg_LIBRARY}")
+    endif()
+  endif()
+  if(missing)
+    # Not fatal, so that one run names all that is missing.
+    message(SEND_ERROR "Convoy needs ${missing}. On Debian or Ubuntu:\n"
+                       "  sudo apt-get install ${arg_PACKAGE}\n")
+  else()
+    include_directories(SYSTEM ${CONVOY_${id}_DIR})
+  endif()
+endfunction()
+
+# One folder of src/ as the static library convoy_<name>. It links only what USES names.
+function(convoy_component name)
+  cmake_parse_arguments(arg "" "" "SOURCES;USES" ${ARGN})
+  add_library(convoy_${name} STATIC ${arg_SOURCES})
+  target_include_directories(convoy_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src
+                                                   ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(convoy_${name} PUBLIC ${arg_USES})
+endfunction()

@@ -1,0 +1,43 @@
+#pragma once
+
+// Unix sockets that carry whole messages and descriptors. Their names are abstract: no file stays
+// behind, and only the same network namespace sees them.
+
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "base/fd.h"
+
+namespace convoy {
+
+inline constexpr std::size_t kMaxLocalMessage = std::size_t{64} << 10;
+inline constexpr std::size_t kMaxLocalDescriptors = 4;
+
+struct LocalMessage {
+  std::string bytes;
+  std::vector<Fd> descriptors;
+};
+
+/// Holds `name` against all other processes, without listening. Empty if it is taken.
+Fd claim_local_name(const std::string& name);
+
+/// A non-blocking listener.
+Fd listen_local(const std::string& name);
+
+/// Empty if nobody listens, or another user does.
+Fd connect_local(const std::string& name);
+
+/// Empty if nobody waits, or another user does. Root and the owner may connect to each other.
+Fd accept_local(int listener);
+
+std::pair<Fd, Fd> local_socket_pair();
+
+/// `bytes` must not be empty. Returns false if the peer is gone or has read nothing for 5 s.
+bool send_local(int socket, std::string_view bytes, const std::vector<int>& descriptors = {});
+
+/// The next message of a readable socket, or nothing once the peer has closed it.
+std::optional<LocalMessage> receive_local(int socket);
+
+}  // namespace convoy

@@ -1,0 +1,39 @@
+#pragma once
+
+// Facts about this process and this machine.
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+namespace convoy {
+
+/// Hexadecimal digits from the kernel's cryptographic generator.
+std::string random_hex(std::size_t digits);
+
+std::string host_name();
+
+/// Equal in two processes exactly when they can pass each other memory over an abstract socket.
+std::string machine_identity();
+
+/// The CPUs in this process's affinity mask.
+std::vector<int> allowed_cpus();
+
+/// The directories of this process's control group and of its ancestors, innermost first, for a
+/// controller of cgroup v1 or v2. `root` stands for "/".
+std::vector<std::string> cgroup_directories(const std::string& controller,
+                                            const std::string& root = "");
+
+/// How many CPUs the process can keep busy, given its affinity and its control groups' quotas.
+int usable_cpu_count(const std::string& root = "");
+
+/// "SIGKILL".
+std::string signal_name(int signal);
+
+/// "exited with code 3" or "was killed by SIGSEGV", from a status that `waitpid` gave.
+std::string describe_exit(int wait_status);
+
+/// The exit code, or 128 plus the signal, as a shell reports it.
+int shell_exit_code(int wait_status);
+
+}  // namespace convoy

@@ -1,0 +1,241 @@
+// Private memory travels through slots: each member owns two, and fills them in turn, one chunk a
+// step. A slot stays in the cache, so a large buffer is read from memory once and written once.
+//
+// With N members and n bytes, each member reads from the others' caches:
+//   reduce_everywhere   (N-1) n      in one step a chunk;  best for two members or little data
+//   reduce_by_owner     2 (N-1) n/N  in two steps a chunk
+//   a SharedBuffer      (N-1) n/N    in two steps in all, and writes as much; nothing is staged
+//
+// Inputs are always combined in member order, so all three give the same bits.
+
+#include "collective/group.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "base/error.h"
+#include "collective/reduce.h"
+
+namespace convoy::collective {
+namespace {
+
+constexpr std::size_t kPage = 4096;
+constexpr std::size_t kCacheLine = 64;
+constexpr std::size_t kSlotBytes = std::size_t{128} << 10;
+constexpr std::size_t kSmallBytes = std::size_t{32} << 10;  // Summed over the members.
+static_assert(kSlotBytes / kMaxMembers >= kCacheLine);
+
+constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
+  return (value + unit - 1) / unit * unit;
+}
+
+struct Range {
+  std::size_t offset;
+  std::size_t bytes;
+};
+
+/// The part of `bytes` that `member` reduces. Parts share no cache line.
+Range owned_part(std::size_t bytes, std::size_t member, std::size_t members) {
+  const std::size_t each = round_up((bytes + members - 1) / members, kCacheLine);
+  const std::size_t offset = std::min(bytes, member * each);
+  return {offset, std::min(each, bytes - offset)};
+}
+
+/// The most that each member's part of a slot can hold.
+std::size_t part_capacity(std::size_t members) {
+  return kSlotBytes / members / kCacheLine * kCacheLine;
+}
+
+template <typename Visit>
+void for_each_chunk(const Call& call, std::size_t chunk_bytes, const Visit& visit) {
+  const std::size_t bytes = call.count * size_of(call.type);
+  for (std::size_t offset = 0; offset < bytes; offset += chunk_bytes) {
+    visit(Range{offset, std::min(chunk_bytes, bytes - offset)});
+  }
+}
+
+std::size_t slots_offset(std::size_t members) {
+  return round_up(Lockstep::memory_needed(members), kPage);
+}
+
+const GroupOptions& validated(const GroupOptions& options) {
+  if (options.ranks.size() > kMaxMembers || options.member < 0 ||
+      std::cmp_greater_equal(options.member, options.ranks.size())) {
+    fail_invalid("cannot be member ", options.member, " of ", options.ranks.size(),
+                 ": a machine's group has 1 to ", kMaxMembers, " members");
+  }
+  return options;
+}
+
+}  // namespace
+
+Group::Group(const GroupOptions& options)
+    : member_(static_cast<std::size_t>(validated(options).member)),
+      ranks_(options.ranks),
+      size_(ranks_.size()),
+      timeout_(options.timeout),
+      source_(options.name, options.member, ranks_, Clock::now() + timeout_),
+      segment_(
+          source_.share(slots_offset(size_) + size_ * 2 * kSlotBytes, Clock::now() + timeout_)),
+      lockstep_(segment_.data(), options.member, ranks_),
+      inputs_(size_),
+      outputs_(size_) {
+  barrier();
+}
+
+std::byte* Group::slot(std::size_t member, std::size_t parity) const {
+  return segment_.data() + slots_offset(size_) + (member * 2 + parity) * kSlotBytes;
+}
+
+void Group::check(const Call& call) const {
+  lockstep_.check_usable();
+  if (call.op == ReduceOp::kMean && !is_floating(call.type)) {
+    fail_invalid("cannot run ", describe(call), ": a mean needs a floating-point type");
+  }
+}
+
+void Group::step(const Call& call, bool first) {
+  if (first) {
+    lockstep_.begin(call, timeout_);
+  } else {
+    lockstep_.advance();
+  }
+}
+
+void Group::agree(const Call& call) {
+  check(call);
+  step(call, true);
+}
+
+void Group::barrier() { agree({.operation = Operation::kBarrier}); }
+
+void Group::all_reduce(std::byte* data, std::size_t count, DataType type, ReduceOp op) {
+  const Call call{.operation = Operation::kAllReduce, .type = type, .op = op, .count = count};
+  check(call);
+  if (count == 0 || size_ == 1) {
+    step(call, true);
+  } else if (size_ == 2 || count * size_of(type) * size_ <= kSmallBytes) {
+    reduce_everywhere(data, call);
+  } else {
+    reduce_by_owner(data, call);
+  }
+}
+
+void Group::reduce_everywhere(std::byte* data, const Call& call) {
+  for_each_chunk(call, kSlotBytes, [&](Range chunk) {
+    const std::size_t parity = lockstep_.next_parity();
+    std::byte* const mine = data + chunk.offset;
+    std::memcpy(slot(member_, parity), mine, chunk.bytes);
+    step(call, chunk.offset == 0);
+    for (std::size_t m = 0; m < size_; ++m) inputs_[m] = m == member_ ? mine : slot(m, parity);
+    reduce(call.type, call.op, inputs_, std::array{mine}, chunk.bytes / size_of(call.type));
+  });
+}
+
+void Group::reduce_by_owner(std::byte* data, const Call& call) {
+  for_each_chunk(call, part_capacity(size_) * size_, [&](Range chunk) {
+    const std::size_t parity = lockstep_.next_parity();
+    std::byte* const base = data + chunk.offset;
+    const Range own = owned_part(chunk.bytes, member_, size_);
+    const std::size_t after = own.offset + own.bytes;
+    std::memcpy(slot(member_, parity), base, own.offset);
+    std::memcpy(slot(member_, parity) + after, base + after, chunk.bytes - after);
+    step(call, chunk.offset == 0);
+
+    for (std::size_t m = 0; m < size_; ++m) {
+      inputs_[m] = (m == member_ ? base : slot(m, parity)) + own.offset;
+    }
+    reduce(call.type, call.op, inputs_, std::array{base + own.offset, slot(member_, 1 - parity)},
+           own.bytes / size_of(call.type));
+    step(call, false);
+
+    for (std::size_t m = 0; m < size_; ++m) {
+      const Range part = owned_part(chunk.bytes, m, size_);
+      if (m != member_) std::memcpy(base + part.offset, slot(m, 1 - parity), part.bytes);
+    }
+  });
+}
+
+void Group::all_reduce(const SharedBuffer& buffer, std::size_t count, DataType type, ReduceOp op) {
+  const std::size_t bytes = count * size_of(type);
+  if (bytes > buffer.stride_) {
+    fail_invalid("cannot reduce ", bytes, " bytes of a shared buffer of ", buffer.stride_);
+  }
+  agree({.operation = Operation::kAllReduce,
+         .type = type,
+         .op = op,
+         .count = count,
+         .shared_buffer = buffer.number_});
+  const Range own = owned_part(bytes, member_, size_);
+  for (std::size_t m = 0; m < size_; ++m) inputs_[m] = outputs_[m] = buffer.part(m) + own.offset;
+  reduce(type, op, inputs_, outputs_, own.bytes / size_of(type));
+  lockstep_.advance();
+}
+
+void Group::reduce_scatter(std::span<const std::byte* const> inputs, std::byte* output,
+                           std::size_t count, DataType type, ReduceOp op) {
+  const Call call{.operation = Operation::kReduceScatter, .type = type, .op = op, .count = count};
+  check(call);
+  if (inputs.size() != size_) fail_invalid(describe(call), " needs one input for each rank");
+  if (count == 0) step(call, true);
+  const std::size_t capacity = part_capacity(size_);
+  for_each_chunk(call, capacity, [&](Range chunk) {
+    const std::size_t parity = lockstep_.next_parity();
+    for (std::size_t m = 0; m < size_; ++m) {
+      if (m == member_) {
+        inputs_[m] = inputs[m] + chunk.offset;
+      } else {
+        inputs_[m] = slot(m, parity) + member_ * capacity;
+        std::memcpy(slot(member_, parity) + m * capacity, inputs[m] + chunk.offset, chunk.bytes);
+      }
+    }
+    step(call, chunk.offset == 0);
+    reduce(type, op, inputs_, std::array{output + chunk.offset}, chunk.bytes / size_of(type));
+  });
+}
+
+void Group::all_gather(const std::byte* input, std::span<std::byte* const> outputs,
+                       std::size_t count, DataType type) {
+  const Call call{.operation = Operation::kAllGather, .type = type, .count = count};
+  check(call);
+  if (outputs.size() != size_) fail_invalid(describe(call), " needs one output for each rank");
+  if (count == 0) step(call, true);
+  for_each_chunk(call, kSlotBytes, [&](Range chunk) {
+    const std::size_t parity = lockstep_.next_parity();
+    std::memcpy(slot(member_, parity), input + chunk.offset, chunk.bytes);
+    step(call, chunk.offset == 0);
+    for (std::size_t m = 0; m < size_; ++m) {
+      if (m == member_ && outputs[m] == input) continue;
+      std::memcpy(outputs[m] + chunk.offset, slot(m, parity), chunk.bytes);
+    }
+  });
+}
+
+void Group::broadcast(std::byte* data, std::size_t count, DataType type, int root_member) {
+  const auto root = static_cast<std::size_t>(root_member);
+  if (root >= size_) fail_invalid("cannot broadcast from rank ", root_member, " of ", size_);
+  const Call call{
+      .operation = Operation::kBroadcast, .type = type, .root = ranks_[root], .count = count};
+  check(call);
+  if (count == 0) step(call, true);
+  for_each_chunk(call, kSlotBytes, [&](Range chunk) {
+    std::byte* const staged = slot(root, lockstep_.next_parity());
+    if (member_ == root) std::memcpy(staged, data + chunk.offset, chunk.bytes);
+    step(call, chunk.offset == 0);
+    if (member_ != root) std::memcpy(data + chunk.offset, staged, chunk.bytes);
+  });
+}
+
+std::shared_ptr<SharedBuffer> Group::allocate(std::size_t bytes) {
+  agree({.operation = Operation::kAllocate, .count = bytes});
+  const std::size_t stride = round_up(std::max<std::size_t>(bytes, 1), kPage);
+  std::shared_ptr<SharedBuffer> buffer(
+      new SharedBuffer(source_.share(stride * size_, Clock::now() + timeout_), stride,
+                       static_cast<int>(member_), ++buffers_allocated_));
+  // The first touch places a page, so each member's part lands on its own NUMA node.
+  std::memset(buffer->data(), 0, stride);
+  return buffer;
+}
+
+}  // namespace convoy::collective

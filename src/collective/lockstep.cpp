@@ -1,0 +1,219 @@
+#include "collective/lockstep.h"
+
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <array>
+#include <climits>
+#include <cstring>
+
+#include "base/error.h"
+#include "base/interrupt.h"
+#include "collective/segment.h"
+
+namespace convoy::collective {
+namespace {
+
+// Two cache lines, since processors prefetch the neighbouring one.
+constexpr std::size_t kApart = 128;
+constexpr int kSpins = 256;
+constexpr Duration kYieldFor = 100us;
+
+enum class Presence : std::uint8_t { kComing, kSeated, kLeft };
+enum class Verdict : std::uint8_t { kNone, kBeingWritten, kWritten };
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+struct Lockstep::Seat {
+  // One cache line, so that a peer learns of the step and of the call in one transfer.
+  alignas(kApart) std::atomic<std::uint64_t> step;
+  std::array<Call, 2> calls;
+
+  // Held for as long as the member lives. The kernel releases a robust mutex at the very start of
+  // an exit; a socket or a pidfd tells only after the memory is torn down, and forked children,
+  // such as data loaders, keep a socket open.
+  alignas(kApart) pthread_mutex_t alive;
+  std::atomic<Presence> presence;
+};
+
+struct Lockstep::Board {
+  alignas(kApart) std::atomic<std::uint32_t> bell;
+  std::atomic<std::uint32_t> sleepers;
+
+  alignas(kApart) std::atomic<Verdict> verdict;
+  ErrorKind kind;
+  std::array<char, 1024> message;
+};
+
+std::size_t Lockstep::memory_needed(std::size_t members) {
+  return sizeof(Board) + members * sizeof(Seat);
+}
+
+Lockstep::Lockstep(std::byte* memory, int member, std::vector<int> ranks)
+    : board_(reinterpret_cast<Board*>(memory)),
+      seats_(reinterpret_cast<Seat*>(memory + sizeof(Board))),
+      member_(member),
+      ranks_(std::move(ranks)),
+      crowded_(ranks_.size() > std::thread::hardware_concurrency()),
+      owner_(::getpid()) {
+  // The mutex belongs to a thread, and the caller's may end before the group does.
+  std::promise<void> seated;
+  const auto is_seated = seated.get_future();
+  keeper_ = std::make_unique<std::thread>(
+      [this, seated = std::move(seated)]() mutable { hold_seat(seated); });
+  is_seated.wait();
+}
+
+Lockstep::~Lockstep() {
+  if (::getpid() != owner_) {  // A forked child has no keeper, and the seat is its parent's.
+    [[maybe_unused]] const auto* not_ours = keeper_.release();
+    return;
+  }
+  leave_.set_value();
+  keeper_->join();
+}
+
+void Lockstep::hold_seat(std::promise<void>& seated) {
+  const auto leaving = leave_.get_future();
+  Seat& seat = seats_[member_];
+  pthread_mutexattr_t attributes;
+  ::pthread_mutexattr_init(&attributes);
+  ::pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+  ::pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+  ::pthread_mutex_init(&seat.alive, &attributes);
+  ::pthread_mutexattr_destroy(&attributes);
+  ::pthread_mutex_lock(&seat.alive);
+  seat.presence = Presence::kSeated;
+  seated.set_value();
+
+  leaving.wait();
+  seat.presence = Presence::kLeft;
+  ::pthread_mutex_unlock(&seat.alive);
+  ring_bell();
+}
+
+void Lockstep::check_usable() const {
+  if (failure_) std::rethrow_exception(failure_);
+  if (board_->verdict == Verdict::kWritten) throw Error(board_->kind, board_->message.data());
+}
+
+void Lockstep::begin(const Call& call, Duration timeout) {
+  const std::size_t parity = next_parity();
+  call_ = call;
+  timeout_ = timeout;
+  seats_[member_].calls[parity] = call;
+  advance();
+  for (std::size_t other = 1; other < ranks_.size(); ++other) {
+    if (seats_[other].calls[parity] == seats_[0].calls[parity]) continue;
+    try {
+      fail_mismatch(ranks_[0], seats_[0].calls[parity], ranks_[other], seats_[other].calls[parity]);
+    } catch (const Error&) {
+      failure_ = std::current_exception();
+      throw;
+    }
+  }
+}
+
+void Lockstep::advance() {
+  seats_[member_].step.store(++step_);
+  if (all_arrived()) {
+    // The store and the loads are sequentially consistent, so the last to arrive always gets here.
+    if (board_->sleepers.load() != 0) ring_bell();
+    return;
+  }
+  try {
+    wait_for_all();
+  } catch (const Error& error) {
+    failure_ = std::current_exception();
+    abandon(error);
+    throw;
+  } catch (...) {
+    const Error interrupted(ErrorKind::kPeerLost, concat("lost a peer: rank ", ranks_[member_],
+                                                         " was interrupted in ", describe(call_)));
+    failure_ = std::make_exception_ptr(interrupted);
+    abandon(interrupted);
+    throw;
+  }
+}
+
+bool Lockstep::all_arrived() const {
+  for (std::size_t member = 0; member < ranks_.size(); ++member) {
+    if (seats_[member].step.load() < step_) return false;
+  }
+  return true;
+}
+
+void Lockstep::wait_for_all() {
+  for (int spin = crowded_ ? kSpins : 0; spin < kSpins; ++spin) {
+    relax();
+    if (all_arrived()) return;
+  }
+  for (const TimePoint until = Clock::now() + kYieldFor; Clock::now() < until;) {
+    ::sched_yield();
+    if (all_arrived()) return;
+  }
+  sleep_until_all_arrive();
+}
+
+void Lockstep::sleep_until_all_arrive() {
+  const TimePoint deadline = Clock::now() + timeout_;
+  const timespec slice{.tv_sec = 0, .tv_nsec = std::chrono::nanoseconds(kWaitSlice).count()};
+  while (true) {
+    const std::uint32_t rings = board_->bell.load();
+    ++board_->sleepers;
+    if (!all_arrived()) ::syscall(SYS_futex, &board_->bell, FUTEX_WAIT, rings, &slice, nullptr, 0);
+    --board_->sleepers;
+    if (all_arrived()) return;
+    check_peers(deadline);
+    check_interrupt();
+  }
+}
+
+void Lockstep::check_peers(TimePoint deadline) {
+  if (board_->verdict == Verdict::kWritten && !all_arrived()) check_usable();
+  std::vector<int> late;
+  for (std::size_t member = 0; member < ranks_.size(); ++member) {
+    Seat& seat = seats_[member];
+    if (seat.step.load() < step_) late.push_back(ranks_[member]);
+    if (seat.presence == Presence::kComing) continue;
+    const int state = ::pthread_mutex_trylock(&seat.alive);
+    if (state == EBUSY) continue;
+    if (state == 0 || state == EOWNERDEAD) ::pthread_mutex_unlock(&seat.alive);
+    if (all_arrived()) return;  // It finished this step before it went.
+    fail_peer_lost(ranks_[member],
+                   concat(seat.presence == Presence::kLeft ? "left the group" : "has ended",
+                          " while rank ", ranks_[member_], " waited in ", describe(call_)));
+  }
+  if (!late.empty() && Clock::now() >= deadline) {
+    fail(ErrorKind::kTimeout, "rank ", join(late, ", "), " did not reach ", describe(call_),
+         " within ", seconds_text(timeout_),
+         ". Look at what it is doing, or give the group a longer timeout");
+  }
+}
+
+void Lockstep::abandon(const Error& error) {
+  Verdict expected = Verdict::kNone;
+  if (!board_->verdict.compare_exchange_strong(expected, Verdict::kBeingWritten)) return;
+  board_->kind = error.kind();
+  std::strncpy(board_->message.data(), error.what(), board_->message.size() - 1);
+  board_->verdict = Verdict::kWritten;
+  ring_bell();
+}
+
+void Lockstep::ring_bell() {
+  ++board_->bell;
+  ::syscall(SYS_futex, &board_->bell, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+}  // namespace convoy::collective

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <convoy/error.h>
+#include <sys/types.h>
+
+#include <atomic>
+#include <exception>
+#include <future>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "base/clock.h"
+#include "collective/call.h"
+
+namespace convoy::collective {
+
+/// Moves the members of a group through numbered steps together, and notices when one is dead,
+/// late or doing something else.
+///
+/// No member passes step s until all have reached it, so none is ever more than one step ahead.
+/// What a member writes before step s may be read between steps s and s + 1, and two alternating
+/// copies of anything are enough.
+class Lockstep {
+ public:
+  static std::size_t memory_needed(std::size_t members);
+
+  /// `memory` is zeroed, shared by all members, and outlives this object.
+  Lockstep(std::byte* memory, int member, std::vector<int> ranks);
+  Lockstep(const Lockstep&) = delete;
+  Lockstep& operator=(const Lockstep&) = delete;
+  ~Lockstep();
+
+  /// Throws the error that ended the group, if one has. Call it before writing for a first step.
+  void check_usable() const;
+
+  /// The first step of a collective, at which the members compare their calls.
+  void begin(const Call& call, Duration timeout);
+
+  /// A further step of the collective.
+  void advance();
+
+  /// Which of two alternating copies belongs to the coming step.
+  [[nodiscard]] std::size_t next_parity() const { return (step_ + 1) % 2; }
+
+  /// Makes the waits of all members fail with `error`, now and from now on. The first error
+  /// stays. Any thread may call this.
+  void abandon(const Error& error);
+
+ private:
+  struct Seat;
+  struct Board;
+
+  [[nodiscard]] bool all_arrived() const;
+  void wait_for_all();
+  void sleep_until_all_arrive();
+  void check_peers(TimePoint deadline);
+  void ring_bell();
+  void hold_seat(std::promise<void>& seated);
+
+  Board* board_;
+  Seat* seats_;
+  int member_;
+  std::vector<int> ranks_;
+  bool crowded_;  ///< More members than CPUs: spinning would only keep a peer from running.
+  std::uint64_t step_ = 0;
+  Call call_;
+  Duration timeout_{};
+  std::exception_ptr failure_;
+  pid_t owner_;
+  std::promise<void> leave_;
+  std::unique_ptr<std::thread> keeper_;
+};
+
+}  // namespace convoy::collective
