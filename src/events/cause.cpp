@@ -1,0 +1,59 @@
+#include "events/cause.h"
+
+#include <algorithm>
+#include <array>
+#include <span>
+#include <vector>
+
+#include "base/text.h"
+
+namespace convoy::events {
+namespace {
+
+constexpr std::size_t kPlainLines = 15;
+constexpr std::size_t kTracebackLines = 60;
+constexpr std::size_t kLineBytes = 500;
+
+/// The lines as a terminal would leave them: a carriage return starts its line afresh.
+std::vector<std::string> visible_lines(std::string_view output) {
+  std::vector<std::string> lines;
+  while (!output.empty()) {
+    const std::size_t end = std::min(output.find('\n'), output.size());
+    std::string_view line = output.substr(0, end);
+    output.remove_prefix(std::min(end + 1, output.size()));
+    while (line.ends_with('\r')) line.remove_suffix(1);
+    line.remove_prefix(line.rfind('\r') + 1);
+    if (!trim(line).empty()) lines.emplace_back(line.substr(0, kLineBytes));
+  }
+  return lines;
+}
+
+}  // namespace
+
+bool blames_a_peer(std::string_view last_words) {
+  // Convoy's own, Gloo's, the TCP store's and NCCL's.
+  static constexpr std::array kPhrases{"lost a peer",
+                                       "Connection closed by peer",
+                                       "Connection reset by peer",
+                                       "Connection was likely closed",
+                                       "DistNetworkError",
+                                       "remote process exited"};
+  const auto mentions = [&](const char* phrase) {
+    return last_words.find(phrase) != std::string_view::npos;
+  };
+  return std::ranges::any_of(kPhrases, mentions) || (mentions("gloo") && mentions("Broken pipe"));
+}
+
+std::string last_words(std::string_view output) {
+  const std::vector<std::string> lines = visible_lines(output);
+  std::size_t keep = std::min(lines.size(), kPlainLines);
+  for (std::size_t back = 1; back <= std::min(lines.size(), kTracebackLines); ++back) {
+    if (lines[lines.size() - back].ends_with("Traceback (most recent call last):")) {
+      keep = back;
+      break;
+    }
+  }
+  return join(std::span(lines).last(keep), "\n");
+}
+
+}  // namespace convoy::events
