@@ -1,0 +1,3 @@
+convoy_component(membership SOURCES coordinator.cpp leadership.cpp node.cpp records.cpp
+                                    registration.cpp seating.cpp
+                 USES convoy_base)

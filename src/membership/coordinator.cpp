@@ -1,0 +1,362 @@
+#include "membership/coordinator.h"
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+#include "base/text.h"
+
+namespace convoy::membership {
+namespace {
+
+constexpr Duration kNoticeInterval = 1s;
+constexpr int kUsageError = 2;
+
+bool is_dismissed(const JobState& state, const std::string& id) {
+  return std::ranges::count(state.dismissed, id, &Dismissal::id) != 0;
+}
+
+/// Whether the record speaks of the state's generation.
+bool is_current(const NodeRecord& node, const JobState& state) {
+  return node.generation == state.generation && node.run == state.run;
+}
+
+std::string disagreement(const Terms& node, const JobState& state) {
+  std::vector<std::string> items;
+  const auto compare = [&](const char* what, const std::string& its, const std::string& ours) {
+    if (its != ours) items.push_back(concat(what, " '", its, "', but the job has '", ours, '\''));
+  };
+  compare("job id", node.job_id, state.terms.job_id);
+  compare("mode", node.mode, state.terms.mode);
+  if (node.nodes != state.terms.nodes) {
+    compare("node count", to_string(node.nodes), to_string(state.nodes));
+  }
+  return join(items, ", and ");
+}
+
+void dismiss_strangers(JobState& state, const Inbox& inbox) {
+  std::erase_if(state.dismissed, [&](const Dismissal& dismissal) {
+    return !inbox.nodes.contains(dismissal.id) && rank_in(state.roster, dismissal.id) < 0;
+  });
+  for (const auto& [id, node] : inbox.nodes) {
+    // A node that has run in this job agreed with it, whatever `convoy scale` has done since.
+    if (node.terms == state.terms || node.seat.run == state.run || is_dismissed(state, id))
+      continue;
+    const std::string difference = disagreement(node.terms, state);
+    if (difference.empty()) continue;
+    state.dismissed.push_back({id, concat(label(node.member), " has ", difference), kUsageError});
+  }
+}
+
+void pronounce(JobState& state, const std::string& verdict) {
+  state.verdict = verdict;
+  ++state.verdicts;
+}
+
+void enter(JobState& state, Phase phase, const std::string& reason) {
+  state.phase = phase;
+  state.reason = reason;
+  state.waiting.clear();
+}
+
+void finish(JobState& state, int exit_code, const std::string& reason) {
+  enter(state, Phase::kFinished, reason);
+  state.exit_code = exit_code;
+}
+
+void obey(const Command& command, JobState& state, const Inbox& inbox) {
+  if (command.run != state.run || state.phase == Phase::kFinished) return;
+  if (command.kind == Command::Kind::kScale) {
+    state.nodes = command.nodes;
+  } else if (command.kind == Command::Kind::kStop) {
+    finish(state, 0, "the job was stopped by `convoy stop`");
+    pronounce(state, state.reason);
+  } else if (const auto node = inbox.nodes.find(command.node_id);
+             node != inbox.nodes.end() && !is_dismissed(state, command.node_id)) {
+    state.dismissed.push_back({command.node_id, label(node->second.member) + " was drained", 0});
+  }
+}
+
+std::string report_of(const Failure& failure, const std::string& consequence) {
+  std::string text = concat(consequence, ": ", failure.summary);
+  if (!failure.evidence.empty()) text += "\n    " + replace_all(failure.evidence, "\n", "\n    ");
+  return text;
+}
+
+}  // namespace
+
+struct Coordinator::Round {
+  JobState& state;
+  const Inbox& inbox;
+  bool trust_absence;
+  Alarm& alarm;
+
+  [[nodiscard]] const NodeRecord* record_of(const Member& member) const {
+    const auto found = inbox.nodes.find(member.id);
+    return found == inbox.nodes.end() ? nullptr : &found->second;
+  }
+
+  /// The members' records that speak of this generation.
+  [[nodiscard]] std::vector<const NodeRecord*> reports() const {
+    std::vector<const NodeRecord*> nodes;
+    for (const Member& member : state.roster) {
+      const NodeRecord* node = record_of(member);
+      if (node != nullptr && is_current(*node, state)) nodes.push_back(node);
+    }
+    return nodes;
+  }
+
+  void note_failures() const {
+    for (const NodeRecord* node : reports()) {
+      if (node->failure && (!state.failure || outranks(*node->failure, *state.failure))) {
+        state.failure = node->failure;
+      }
+    }
+  }
+};
+
+Coordinator::Coordinator(std::string id, Terms terms, const Policy& policy)
+    : id_(std::move(id)), terms_(std::move(terms)), policy_(policy) {}
+
+JobState Coordinator::decide(const JobState* current, const Inbox& inbox, bool trust_absence,
+                             Alarm& alarm) {
+  const bool goes_on = current != nullptr && !is_abandoned(*current, inbox, trust_absence);
+  JobState state = goes_on ? *current : new_run(current);
+  Round round{state, inbox, trust_absence, alarm};
+  if (state.phase == Phase::kFinished) return state;
+  // Its members may all be gone for good, and then its terms bind nobody.
+  if (!trust_absence && is_abandoned(state, inbox, true)) return state;
+
+  dismiss_strangers(state, inbox);
+  for (const auto& [name, command] : inbox.commands) obey(command, state, inbox);
+
+  // One decision may pass through several phases, but a new roster has to be seen first.
+  for (const Phase phase : {Phase::kRunning, Phase::kStopping, Phase::kForming}) {
+    if (state.phase != phase) continue;
+    if (auto stage = std::tuple(state.run, state.generation, phase); stage != stage_) {
+      // Nodes that have settled while the old roster ran need not settle again.
+      if (phase == Phase::kRunning || state.run != std::get<0>(stage_)) {
+        done_.clear();
+        count_ = -1;
+      }
+      stage_ = std::move(stage);
+      short_since_.reset();
+      next_notice_ = alarm.now() + kNoticeInterval;
+    }
+    if (phase == Phase::kRunning) watch_running(round);
+    if (phase == Phase::kStopping) judge(round);
+    if (phase == Phase::kForming) form(round);
+  }
+  return state;
+}
+
+/// Whether the state is all that is left of an earlier use of the job id.
+bool Coordinator::is_abandoned(const JobState& state, const Inbox& inbox, bool trust) const {
+  const bool has_run = !state.roster.empty() && state.phase != Phase::kFinished;
+  if (has_run ? !trust : state.run == own_run_ && state.phase != Phase::kFinished) return false;
+  return std::ranges::none_of(inbox.nodes, [&](const auto& entry) {
+    const NodeRecord& node = entry.second;
+    return node.run == state.run &&
+           (!has_run || node.seat.run == state.run || rank_in(state.roster, entry.first) >= 0);
+  });
+}
+
+JobState Coordinator::new_run(const JobState* old) {
+  own_run_ = concat(id_, '-', ++runs_begun_);
+  return {.run = own_run_,
+          .terms = terms_,
+          .nodes = terms_.nodes,
+          .max_restarts = policy_.max_restarts,
+          .generation = old != nullptr ? old->generation : 0,
+          .reason = "the job started"};
+}
+
+Coordinator::Losses Coordinator::find_losses(Round& round) {
+  JobState& state = round.state;
+  Losses losses;
+  for (const Member& member : state.roster) {
+    const NodeRecord* node = round.record_of(member);
+    if (node != nullptr && is_current(*node, state) && node->activity == Activity::kDone) {
+      done_.insert(member.id);
+    }
+    if (node != nullptr && node->leaving_with < 0) continue;
+    if (std::ranges::count(state.completed, member.id) != 0 || is_dismissed(state, member.id))
+      continue;
+    if (done_.contains(member.id) && member.servers == 0 && state.phase == Phase::kRunning) {
+      state.completed.push_back(member.id);
+    } else if (node != nullptr) {
+      losses.texts.push_back(label(member) + " left");
+      losses.exit_code = std::max(node->leaving_with, 1);
+    } else if (round.trust_absence) {
+      losses.texts.push_back(label(member) + " was lost");
+    } else {
+      losses.doubtful = true;
+    }
+  }
+  return losses;
+}
+
+void Coordinator::watch_running(Round& round) {
+  JobState& state = round.state;
+  const Losses losses = find_losses(round);
+  round.note_failures();
+  done_.insert(state.completed.begin(), state.completed.end());
+  const auto drained = std::ranges::find_if(state.dismissed, [&](const Dismissal& dismissal) {
+    return rank_in(state.roster, dismissal.id) >= 0;
+  });
+
+  if (state.failure && (losses.texts.empty() || !state.failure->bystander)) {
+    enter(state, Phase::kStopping, state.failure->summary);
+  } else if (!losses.texts.empty()) {
+    state.failure.reset();
+    enter(state, Phase::kStopping, join(losses.texts, ", "));
+    if (policy_.survives_node_loss) return;
+    finish(state, losses.exit_code, state.reason);
+    pronounce(state, "the job failed: " + state.reason);
+  } else if (done_.size() == state.roster.size()) {
+    finish(state, 0, "all workers have succeeded");
+  } else if (drained != state.dismissed.end()) {
+    enter(state, Phase::kStopping, drained->reason);
+  } else if (const int size = static_cast<int>(state.roster.size());
+             size > state.nodes.max || size < state.nodes.min) {
+    enter(state, Phase::kStopping, "the node count was set to " + to_string(state.nodes));
+  } else if (done_.empty() && !losses.doubtful) {  // A job that is ending does not grow.
+    consider_growing(round);
+  }
+}
+
+void Coordinator::consider_growing(Round& round) {
+  const int size = static_cast<int>(round.state.roster.size());
+  int count = size;
+  if (size < round.state.nodes.max && std::cmp_greater(round.inbox.nodes.size(), size)) {
+    int last_count = 0;
+    count = static_cast<int>(next_seating(round, true, last_count).roster.size());
+  }
+  if (may_start(round, count, size) && count > size) {
+    enter(round.state, Phase::kStopping, counted(count - size, "node") + " joined");
+  }
+}
+
+void Coordinator::judge(Round& round) {
+  JobState& state = round.state;
+  // Workers that die while a planned stop is spreading have not failed.
+  if (state.failure) round.note_failures();
+  const Losses losses = find_losses(round);
+  const bool all_stopped = std::ranges::all_of(state.roster, [&](const Member& member) {
+    const NodeRecord* node = round.record_of(member);
+    return node == nullptr || (is_current(*node, state) && node->activity <= Activity::kUnhealthy);
+  });
+  if (!all_stopped || losses.doubtful) return;
+
+  const std::optional<Failure> failure = std::exchange(state.failure, std::nullopt);
+  const bool lost = !losses.texts.empty();
+  // When a node dies, its peers' workers often fail before its lease runs out.
+  if (failure && lost && (failure->bystander || policy_.survives_node_loss)) {
+    enter(state, Phase::kForming, join(losses.texts, ", "));
+    if (!policy_.survives_node_loss) finish(state, losses.exit_code, state.reason);
+    pronounce(state, concat(policy_.survives_node_loss ? "regrouping: " : "the job failed: ",
+                            state.reason));
+  } else if (!failure) {
+    enter(state, Phase::kForming, state.reason);
+  } else if (failure->exit_code == kRelaunchCode) {
+    enter(state, Phase::kForming, failure->summary + " to ask for a relaunch");
+  } else if (state.restarts < state.max_restarts) {
+    enter(state, Phase::kForming, failure->summary);
+    pronounce(state, report_of(*failure,
+                               concat("restart ", ++state.restarts, " of ", state.max_restarts)));
+  } else {
+    finish(state, failure->exit_code, failure->summary);
+    const auto after = state.restarts > 0 ? " after " + counted(state.restarts, "restart") : "";
+    pronounce(state, report_of(*failure, "the job failed" + after));
+  }
+}
+
+Seating Coordinator::next_seating(const Round& round, bool with_members, int& last_count) const {
+  const JobState& state = round.state;
+  std::vector<const NodeRecord*> candidates;
+  const Seat* latest = nullptr;
+  for (const auto& [id, node] : round.inbox.nodes) {
+    const bool stays = with_members && node.activity == Activity::kRunning;
+    if (is_current(node, state) && (node.activity == Activity::kReady || stays) &&
+        node.leaving_with < 0 && !is_dismissed(state, id)) {
+      candidates.push_back(&node);
+    }
+    if (node.seat.generation > (latest != nullptr ? latest->generation : 0)) latest = &node.seat;
+  }
+
+  std::vector<std::string> previous;
+  std::ranges::transform(state.roster, std::back_inserter(previous), &Member::id);
+  if (previous.empty() &&
+      latest != nullptr) {  // The store has lost the roster; the nodes have not.
+    previous.resize(std::clamp(latest->roster_size, 0, 1 << 16));
+    for (const NodeRecord* node : candidates) {
+      const auto rank = static_cast<std::size_t>(node->seat.rank);
+      if (node->seat.generation == latest->generation && rank < previous.size()) {
+        previous[rank] = node->member.id;
+      }
+    }
+  }
+  last_count = previous.empty() ? policy_.expected_nodes : static_cast<int>(previous.size());
+  return seat_nodes(previous, std::move(candidates), state.nodes, policy_.sort_by_address);
+}
+
+bool Coordinator::may_start(Round& round, int count, int last_count) {
+  if (count != std::exchange(count_, count)) count_since_ = round.alarm.now();
+  const Start start = when_to_start(count, round.state.nodes, last_count);
+  return start == Start::kAtOnce ||
+         (start == Start::kWhenSettled && round.alarm.reached(count_since_ + policy_.settle_time));
+}
+
+void Coordinator::form(Round& round) {
+  JobState& state = round.state;
+  // A survivor that is still checking its health must not lose its rank to a spare.
+  const auto preparing = [](const NodeRecord* node) {
+    return node->activity == Activity::kPreparing && node->leaving_with < 0;
+  };
+  if (std::ranges::any_of(round.reports(), [&](const NodeRecord* node) {
+        return preparing(node) && !is_dismissed(state, node->member.id);
+      })) {
+    return;
+  }
+  int last_count = 0;
+  const Seating seating = next_seating(round, false, last_count);
+  const int count = static_cast<int>(seating.roster.size());
+
+  if (may_start(round, count, last_count)) {
+    std::vector<Member> roster;
+    for (const NodeRecord* node : seating.roster) {
+      roster.push_back(node->member);
+      state.generation = std::max(state.generation, node->seat.generation);
+      if (state.roster.empty()) state.restarts = std::max(state.restarts, node->seat.restarts);
+    }
+    state.roster = std::move(roster);
+    state.completed.clear();
+    ++state.generation;
+    enter(state, Phase::kRunning, state.reason);
+  } else if (count >= state.nodes.min) {
+    short_since_.reset();
+    tell_waiting(round, concat(counted(count, "node"), " ready; starting unless more join within ",
+                               seconds_text(policy_.settle_time)));
+  } else {
+    const auto missing =
+        concat(counted(state.nodes.min - count, "more node"), " (", count, " of ", state.nodes.min,
+               " ready)", seating.objection.empty() ? "" : "; ", seating.objection);
+    if (!short_since_) short_since_ = round.alarm.now();
+    if (!round.alarm.reached(*short_since_ + policy_.join_timeout)) {
+      return tell_waiting(round, "waiting for " + missing);
+    }
+    finish(
+        state, 1,
+        concat("gave up after ", seconds_text(policy_.join_timeout), " of waiting for ", missing));
+    pronounce(state, "the job failed: " + state.reason);
+  }
+}
+
+/// Every change of the state goes to every node, so a crowd that joins is counted once a second.
+void Coordinator::tell_waiting(Round& round, const std::string& text) {
+  if (text == round.state.waiting || !round.alarm.reached(next_notice_)) return;
+  round.state.waiting = text;
+  next_notice_ = round.alarm.now() + kNoticeInterval;
+}
+
+}  // namespace convoy::membership

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <unordered_map>
+
+#include "membership/policy.h"
+#include "membership/records.h"
+#include "membership/seating.h"
+
+namespace convoy::membership {
+
+/// What the leader reads.
+struct Inbox {
+  std::unordered_map<std::string, NodeRecord> nodes;  ///< By id.
+  std::map<std::string, Command> commands;            ///< By name, which sorts by age.
+};
+
+/// The leader's decisions. All that it remembers by itself is timers and who has finished, so any
+/// node can take over.
+class Coordinator {
+ public:
+  Coordinator(std::string id, Terms terms, const Policy& policy);
+
+  /// The state that should follow `current`, which is null in an empty store. It has carried out
+  /// all the inbox's commands.
+  ///
+  /// `trust_absence` is false after an outage of the store, when a missing record need not mean a
+  /// missing node.
+  JobState decide(const JobState* current, const Inbox& inbox, bool trust_absence, Alarm& alarm);
+
+ private:
+  struct Round;
+  struct Losses {
+    std::vector<std::string> texts;
+    int exit_code = 1;
+    bool doubtful = false;  ///< A member is missing, but that cannot be trusted yet.
+  };
+
+  [[nodiscard]] bool is_abandoned(const JobState& state, const Inbox& inbox, bool trust) const;
+  JobState new_run(const JobState* old);
+  void watch_running(Round& round);
+  void consider_growing(Round& round);
+  void judge(Round& round);
+  void form(Round& round);
+  Losses find_losses(Round& round);
+  Seating next_seating(const Round& round, bool with_members, int& last_count) const;
+  bool may_start(Round& round, int count, int last_count);
+  void tell_waiting(Round& round, const std::string& text);
+
+  std::string id_;
+  Terms terms_;
+  Policy policy_;
+  int runs_begun_ = 0;
+  std::string own_run_;
+
+  // These refer to one phase of one generation.
+  std::tuple<std::string, std::int64_t, Phase> stage_;
+  std::set<std::string> done_;
+  int count_ = -1;
+  TimePoint count_since_;
+  std::optional<TimePoint> short_since_;
+  TimePoint next_notice_;
+};
+
+}  // namespace convoy::membership

@@ -1,0 +1,300 @@
+#include "membership/node.h"
+
+#include <algorithm>
+#include <csignal>
+#include <utility>
+
+#include "base/overloaded.h"
+#include "base/text.h"
+
+namespace convoy::membership {
+namespace {
+
+/// How long a node that is leaving waits for the store, at each of two steps.
+constexpr Duration kFarewell = 2s;
+constexpr Duration kQuietStart = 2s;
+
+}  // namespace
+
+Node::Node(NodeRecord self, const Policy& policy, bool may_lead, TimePoint now)
+    : record_(std::move(self)),
+      policy_(policy),
+      registration_(policy.lease, now),
+      leadership_(record_, policy, may_lead),
+      wake_time_(now),
+      last_led_(now) {}
+
+void Node::handle(Event event, TimePoint now) {
+  std::visit(Overloaded{
+                 [&](const event::Answered& answered) { on_answer(answered, now); },
+                 [&](const event::StateSeen& seen) { on_state(seen); },
+                 [&](const event::LeaderSeen& seen) { leadership_.handle(seen); },
+                 [&](event::InboxSeen seen) { leadership_.handle(std::move(seen)); },
+                 [&](const event::StoreTrouble& trouble) { on_trouble(trouble); },
+                 [&](const event::Prepared& prepared) { on_prepared(prepared, now); },
+                 [&](event::WorkersSucceeded) {
+                   if (workers_ != Workers::kRunning) return;
+                   record_.activity = Activity::kDone;
+                   done_since_ = now;
+                 },
+                 [&](const event::WorkersFailed& failed) { on_failure(failed.failure); },
+                 [&](const event::WorkersStopped& stopped) {
+                   workers_ = Workers::kNone;
+                   if (!record_.failure) record_.failure = stopped.failure;
+                   if (record_.activity != Activity::kDone) record_.activity = Activity::kPreparing;
+                 },
+                 [&](event::Signalled signalled) {
+                   leave(128 + signalled.signal);
+                   stop_workers(signalled.signal);
+                 },
+             },
+             std::move(event));
+}
+
+void Node::on_answer(const event::Answered& answered, TimePoint now) {
+  if (answered.request == Request::kRelease) {
+    release_ = Release::kOver;
+  } else if (answered.request == Request::kCampaign || answered.request == Request::kPropose) {
+    leadership_.handle(answered, now);
+  } else {
+    registration_.handle(answered, now);
+  }
+  if (answered.answer == Answer::kUnknown) return;
+  trouble_.clear();
+  if (std::exchange(told_of_outage_, false) && record_.generation > 0) say("the store is back");
+}
+
+void Node::on_state(const event::StateSeen& seen) {
+  seen_ = seen;
+  if (!seen.state || job_is_over_) return;
+  const JobState& state = *seen.state;
+  rank_ = rank_in(state.roster, record_.member.id);
+  // A finished run that this node never saw alive is an earlier job's, and is about to be replaced.
+  if (state.phase == Phase::kFinished && state.run != record_.run) return;
+  tell_news(state);
+  told_ = seen.state;
+
+  const auto dismissal = std::ranges::find(state.dismissed, record_.member.id, &Dismissal::id);
+  if (dismissal != state.dismissed.end()) {
+    dismissed_ = true;
+    // The others still need the store of a host that was drained.
+    if (!record_.hosts_store) leave(dismissal->exit_code);
+  }
+  // Handled here, since the next event may already be that the state was erased.
+  if (state.phase != Phase::kFinished) return;
+  job_is_over_ = true;
+  leave(state.exit_code);
+}
+
+void Node::tell_news(const JobState& state) {
+  const bool same_run = told_ && told_->run == state.run;
+  const bool alone = state.terms.nodes.max == 1 && state.nodes.max == 1;
+  if (same_run && state.verdicts != told_->verdicts) {
+    say(state.verdict);
+  } else if (same_run && told_->phase == Phase::kRunning && !state.failure &&
+             state.phase != Phase::kFinished &&
+             (state.phase != Phase::kRunning || state.generation != told_->generation)) {
+    say("regrouping: " + state.reason);
+  }
+  for (const Dismissal& dismissal : state.dismissed) {
+    if (!same_run || std::ranges::count(told_->dismissed, dismissal) == 0) say(dismissal.reason);
+  }
+  if (!state.waiting.empty() && (!same_run || state.waiting != told_->waiting)) say(state.waiting);
+  if (state.phase != Phase::kRunning || alone) return;
+  if (rank_ >= 0 && (!same_run || state.generation != told_->generation)) {
+    say(concat("generation ", state.generation, ": node rank ", rank_, " of ", state.roster.size()),
+        true);
+    told_of_being_spare_ = false;
+  } else if (rank_ < 0 && std::cmp_greater_equal(state.roster.size(), state.nodes.max) &&
+             !std::exchange(told_of_being_spare_, true)) {
+    say(concat("the job is full with ", counted(state.nodes.max, "node"), "; waiting as a spare"));
+  }
+}
+
+void Node::on_trouble(const event::StoreTrouble& trouble) {
+  trouble_ = trouble.reason;
+  if (trouble.fatal || (trouble.gone && !policy_.survives_node_loss && record_.generation > 0)) {
+    give_up(trouble.fatal ? "cannot use " + trouble.reason
+                          : "the launcher that hosted the store has ended; " + trouble.reason);
+  }
+  // A host that is gone will not be back in time to hear a farewell.
+  if (trouble.gone && record_.leaving_with >= 0) store_is_useless_ = true;
+}
+
+void Node::on_prepared(const event::Prepared& prepared, TimePoint now) {
+  preparing_ = false;
+  if (std::exchange(prepared_is_stale_, false)) return;
+  if (prepared.ailment != record_.ailment) {
+    say(prepared.ailment.empty() ? "this node is healthy again"
+                                 : "this node stays out of the job: " + prepared.ailment);
+  }
+  record_.ailment = prepared.ailment;
+  record_.member.ports = prepared.ports;
+  record_.activity = prepared.ailment.empty() ? Activity::kReady : Activity::kUnhealthy;
+  recheck_at_ = now + policy_.recheck_time;
+}
+
+void Node::on_failure(const Failure& failure) {
+  if (record_.leaving_with >= 0 || record_.failure) return;
+  record_.failure = failure;
+  record_.activity = Activity::kStopping;
+  stop_workers(SIGTERM);
+  if (policy_.resign_with != 0 && !failure.bystander && failure.exit_code != kRelaunchCode) {
+    say(concat("leaving with code ", policy_.resign_with, ": ", failure.summary, '\n',
+               failure.evidence));
+    leave(policy_.resign_with);
+  }
+}
+
+Effects Node::poll(TimePoint now) {
+  if (exited_) return {};
+  Alarm alarm(now);
+  if (record_.leaving_with < 0) {
+    if (seen_ && seen_->state && seen_->state->phase != Phase::kFinished)
+      follow(*seen_->state, alarm);
+    watch_deadlines(alarm);
+  }
+  if (record_.leaving_with >= 0) wind_up(alarm);
+  if (release_ == Release::kNotYet) {
+    registration_.poll(record_, alarm, effects_);
+    if (!job_is_over_) leadership_.poll(seen_, registration_, alarm, effects_);
+  }
+  wake_time_ = alarm.next();
+  return std::exchange(effects_, {});
+}
+
+void Node::follow(const JobState& state, Alarm& alarm) {
+  const bool is_news = state.run != record_.run || state.generation != record_.generation;
+  if (is_news || state.phase != Phase::kRunning) {
+    if (record_.activity == Activity::kDone) {
+      record_.activity = workers_ == Workers::kNone ? Activity::kPreparing : Activity::kStopping;
+    }
+    stop_workers(SIGTERM);
+  }
+  if (workers_ != Workers::kNone) return;
+  if (is_news) {
+    record_.run = state.run;
+    record_.generation = state.generation;
+    record_.failure.reset();
+    const bool seated = rank_ >= 0 && state.phase == Phase::kRunning &&
+                        state.roster[rank_].ports == record_.member.ports;
+    if (seated && record_.activity == Activity::kReady) {
+      record_.seat = {state.run, state.generation, rank_, static_cast<int>(state.roster.size()),
+                      state.restarts};
+      record_.activity = Activity::kRunning;
+      workers_ = Workers::kRunning;
+      effects_.emplace_back(effect::StartWorkers{seen_->state, rank_});
+      return;
+    }
+    if (rank_ >= 0 && state.phase == Phase::kRunning) {
+      // It was seated on a promise that it can no longer keep, so the others must start afresh.
+      record_.failure = {.summary = label(record_.member) + " missed its start",
+                         .exit_code = kRelaunchCode};
+    }
+    record_.activity = Activity::kPreparing;
+    prepared_is_stale_ = preparing_;
+  }
+  prepare(state, alarm);
+}
+
+void Node::prepare(const JobState& state, Alarm& alarm) {
+  // A member waits for the verdict on its roster before it runs hooks for the next.
+  if (preparing_ || dismissed_ || (rank_ >= 0 && state.phase != Phase::kForming)) return;
+  if (record_.activity == Activity::kPreparing ||
+      (record_.activity == Activity::kUnhealthy && alarm.reached(recheck_at_))) {
+    preparing_ = true;
+    effects_.emplace_back(effect::Prepare{});
+  }
+}
+
+void Node::watch_deadlines(Alarm& alarm) {
+  if (leadership_.has_leader()) last_led_ = std::max(last_led_, registration_.last_contact());
+  const bool training = workers_ == Workers::kRunning && record_.activity != Activity::kDone;
+  if (!trouble_.empty() && !told_of_outage_ &&
+      alarm.reached(registration_.last_contact() + std::min(kQuietStart, policy_.lease / 2))) {
+    told_of_outage_ = true;
+    say(concat(training ? "the workers go on without " : "waiting for ", trouble_));
+  }
+  // Workers need no store. The wait for it begins when they have ended.
+  if (training) {
+    last_led_ = std::max(last_led_, alarm.now());
+  } else if (alarm.reached(last_led_ +
+                           std::max(policy_.join_timeout, trouble_.empty() ? policy_.lease : 0s))) {
+    give_up(concat("gave up after ", seconds_text(policy_.join_timeout), " of waiting for ",
+                   trouble_.empty() ? "the job's leader" : trouble_));
+  }
+  const bool needed = record_.hosts_store || record_.member.servers > 0;
+  if (record_.activity == Activity::kDone && !needed &&
+      alarm.reached(done_since_ + policy_.join_timeout)) {
+    say("this node's workers have succeeded; it does not wait for the other nodes any longer");
+    leave(0);
+  }
+}
+
+bool Node::others_are_leaving() const {
+  return std::ranges::all_of(leadership_.inbox()->nodes, [&](const auto& entry) {
+    return entry.second.leaving_with >= 0 || (job_is_over_ && entry.second.run == record_.run);
+  });
+}
+
+/// Stops the workers, lets the others know, and as the last node erases the job's keys.
+void Node::wind_up(Alarm& alarm) {
+  stop_workers(SIGTERM);
+  // Until its workers are gone, the record keeps a new roster from starting beside them.
+  if (workers_ != Workers::kNone && !job_is_over_) return;
+  if (!leaving_since_) leaving_since_ = alarm.now();
+
+  if (release_ == Release::kNotYet) {
+    const Inbox* inbox = leadership_.inbox();
+    const bool is_last = inbox != nullptr && inbox->nodes.size() <= 1;
+    // The leader stays until the state shows that it is leaving, and until it is the last of those
+    // who leave with it. The others only have to be sure that their record shows it.
+    const bool noticed = job_is_over_ || rank_ < 0 || record_.activity == Activity::kDone ||
+                         !seen_ || !seen_->state || seen_->state->phase != Phase::kRunning;
+    const bool may_go = inbox != nullptr
+                            ? is_last || (noticed && !others_are_leaving())
+                            : job_is_over_ || (noticed && registration_.is_stored(record_));
+    const Duration patience = job_is_over_ ? std::max(kFarewell, policy_.lease / 2) : kFarewell;
+    if (store_is_useless_ || registration_.lease() == 0) {
+      release_ = Release::kOver;
+    } else if (may_go || alarm.reached(*leaving_since_ + patience)) {
+      const bool clean_up = inbox != nullptr && (is_last || (job_is_over_ && others_are_leaving()));
+      effects_.emplace_back(
+          effect::Release{registration_.lease(), clean_up ? leadership_.term() : 0});
+      release_ = Release::kAsked;
+      release_by_ = alarm.now() + kFarewell;
+    }
+  }
+  if (release_ == Release::kAsked && alarm.reached(release_by_)) release_ = Release::kOver;
+  if (release_ == Release::kOver && workers_ == Workers::kNone) {
+    effects_.emplace_back(effect::Exit{record_.leaving_with});
+    exited_ = true;
+  }
+}
+
+void Node::stop_workers(int signal) {
+  if (workers_ != Workers::kRunning) return;
+  workers_ = Workers::kStopping;
+  if (record_.activity != Activity::kDone) record_.activity = Activity::kStopping;
+  effects_.emplace_back(effect::StopWorkers{signal});
+}
+
+void Node::leave(int exit_code) {
+  if (record_.leaving_with < 0) record_.leaving_with = exit_code;
+}
+
+/// Ends without a verdict from the leader, on what this node knows by itself.
+void Node::give_up(const std::string& reason) {
+  store_is_useless_ = true;
+  if (record_.leaving_with >= 0) return;
+  say(reason);
+  if (record_.failure) say(concat(record_.failure->summary, '\n', record_.failure->evidence));
+  const int code = record_.failure ? record_.failure->exit_code : 1;
+  leave(record_.activity == Activity::kDone ? 0 : code);
+}
+
+void Node::say(std::string text, bool is_routine) {
+  effects_.emplace_back(effect::Say{std::move(text), is_routine});
+}
+
+}  // namespace convoy::membership

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "base/clock.h"
+
+namespace convoy::membership {
+
+struct Policy {
+  int max_restarts = 0;             ///< For the whole job.
+  bool survives_node_loss = false;  ///< Otherwise a node that dies or leaves ends the job.
+  /// If not 0, a node whose own worker fails exits with this code, for its scheduler to replace it.
+  int resign_with = 0;
+  int expected_nodes = 0;  ///< A first roster of this size starts at once.
+  bool sort_by_address = false;
+
+  Duration lease = 10s;
+  Duration settle_time = 30s;    ///< How long the node count must hold still in a range.
+  Duration join_timeout = 600s;  ///< How long to wait for nodes, or for the store.
+  Duration recheck_time = 2s;    ///< Between health checks of an unhealthy node.
+};
+
+/// The earliest time at which a state machine wants to be polled again.
+class Alarm {
+ public:
+  explicit Alarm(TimePoint now) : now_(now) {}
+
+  /// Whether `time` has come. If not, the alarm rings no later.
+  bool reached(TimePoint time) {
+    if (time > now_ && time < next_) next_ = time;
+    return time <= now_;
+  }
+  [[nodiscard]] TimePoint now() const { return now_; }
+  [[nodiscard]] TimePoint next() const { return next_; }
+
+ private:
+  TimePoint now_;
+  TimePoint next_ = TimePoint::max();
+};
+
+}  // namespace convoy::membership

@@ -1,0 +1,28 @@
+#include "membership/records.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "base/text.h"
+
+namespace convoy::membership {
+
+std::string to_string(NodeRange range) {
+  return range.min == range.max ? concat(range.min) : concat(range.min, ':', range.max);
+}
+
+std::string label(const Member& member) {
+  return concat("node ", member.id, " (", member.name, ')');
+}
+
+bool outranks(const Failure& a, const Failure& b) {
+  return std::tuple(a.exit_code != kRelaunchCode, a.bystander, a.time) <
+         std::tuple(b.exit_code != kRelaunchCode, b.bystander, b.time);
+}
+
+int rank_in(const std::vector<Member>& roster, const std::string& id) {
+  const auto found = std::ranges::find(roster, id, &Member::id);
+  return found == roster.end() ? -1 : static_cast<int>(found - roster.begin());
+}
+
+}  // namespace convoy::membership

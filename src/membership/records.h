@@ -1,0 +1,156 @@
+#pragma once
+
+// What the nodes of a job write to their store.
+//
+// Each node keeps one NodeRecord, under its lease. One node, the leader, reads all of those and
+// writes the JobState by compare-and-swap. The others read only that, so a change costs each node a
+// fixed number of requests however large the job is.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace convoy::membership {
+
+/// A worker ends with this code to ask for a relaunch that costs no restart.
+inline constexpr int kRelaunchCode = 102;
+
+struct NodeRange {
+  int min = 1;
+  int max = 1;
+
+  bool operator==(const NodeRange&) const = default;
+};
+
+/// What the nodes of one job must agree on.
+struct Terms {
+  std::string job_id;
+  std::string mode;
+  NodeRange nodes;
+
+  bool operator==(const Terms&) const = default;
+};
+
+/// A node as a roster lists it.
+struct Member {
+  std::string id;       ///< New for each start of a launcher.
+  std::string name;     ///< Its host name.
+  std::string address;  ///< Where its peers reach it.
+  int workers = 0;
+  int servers = 0;
+  std::vector<int> ports;  ///< New for each generation.
+
+  bool operator==(const Member&) const = default;
+};
+
+struct Failure {
+  std::string summary;   ///< One line: who, where, and how it ended.
+  std::string evidence;  ///< Its traceback or last lines.
+  int exit_code = 1;
+  std::int64_t time = 0;   ///< Wall clock, in microseconds.
+  bool bystander = false;  ///< It failed because a peer went away.
+
+  bool operator==(const Failure&) const = default;
+};
+
+enum class Activity : std::uint8_t {
+  kPreparing,  ///< No worker runs, and the node is not ready for more yet.
+  kReady,      ///< No worker runs, and its ports are fresh.
+  kUnhealthy,
+  kRunning,
+  kDone,  ///< Its workers have all succeeded.
+  kStopping,
+};
+
+/// The last roster that a node ran in. It carries the job over a store that has lost its keys.
+struct Seat {
+  std::string run;
+  std::int64_t generation = 0;
+  int rank = -1;
+  int roster_size = 0;
+  int restarts = 0;
+
+  bool operator==(const Seat&) const = default;
+};
+
+struct NodeRecord {
+  Member member;
+  Terms terms;
+  int wanted_rank = -1;
+  bool hosts_store = false;
+
+  std::string run;              ///< The run and the generation that the node last saw,
+  std::int64_t generation = 0;  ///< and to which the next three fields refer.
+  Activity activity = Activity::kPreparing;
+  std::optional<Failure> failure;
+  std::string ailment;  ///< Why it is unhealthy.
+
+  int leaving_with = -1;  ///< The code that it is about to exit with.
+  Seat seat;
+
+  bool operator==(const NodeRecord&) const = default;
+};
+
+enum class Phase : std::uint8_t {
+  kForming,   ///< Waiting for enough nodes to be ready.
+  kRunning,   ///< The roster's workers run.
+  kStopping,  ///< They are being stopped. Once all are, the cause is judged.
+  kFinished,
+};
+
+/// A node that must exit, and why.
+struct Dismissal {
+  std::string id;
+  std::string reason;
+  int exit_code = 0;
+
+  bool operator==(const Dismissal&) const = default;
+};
+
+struct JobState {
+  std::string run;  ///< Tells the uses of one job id apart.
+  Terms terms;
+  NodeRange nodes;  ///< The terms' range, until `convoy scale` changes it.
+  int max_restarts = 0;
+
+  Phase phase = Phase::kForming;
+  std::int64_t generation = 0;         ///< The roster's number; 0 before the first.
+  std::vector<Member> roster;          ///< By node rank. Outside kRunning, the last one.
+  std::vector<std::string> completed;  ///< Members that left after their workers had succeeded.
+  int restarts = 0;
+
+  std::string reason;              ///< For the last change of phase.
+  std::optional<Failure> failure;  ///< What set off the stop, if a worker did.
+  int verdicts = 0;                ///< Counts the changes of `verdict`.
+  std::string verdict;             ///< The report that every node prints.
+  int exit_code = 0;
+
+  std::string waiting;  ///< What the job is waiting for.
+  std::vector<Dismissal> dismissed;
+
+  bool operator==(const JobState&) const = default;
+};
+
+/// What `convoy scale`, `drain` and `stop` ask of the leader.
+struct Command {
+  enum class Kind : std::uint8_t { kScale, kDrain, kStop };
+  Kind kind = Kind::kStop;
+  std::string run;
+  NodeRange nodes;
+  std::string node_id;
+};
+
+/// "3" or "2:8".
+std::string to_string(NodeRange range);
+
+/// "node abcdef (host7)".
+std::string label(const Member& member);
+
+/// A request to relaunch beats a failure, a cause beats a bystander, and then the earlier wins.
+bool outranks(const Failure& a, const Failure& b);
+
+/// The member's node rank, or -1.
+int rank_in(const std::vector<Member>& roster, const std::string& id);
+
+}  // namespace convoy::membership

@@ -1,0 +1,63 @@
+#pragma once
+
+#include "membership/messages.h"
+#include "membership/policy.h"
+
+namespace convoy::membership {
+
+/// One kind of request: at most one is under way, and one that failed waits before the next.
+class Turn {
+ public:
+  static constexpr Duration kRetryDelay = 100ms;
+
+  /// Whether the request may be sent now. If so, it counts as sent.
+  bool take(Alarm& alarm) {
+    if (under_way_ || !alarm.reached(not_before_)) return false;
+    return under_way_ = true;
+  }
+  void end(TimePoint not_before = {}) {
+    under_way_ = false;
+    not_before_ = not_before;
+  }
+  void hurry() { not_before_ = {}; }
+  [[nodiscard]] bool under_way() const { return under_way_; }
+
+ private:
+  bool under_way_ = false;
+  TimePoint not_before_;
+};
+
+/// Keeps a node's lease alive and its record in the store, through any outage.
+class Registration {
+ public:
+  Registration(Duration ttl, TimePoint now);
+
+  void handle(const event::Answered& answered, TimePoint now);
+  void poll(const NodeRecord& record, Alarm& alarm, Effects& effects);
+
+  /// 0 while there is none.
+  [[nodiscard]] LeaseId lease() const { return lease_; }
+  [[nodiscard]] bool is_stored(const NodeRecord& record) const { return stored_ == record; }
+  [[nodiscard]] bool is_registered() const { return revision_ != 0; }
+  [[nodiscard]] TimePoint last_contact() const { return last_contact_; }
+
+  /// Whether the store has answered this node without a gap for a whole lease. Only then does
+  /// another node's missing record mean more than that the store was away.
+  bool trusts_absence(Alarm& alarm) const;
+
+ private:
+  void lose_lease(TimePoint now);
+
+  Duration ttl_;
+  LeaseId lease_ = 0;
+  Turn lease_turn_;
+  Turn publish_turn_;
+  LeaseId published_under_ = 0;
+  NodeRecord sent_;
+  std::optional<NodeRecord> stored_;
+  Revision revision_ = 0;
+  TimePoint last_contact_;
+  TimePoint trust_from_;
+};
+
+}  // namespace convoy::membership
