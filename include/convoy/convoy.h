@@ -1,0 +1,7 @@
+#pragma once
+
+#include <convoy/data_parallel.h>
+#include <convoy/error.h>
+#include <convoy/job.h>
+#include <convoy/optimizer.h>
+#include <convoy/spawn.h>

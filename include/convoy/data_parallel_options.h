@@ -1,0 +1,14 @@
+#pragma once
+
+namespace convoy {
+
+struct DataParallelOptions {
+  /// A bucket of gradients closes once it holds this many MiB.
+  double comm_buffer_size = 25;
+  /// The same for the bucket that is reduced last, which holds the first layers.
+  double last_comm_buffer_size = 1;
+  /// Lets a backward pass leave out parameters. Without it, that is an error.
+  bool find_unused_parameters = false;
+};
+
+}  // namespace convoy

@@ -1,0 +1,113 @@
+// convoy._native: the C++ core as the Python package sees it. Nothing here is public.
+
+#include <pybind11/chrono.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/interrupt.h"
+#include "base/system.h"
+#include "events/cause.h"
+#include "train/job/join.h"
+#include "train/parallel/optimizer_reduction.h"
+#include "train/parallel/reducer.h"
+
+namespace py = pybind11;
+
+namespace convoy::train {
+namespace {
+
+using NoGil = py::call_guard<py::gil_scoped_release>;
+using Described = std::vector<std::tuple<std::string, at::Tensor, bool>>;
+
+/// A process group's threads may need the lock to finish, so it is never destroyed under it.
+template <typename T>
+struct DeleteWithoutGil {
+  void operator()(T* object) const {
+    const py::gil_scoped_release release;
+    delete object;
+  }
+};
+template <typename T>
+using Owner = std::unique_ptr<T, DeleteWithoutGil<T>>;
+
+std::vector<NamedTensor> named(const Described& described) {
+  std::vector<NamedTensor> tensors;
+  tensors.reserve(described.size());
+  for (const auto& [name, tensor, sparse] : described) tensors.push_back({name, tensor, sparse});
+  return tensors;
+}
+
+void run_signal_handlers() {
+  // Only the main thread runs them.
+  if (::gettid() != ::getpid() || Py_IsInitialized() == 0) return;
+  const py::gil_scoped_acquire acquire;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
+void translate(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const py::object types = py::module_::import("convoy._errors").attr("BY_KIND");
+    py::set_error(types[py::int_(static_cast<int>(error.kind()))], error.what());
+  }
+}
+
+void bind_job(py::module_& module) {
+  py::class_<Placement>(module, "Placement")
+      .def(py::init([] { return read_placement(current_environment()); }))
+      .def_readonly("rank", &Placement::rank)
+      .def_readonly("world_size", &Placement::world_size)
+      .def_readonly("local_rank", &Placement::local_rank);
+  module.def("take_device", take_device);
+  module.def("open_store", open_store, NoGil());
+  module.def("make_process_group", make_process_group, NoGil());
+  module.def("report_joined", report_joined, NoGil());
+  module.def("report_failing", report_failing, NoGil());
+}
+
+void bind_spawn(py::module_& module) {
+  py::class_<SpawnPlan>(module, "SpawnPlan")
+      .def(py::init([](int count, const std::vector<int>& devices) {
+        return SpawnPlan(count, devices, current_environment());
+      }))
+      .def_property_readonly("variables", &SpawnPlan::variables);
+  module.def("usable_cpu_count", [] { return usable_cpu_count(); });
+  module.def("blames_a_peer", events::blames_a_peer);
+  module.attr("WAIT_FOR_CAUSE") = std::chrono::duration<double>(events::kWaitForCause).count();
+}
+
+void bind_parallel(py::module_& module) {
+  py::class_<Reducer, Owner<Reducer>>(module, "Reducer")
+      .def(py::init([](const Described& parameters, const Described& buffers, const GroupPtr& group,
+                       double bucket, double last_bucket, bool find_unused) {
+        const py::gil_scoped_release release;
+        return new Reducer({named(parameters), named(buffers)}, group,
+                           {bucket, last_bucket, find_unused}, Reducer::Trigger::kBackward);
+      }))
+      .def("before_forward", &Reducer::before_forward, NoGil())
+      .def("set_synchronized", &Reducer::set_synchronized);
+
+  py::class_<OptimizerReduction, Owner<OptimizerReduction>>(module, "OptimizerReduction")
+      .def(py::init<GroupPtr>())
+      .def(
+          "follow", [](OptimizerReduction& self, const Described& all) { self.follow(named(all)); },
+          NoGil())
+      .def("reduce", &OptimizerReduction::reduce, NoGil());
+  module.def("clip_gradients", clip_gradients, NoGil());
+}
+
+}  // namespace
+}  // namespace convoy::train
+
+PYBIND11_MODULE(_native, module) {
+  convoy::set_interrupt_check(convoy::train::run_signal_handlers);
+  // Global, so that it also serves the calls that torch.distributed makes into the backend.
+  py::register_exception_translator(convoy::train::translate);
+  convoy::train::bind_job(module);
+  convoy::train::bind_spawn(module);
+  convoy::train::bind_parallel(module);
+}

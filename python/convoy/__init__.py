@@ -1,0 +1,29 @@
+"""Convoy keeps distributed training running."""
+
+from . import _install_check as _install_check  # First: it explains what would break the rest.
+
+# isort: split
+from . import _backend
+from ._build import VERSION as _VERSION
+from ._data_parallel import DataParallel
+from ._errors import WorkerError
+from ._install_check import cmake_prefix_path
+from ._job import Job, init
+from ._optimizer import DistributedOptimizer
+from ._spawn import SpawnContext, spawn
+from ._strategy import Strategy
+
+__version__ = _VERSION
+__all__ = [
+    "DataParallel",
+    "DistributedOptimizer",
+    "Job",
+    "SpawnContext",
+    "Strategy",
+    "WorkerError",
+    "cmake_prefix_path",
+    "init",
+    "spawn",
+]
+
+_backend.register()

@@ -1,0 +1,49 @@
+"""Makes ``torch.distributed.init_process_group("convoy")`` work."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import _native
+
+NAME = "convoy"
+
+
+def _accelerator() -> str | None:
+    accelerator = torch.accelerator.current_accelerator()
+    return accelerator.type if accelerator and accelerator.type in ("cuda", "xpu") else None
+
+
+def _add_accelerator(
+    group: dist.ProcessGroup, store: dist.Store, request: Any, tuning: Any
+) -> None:
+    """Gives the group torch's own NCCL or XCCL, if this machine has devices for it."""
+    device = _accelerator()
+    name = "NCCL" if device == "cuda" else "XCCL"
+    backend_class = getattr(dist, f"ProcessGroup{name}", None)
+    if device is None or backend_class is None or not torch.accelerator.is_available():
+        return
+    options = tuning or backend_class.Options()
+    options._timeout = request.timeout
+    options.global_ranks_in_group = request.global_ranks_in_group
+    options.group_name = request.group_id
+    backend = backend_class(
+        dist.PrefixStore(f"{device}/", store), request.group_rank, request.group_size, options
+    )
+    kind = getattr(dist.ProcessGroup.BackendType, name)
+    group._register_backend(torch.device(device), kind, backend)
+
+
+def _create(request: Any, tuning: Any) -> dist.ProcessGroup:
+    timeout: timedelta = request.timeout
+    store: dist.Store = request.store
+    group = _native.make_process_group(store, request.group_rank, request.group_size, timeout)
+    _add_accelerator(group, store, request, tuning)
+    return group
+
+
+def register() -> None:
+    devices = ["cpu", *filter(None, [_accelerator()])]
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)

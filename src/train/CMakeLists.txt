@@ -1,0 +1,43 @@
+# Headers only: torch exports Gloo's symbols itself, and Debian's library would clash with them.
+convoy_require(HEADER gloo/algorithm.h PACKAGE libgloo-dev)
+
+add_library(convoy SHARED
+  backend/backend.cpp backend/gloo.cpp backend/process_group.cpp backend/team.cpp
+  backend/work_queue.cpp
+  job/job.cpp job/join.cpp job/placement.cpp job/spawn.cpp
+  parallel/autograd_hooks.cpp parallel/bucket_plan.cpp parallel/buckets.cpp parallel/cpp_front.cpp
+  parallel/exchange.cpp parallel/optimizer_reduction.cpp parallel/reducer.cpp parallel/replica.cpp)
+add_library(Convoy::convoy ALIAS convoy)
+target_include_directories(convoy PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(convoy PUBLIC Convoy::torch
+                             PRIVATE convoy_collective convoy_events ${CMAKE_DL_LIBS})
+set_source_files_properties(backend/gloo.cpp PROPERTIES COMPILE_DEFINITIONS USE_C10D_GLOO)
+set(libraries convoy)
+
+# PyPI's torch brings most of these headers, and `pip install 'cuda-toolkit[cccl,crt]'` the rest.
+file(GLOB wheel_includes ${CONVOY_TORCH_DIR}/../nvidia/*/include)
+set(cuda_includes "")
+foreach(header cuda_runtime.h cublas_v2.h cusparse.h cusolverDn.h nccl.h crt/host_config.h
+               nv/target)
+  string(MAKE_C_IDENTIFIER "${header}" id)
+  find_path(CONVOY_${id}_DIR ${header} HINTS ${wheel_includes}
+            PATHS $ENV{CUDA_HOME}/include /usr/local/cuda/include PATH_SUFFIXES cccl)
+  list(APPEND cuda_includes ${CONVOY_${id}_DIR})
+endforeach()
+if(EXISTS ${CONVOY_TORCH_DIR}/lib/libtorch_cuda.so AND NOT cuda_includes MATCHES NOTFOUND)
+  add_library(convoy_nccl MODULE backend/nccl.cpp)
+  target_compile_definitions(convoy_nccl PRIVATE USE_C10D_NCCL)
+  target_include_directories(convoy_nccl SYSTEM PRIVATE ${cuda_includes})
+  target_link_libraries(convoy_nccl PRIVATE convoy_base Convoy::torch
+                        ${CONVOY_TORCH_DIR}/lib/libtorch_cuda.so
+                        ${CONVOY_TORCH_DIR}/lib/libc10_cuda.so)
+  list(APPEND libraries convoy_nccl)
+else()
+  message(STATUS "No CUDA build of torch, or no CUDA headers: C++ programs get no NCCL")
+endif()
+
+set_target_properties(${libraries} PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${CONVOY_PACKAGE_DIR}/lib
+  BUILD_RPATH "$ORIGIN"
+  INSTALL_RPATH "$ORIGIN;$ORIGIN/../../torch/lib")
+install(TARGETS ${libraries} DESTINATION convoy/lib COMPONENT python)

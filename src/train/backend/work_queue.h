@@ -1,0 +1,58 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "base/clock.h"
+
+namespace convoy::train {
+
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+
+/// Waits for a CPU collective of any backend, which has a deadline of its own. Unlike `wait()`,
+/// this can be interrupted, by Ctrl-C or by `check` throwing.
+void await(const WorkPtr& work, const std::function<void()>& check = nullptr);
+
+/// Runs a backend's collectives one at a time, in the order of the calls.
+class WorkQueue {
+ public:
+  /// A call that would queue more than this many waits for room.
+  static constexpr std::size_t kCapacity = 4096;
+
+  WorkQueue();
+  WorkQueue(const WorkQueue&) = delete;
+  WorkQueue& operator=(const WorkQueue&) = delete;
+  ~WorkQueue();
+
+  /// Runs `task` on the queue's thread. Where the caller would only wait for it and nothing is
+  /// ahead, it runs on the caller's thread instead, which saves two wake-ups.
+  WorkPtr submit(c10d::OpType type, bool async, std::vector<at::Tensor> results,
+                 std::function<void()> task);
+
+  /// Whether all that was submitted has ended in time.
+  bool drain(Duration patience);
+
+ private:
+  class Work;
+  struct Entry {
+    c10::intrusive_ptr<Work> work;
+    std::function<void()> task;
+  };
+
+  void serve();
+  void release();
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::condition_variable runnable_;
+  std::deque<Entry> entries_;
+  bool busy_ = false;
+  bool closing_ = false;
+  std::thread thread_;
+};
+
+}  // namespace convoy::train

@@ -1,0 +1,95 @@
+#include "train/job/join.h"
+
+#include <ATen/DeviceAccelerator.h>
+#include <netdb.h>
+#include <sys/socket.h>
+
+#include <thread>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "base/error.h"
+#include "base/interrupt.h"
+#include "events/channel.h"
+
+namespace convoy::train {
+namespace {
+
+/// A socket for a store that only this machine uses. Torch would listen on every interface.
+std::optional<int> bind_if_loopback(const net::Endpoint& endpoint) {
+  if (endpoint.host != "127.0.0.1") return std::nullopt;
+  Fd socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const int on = 1;
+  ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+  const sockaddr_in address{.sin_family = AF_INET,
+                            .sin_port = htons(endpoint.port),
+                            .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  if (::bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
+      ::listen(socket.get(), SOMAXCONN) != 0) {
+    fail_errno("rank 0 cannot listen on ", net::to_string(endpoint));
+  }
+  return socket.release();
+}
+
+/// Torch's client would sleep up to seconds between tries, and could not be interrupted.
+void wait_for_host(const net::Endpoint& endpoint, int rank, Duration timeout) {
+  const TimePoint deadline = Clock::now() + timeout;
+  while (!net::accepts_connections(endpoint)) {
+    if (Clock::now() > deadline) {
+      fail(ErrorKind::kTimeout, "rank ", rank, " could not reach rank 0 at ",
+           net::to_string(endpoint), " within ", seconds_text(timeout));
+    }
+    check_interrupt();
+    std::this_thread::sleep_for(kWaitSlice);
+  }
+}
+
+}  // namespace
+
+c10::Device take_device(const Placement& placement, std::optional<c10::Device> wanted) {
+  if (wanted && wanted->is_cpu()) return *wanted;
+  const auto type = at::accelerator::getAccelerator(false);
+  const int count = type ? at::accelerator::deviceCount() : 0;
+  if (!wanted && count == 0) return c10::kCPU;
+  if (count == 0 || (wanted && wanted->type() != type)) {
+    fail_invalid("the device ", wanted->str(), " was asked for, but torch sees none of that kind");
+  }
+  const int index = wanted && wanted->has_index() ? wanted->index() : placement.device_index;
+  if (index < 0 || index >= count) {
+    fail_invalid("rank ", placement.rank, " needs accelerator ", index, ", but torch sees ", count,
+                 ". Start fewer workers on this node, or give `init` the device \"cpu\"");
+  }
+  at::accelerator::setDeviceIndex(static_cast<c10::DeviceIndex>(index));
+  return {*type, static_cast<c10::DeviceIndex>(index)};
+}
+
+StorePtr open_store(const Placement& placement, std::chrono::milliseconds timeout) {
+  if (timeout <= 0ms) fail_invalid("the timeout must be above 0");
+  if (!placement.store) return c10::make_intrusive<c10d::HashStore>();
+  const bool hosts = placement.rank == 0 && !placement.launcher_hosts_store;
+  if (!hosts) wait_for_host(*placement.store, placement.rank, timeout);
+  const c10d::TCPStoreOptions options{
+      .port = static_cast<std::uint16_t>(placement.store->port),
+      .isServer = hosts,
+      .waitWorkers = false,
+      .timeout = timeout,
+      .multiTenant = true,
+      .masterListenFd = hosts ? bind_if_loopback(*placement.store) : std::nullopt};
+  // torchrun keeps its store, and the keys in it, across restarts.
+  const auto attempt = lookup(current_environment(), "TORCHELASTIC_RESTART_COUNT").value_or("0");
+  return c10::make_intrusive<c10d::PrefixStore>(
+      "attempt_" + attempt, c10::make_intrusive<c10d::TCPStore>(placement.store->host, options));
+}
+
+void report_joined(int rank, int world_size, c10::Device device) {
+  events::report(
+      {events::kJoined,
+       {{"rank", concat(rank)}, {"world_size", concat(world_size)}, {"device", device.str()}}});
+}
+
+void report_failing(const std::string& traceback) {
+  events::report({events::kFailing, {{"traceback", traceback}}});
+}
+
+}  // namespace convoy::train

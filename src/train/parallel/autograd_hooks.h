@@ -1,0 +1,34 @@
+#pragma once
+
+// All that data parallelism needs of autograd's internals, which change between torch versions.
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+
+namespace convoy::train {
+
+/// Calls `action` whenever a backward pass has added to the parameter's gradient.
+class GradientHook {
+ public:
+  GradientHook(const at::Tensor& parameter, std::function<void()> action);
+  GradientHook(const GradientHook&) = delete;
+  GradientHook& operator=(const GradientHook&) = delete;
+  ~GradientHook();
+
+  /// False once the parameter has changed its type or device, which drops its hooks.
+  [[nodiscard]] bool is_attached_to(const at::Tensor& parameter) const;
+
+ private:
+  struct Attachment;
+  std::unique_ptr<Attachment> attachment_;
+};
+
+bool inside_backward();
+
+/// Calls `action` when the running backward pass ends. Where that is nested in another, as under
+/// reentrant checkpointing, it waits for the outermost.
+void at_end_of_backward(std::function<void()> action);
+
+}  // namespace convoy::train

@@ -1,0 +1,91 @@
+#include "train/parallel/buckets.h"
+
+#include "base/text.h"
+#include "train/parallel/bucket_plan.h"
+
+namespace convoy::train {
+namespace {
+
+/// Gradients are aligned as torch aligns a tensor of its own.
+constexpr std::int64_t kAlignment = 64;
+
+std::size_t bytes_in(double mebibytes) {
+  return static_cast<std::size_t>(std::min(mebibytes, 1e9) * (1 << 20));
+}
+
+std::int64_t padded_count(const at::Tensor& tensor) {
+  const std::int64_t unit = kAlignment / tensor.element_size();
+  return (tensor.numel() + unit - 1) / unit * unit;
+}
+
+/// Autograd and fused optimizers want a gradient laid out like its parameter.
+at::Tensor view_like(const at::Tensor& parameter, const at::Tensor& flat, std::int64_t offset) {
+  return parameter.is_non_overlapping_and_dense()
+             ? flat.as_strided(parameter.sizes(), parameter.strides(), offset)
+             : flat.narrow(0, offset, parameter.numel()).view(parameter.sizes());
+}
+
+}  // namespace
+
+Buckets::Buckets(Exchange& exchange, const std::vector<NamedTensor>& parameters,
+                 const DataParallelOptions& options)
+    : exchange_(&exchange), places_(parameters.size()) {
+  std::vector<std::size_t> dense;
+  std::vector<PlanItem> items;
+  for (std::size_t index = 0; index < parameters.size(); ++index) {
+    if (parameters[index].sparse_gradient) continue;
+    const at::Tensor& tensor = parameters[index].tensor;
+    dense.push_back(index);
+    items.push_back({tensor.nbytes(), concat(tensor.dtype().name(), tensor.device().str())});
+  }
+  for (const auto& members : plan_buckets(items, bytes_in(options.comm_buffer_size),
+                                          bytes_in(options.last_comm_buffer_size))) {
+    std::int64_t count = 0;
+    for (const std::size_t item : members) count += padded_count(parameters[dense[item]].tensor);
+    const at::Tensor flat =
+        exchange.make_bucket(count, parameters[dense[members[0]]].tensor.options());
+    std::int64_t offset = 0;
+    for (const std::size_t item : members) {
+      const at::Tensor& tensor = parameters[dense[item]].tensor;
+      places_[dense[item]] = {view_like(tensor, flat, offset), buckets_.size()};
+      offset += padded_count(tensor);
+    }
+    buckets_.push_back({.flat = flat, .members = members.size()});
+  }
+}
+
+void Buckets::begin() {
+  started_ = 0;
+  for (auto& bucket : buckets_) bucket.missing = bucket.members;
+}
+
+void Buckets::put(std::size_t index, const at::Tensor& parameter) {
+  const Place& place = places_[index];
+  if (!place.view.defined()) return;
+  at::Tensor& gradient = parameter.mutable_grad();
+  if (!gradient.defined()) {
+    place.view.zero_();
+  } else if (gradient.is_sparse()) {
+    place.view.zero_().add_(gradient);
+    gradient = alias(index);
+  } else if (!gradient.is_set_to(place.view)) {
+    place.view.copy_(gradient);
+    gradient = alias(index);
+  }
+  --buckets_[place.bucket].missing;
+}
+
+void Buckets::start_full_buckets(bool async) {
+  for (; started_ < buckets_.size() && buckets_[started_].missing == 0; ++started_) {
+    buckets_[started_].work = exchange_->start_mean(buckets_[started_].flat, async);
+  }
+}
+
+void Buckets::finish() {
+  start_full_buckets(false);
+  for (auto& bucket : buckets_) {
+    Exchange::finish(std::exchange(bucket.work, WorkPtr()), bucket.flat.device());
+  }
+}
+
+}  // namespace convoy::train

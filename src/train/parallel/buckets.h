@@ -1,0 +1,56 @@
+#pragma once
+
+#include <convoy/data_parallel_options.h>
+
+#include <vector>
+
+#include "train/parallel/exchange.h"
+#include "train/parallel/replica.h"
+
+namespace convoy::train {
+
+/// Flat tensors that hold the dense gradients, and their reduction in one fixed order.
+class Buckets {
+ public:
+  /// Every rank must construct this, from the same parameters. Sparse ones get no place.
+  Buckets(Exchange& exchange, const std::vector<NamedTensor>& parameters,
+          const DataParallelOptions& options);
+
+  /// Forgets which gradients were put.
+  void begin();
+
+  /// Moves the parameter's gradient into its place, of which it becomes a view. Without one, the
+  /// place is zeroed.
+  void put(std::size_t index, const at::Tensor& parameter);
+
+  /// Starts to reduce the full buckets that no unfilled one is ahead of.
+  void start_full_buckets(bool async);
+
+  /// Reduces what is left, and waits for all.
+  void finish();
+
+  [[nodiscard]] const at::Tensor& view(std::size_t index) const { return places_[index].view; }
+
+  /// The place's memory as a tensor of its own, fit to be a gradient: autograd does not take it for
+  /// a view, which `zero_grad` could not detach, and assigning its `.data` does not move the place.
+  [[nodiscard]] at::Tensor alias(std::size_t index) const { return view(index).variable_data(); }
+
+ private:
+  struct Place {
+    at::Tensor view;
+    std::size_t bucket = 0;
+  };
+  struct Bucket {
+    at::Tensor flat;
+    std::size_t members = 0;
+    std::size_t missing = 0;
+    WorkPtr work;
+  };
+
+  Exchange* exchange_;
+  std::vector<Place> places_;
+  std::vector<Bucket> buckets_;
+  std::size_t started_ = 0;
+};
+
+}  // namespace convoy::train

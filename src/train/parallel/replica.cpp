@@ -1,0 +1,48 @@
+#include "train/parallel/replica.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "train/parallel/exchange.h"
+
+namespace convoy::train {
+namespace {
+
+std::string describe(const char* role, const NamedTensor& entry) {
+  const at::Tensor& tensor = entry.tensor;
+  // A gradient lies in its bucket as its parameter lies in memory, so that order must agree too.
+  std::string order;
+  if (tensor.layout() == at::kStrided && !tensor.is_contiguous()) {
+    order = concat(", strides [", join(tensor.strides(), ", "), ']');
+  }
+  return concat(
+      role, " '", entry.name, "' (", tensor.dtype().name(), " [", join(tensor.sizes(), ", "),
+      "] on ", c10::DeviceTypeName(tensor.device().type(), true), order,
+      entry.sparse_gradient ? ", sparse" : "", tensor.requires_grad() ? "" : ", not trained", ')');
+}
+
+}  // namespace
+
+void check_same_everywhere(Exchange& exchange, const Replica& replica,
+                           const std::string& settings) {
+  std::vector<std::string> lines{settings};
+  for (const auto& entry : replica.parameters) lines.push_back(describe("parameter", entry));
+  for (const auto& entry : replica.buffers) lines.push_back(describe("buffer", entry));
+
+  const std::vector<std::string> texts = exchange.gather_text(join(lines, "\n"));
+  const auto other = std::ranges::find_if(texts, [&](const auto& t) { return t != texts[0]; });
+  if (other == texts.end()) return;
+  const auto first = split(texts[0], '\n');
+  const auto second = split(*other, '\n');
+  const auto [left, right] = std::ranges::mismatch(first, second);
+  fail(ErrorKind::kMismatch, "the ranks' models differ: rank 0 has ",
+       left == first.end() ? "nothing more" : *left, " where rank ", other - texts.begin(), " has ",
+       right == second.end() ? "nothing more" : *right, ". Build the same model on every rank");
+}
+
+void copy_from_first_rank(Exchange& exchange, const Replica& replica) {
+  for (const auto& entry : replica.parameters) exchange.broadcast_from_first(entry.tensor);
+  for (const auto& entry : replica.buffers) exchange.broadcast_from_first(entry.tensor);
+}
+
+}  // namespace convoy::train
