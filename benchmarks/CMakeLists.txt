@@ -1,0 +1,6 @@
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+if(MPI_CXX_FOUND)
+  add_executable(allreduce_benchmark EXCLUDE_FROM_ALL allreduce.cpp)
+  target_link_libraries(allreduce_benchmark PRIVATE convoy_collective Convoy::convoy MPI::MPI_CXX)
+endif()

@@ -1,0 +1,13 @@
+add_executable(convoy_cli main.cpp)
+set_target_properties(convoy_cli PROPERTIES OUTPUT_NAME convoy)
+target_compile_definitions(convoy_cli PRIVATE CONVOY_VERSION="${PROJECT_VERSION}")
+target_link_libraries(convoy_cli PRIVATE convoy_launch)
+if(CONVOY_PORTABLE)
+  target_link_options(convoy_cli PRIVATE -static-libstdc++ -static-libgcc -s)
+endif()
+
+if(SKBUILD)
+  install(TARGETS convoy_cli DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+else()
+  install(TARGETS convoy_cli DESTINATION bin COMPONENT launcher)
+endif()

@@ -1,0 +1,77 @@
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/fd.h"
+#include "launch/dry_run.h"
+#include "launch/launcher.h"
+#include "launch/options/describe.h"
+#include "launch/options/help.h"
+
+namespace convoy {
+namespace {
+
+constexpr int kUsageError = 2;
+
+constexpr std::string_view kUsage = R"(Convoy keeps distributed training running.
+
+Usage:
+  convoy run [FLAGS] SCRIPT [ARGUMENTS...]    start this node's workers
+  convoy run --help
+  convoy --version
+)";
+
+int print(std::string_view text) { return write_all(STDOUT_FILENO, text) ? 0 : 1; }
+
+void complain(std::string_view text) { write_all(STDERR_FILENO, concat("convoy: ", text, '\n')); }
+
+int run(std::span<const std::string> words) {
+  const Environment environment = current_environment();
+  const launch::Settings settings = launch::read_settings(words, environment);
+  if (settings.is_on("help") || settings.is_on("help-all")) {
+    return print(launch::help_text(settings.is_on("help-all")));
+  }
+  if (const auto* shell = settings.find("print-completion"))
+    return print(launch::completion_script(*shell));
+
+  const launch::JobSpec spec = launch::describe_job(settings, environment);
+  if (!spec.dry_run) return launch::run_job(spec);
+  for (const auto& note : spec.notes) complain(note);
+  return print(launch::describe_processes(spec));
+}
+
+int dispatch(std::span<const std::string> words) {
+  if (words.empty()) {
+    write_all(STDERR_FILENO, kUsage);
+    return kUsageError;
+  }
+  const std::string& command = words[0];
+  if (command == "--help" || command == "-h" || command == "help") return print(kUsage);
+  if (command == "--version") return print("convoy " CONVOY_VERSION "\n");
+  if (command == "run") return run(words.subspan(1));
+  fail_invalid("there is no command '", command, "'. Did you mean `convoy ",
+               closest(command, {"run"}).value_or("run " + command), "`?");
+}
+
+/// With a standard descriptor closed, the next file opened would take its place.
+void open_standard_descriptors() {
+  Fd filler;
+  do {
+    filler.release();
+    filler = Fd(::open("/dev/null", O_RDWR));
+  } while (filler && filler.get() <= STDERR_FILENO);
+}
+
+}  // namespace
+}  // namespace convoy
+
+int main(int argc, char** argv) try {
+  convoy::open_standard_descriptors();
+  return convoy::dispatch(std::vector<std::string>(argv + 1, argv + argc));
+} catch (const convoy::Error& error) {
+  convoy::complain(error.what());
+  return error.kind() == convoy::ErrorKind::kInvalidArgument ? convoy::kUsageError : 1;
+} catch (const std::exception& error) {
+  convoy::complain(error.what());
+  return 1;
+}

@@ -1,0 +1,113 @@
+#include "launch/cluster/codec.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "launch/process/worker_plan.h"
+
+template <>
+struct nlohmann::adl_serializer<std::optional<convoy::membership::Failure>> {
+  using Optional = std::optional<convoy::membership::Failure>;
+  static void to_json(json& out, const Optional& value);
+  static void from_json(const json& in, Optional& value);
+};
+
+namespace convoy::membership {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NodeRange, min, max)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Terms, job_id, mode, nodes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, id, name, address, workers, servers, ports)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Failure, summary, evidence, exit_code, time, bystander)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Seat, run, generation, rank, roster_size, restarts)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NodeRecord, member, terms, wanted_rank, hosts_store, run,
+                                   generation, activity, failure, ailment, leaving_with, seat)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dismissal, id, reason, exit_code)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(JobState, run, terms, nodes, max_restarts, phase, generation,
+                                   roster, completed, restarts, reason, failure, verdicts, verdict,
+                                   exit_code, waiting, dismissed)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Command, kind, run, nodes, node_id)
+
+}  // namespace convoy::membership
+
+void nlohmann::adl_serializer<std::optional<convoy::membership::Failure>>::to_json(
+    json& out, const Optional& value) {
+  if (value) out = *value;
+}
+
+void nlohmann::adl_serializer<std::optional<convoy::membership::Failure>>::from_json(
+    const json& in, Optional& value) {
+  if (!in.is_null()) value = in.get<convoy::membership::Failure>();
+}
+
+namespace convoy::launch {
+namespace {
+
+using membership::Member;
+
+constexpr int kVersion = 1;
+constexpr std::int64_t kMaxGeneration = std::int64_t{1} << 53;
+
+std::string dump(nlohmann::json object) {
+  object["version"] = kVersion;
+  return object.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+template <typename Record>
+Record parse(const std::string& text) {
+  try {
+    const auto object = nlohmann::json::parse(text);
+    if (const int version = object.at("version"); version != kVersion) {
+      fail(ErrorKind::kMismatch, "a record has version ", version, ", and this Convoy reads ",
+           kVersion);
+    }
+    return object.get<Record>();
+  } catch (const nlohmann::json::exception& error) {
+    fail_invalid("a record is malformed: ", error.what());
+  }
+}
+
+void require(bool holds) {
+  if (!holds) fail_invalid("a record has values outside their limits");
+}
+
+bool is_sound(membership::NodeRange range) {
+  return range.min >= 1 && range.min <= range.max && range.max <= kMaxNodes;
+}
+
+bool is_sound(const Member& member, bool needs_ports) {
+  return std::min(member.workers, member.servers) >= 0 &&
+         std::max(member.workers, member.servers) <= kMaxProcessesPerNode &&
+         (!needs_ports || member.ports.size() == ports_needed(member.workers, member.servers));
+}
+
+}  // namespace
+
+std::string encode(const membership::NodeRecord& record) { return dump(record); }
+std::string encode(const membership::JobState& state) { return dump(state); }
+std::string encode(const membership::Command& command) { return dump(command); }
+
+membership::NodeRecord decode_record(const std::string& text) {
+  auto record = parse<membership::NodeRecord>(text);
+  require(is_sound(record.member, record.activity == membership::Activity::kReady) &&
+          record.activity <= membership::Activity::kStopping &&
+          record.seat.generation < kMaxGeneration);
+  return record;
+}
+
+membership::JobState decode_state(const std::string& text) {
+  auto state = parse<membership::JobState>(text);
+  require(is_sound(state.nodes) && state.phase <= membership::Phase::kFinished &&
+          state.generation < kMaxGeneration &&
+          std::ranges::all_of(
+              state.roster, [](const Member& member) { return is_sound(member, true); }));
+  return state;
+}
+
+membership::Command decode_command(const std::string& text) {
+  auto command = parse<membership::Command>(text);
+  require(is_sound(command.nodes) && command.kind <= membership::Command::Kind::kStop);
+  return command;
+}
+
+}  // namespace convoy::launch

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+
+#include "base/text.h"
+#include "launch/job_spec.h"
+
+namespace convoy::launch {
+
+/// A job's keys. Every node watches `shared`; only the leader watches `inbox`.
+struct JobKeys {
+  /// An embedded store serves one job, so a node with a wrong id meets that job and is told.
+  JobKeys(const StoreSpec& store, const std::string& job_id)
+      : root(store.kind == StoreSpec::Kind::kEtcd
+                 ? concat("/convoy/", replace_all(replace_all(job_id, "%", "%25"), "/", "%2F"), '/')
+                 : "/convoy/") {}
+
+  std::string root;
+  std::string shared = root + "shared/";
+  std::string state = shared + "state";
+  std::string leader = shared + "leader";
+  std::string inbox = root + "inbox/";
+  std::string nodes = inbox + "nodes/";
+  std::string commands = inbox + "commands/";
+};
+
+}  // namespace convoy::launch

@@ -1,0 +1,103 @@
+#include "launch/cluster/meeting_point.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "base/error.h"
+#include "base/system.h"
+#include "store/remote_store.h"
+
+namespace convoy::launch {
+namespace {
+
+constexpr std::size_t kMaxRejectionsTold = 16;
+
+/// A scheduler may publish the master's name only after other nodes have started.
+std::vector<std::string> resolve_patiently(const std::string& host, Duration limit, Logs& logs) {
+  const TimePoint deadline = Clock::now() + limit;
+  for (bool told = false;; told = true) {
+    std::vector<std::string> addresses = net::resolve(host);
+    if (!addresses.empty()) return addresses;
+    if (Clock::now() >= deadline) {
+      fail(ErrorKind::kTimeout, "gave up after ", seconds_text(limit), ": the name ", host,
+           " does not resolve");
+    }
+    if (!told) logs.say(LogLevel::kWarning, concat("waiting for the name ", host, " to resolve"));
+    std::this_thread::sleep_for(500ms);
+  }
+}
+
+/// Debian gives a machine's own name the address 127.0.1.1, which other machines do not see.
+bool hides_behind_loopback(const std::string& host, const std::vector<std::string>& addresses) {
+  return !net::is_loopback(host) && std::ranges::all_of(addresses, net::is_loopback);
+}
+
+}  // namespace
+
+MeetingPoint::MeetingPoint(net::Loop& loop, const JobSpec& spec, Logs& logs)
+    : loop_(loop), spec_(spec), logs_(logs), address_(spec.address) {
+  if (spec.store.kind == StoreSpec::Kind::kInProcess) {
+    store_ = std::make_unique<store::LocalStore>(loop);
+    return;
+  }
+  const net::Endpoint& master = spec.store.endpoints[0];
+  std::vector<std::string> addresses =
+      resolve_patiently(master.host, spec.policy.join_timeout, logs);
+  if (hides_behind_loopback(master.host, addresses)) {
+    const auto given = address_.empty() ? std::vector<std::string>() : net::resolve(address_);
+    const auto outward =
+        given.empty() || net::is_loopback(given[0]) ? net::outward_address() : given[0];
+    if (outward) addresses.insert(addresses.begin(), *outward);
+  }
+  if (address_.empty()) {
+    const auto source = net::source_address_for(addresses[0]);
+    if (!source)
+      fail(ErrorKind::kSystem, "this node has no route to ", master.host,
+           ". Check --master, or give --host");
+    address_ = *source;
+  }
+  if (spec.store.token.empty() && !net::is_loopback(addresses[0])) {
+    logs.say(LogLevel::kWarning, "warning: without a token, anyone who can reach " + master.host +
+                                     " can join or stop this job. Set CONVOY_TOKEN on all nodes");
+  }
+  if (spec.store.is_host != false && try_to_host(addresses)) return;
+  if (spec.store.is_host == true || master.port == 0) {
+    fail(ErrorKind::kSystem, "cannot host the store at ", net::to_string(master),
+         ": the port is in use, or the address is not this node's");
+  }
+  may_lead_ = false;
+  store_ = std::make_unique<store::RemoteStore>(loop, master, spec.store.token, spec.policy.lease);
+}
+
+bool MeetingPoint::try_to_host(const std::vector<std::string>& addresses) {
+  auto local = std::make_unique<store::LocalStore>(loop_);
+  auto server = std::make_unique<store::Server>(
+      loop_, *local, net::ConnectionOptions{.token = spec_.store.token},
+      [this](const std::string& text) {
+        if (turned_away_.size() < kMaxRejectionsTold && turned_away_.insert(text).second) {
+          logs_.say(LogLevel::kWarning, text);
+        }
+      });
+  // Of several launchers on the master's machine, the one that gets the first address hosts.
+  std::optional<int> port;
+  const net::Endpoint& master = spec_.store.endpoints[0];
+  for (const auto& address : addresses) {
+    if (!net::is_own_address(address) || (port && address == "::1")) continue;
+    const auto bound = server->listen({address, port.value_or(master.port)});
+    if (!bound && !port) return false;
+    if (!port) port = bound;
+  }
+  // Behind a load balancer or NAT the master's address is not the host's own.
+  if (!port && spec_.store.is_host == true)
+    port = server->listen({net::resolve(address_).at(0), master.port});
+  if (!port) return false;
+  if (master.port == 0) {
+    logs_.say(LogLevel::kWarning, "on the other nodes, run the same command with --master " +
+                                      net::to_string({master.host, *port}));
+  }
+  store_ = std::move(local);
+  server_ = std::move(server);
+  return true;
+}
+
+}  // namespace convoy::launch

@@ -1,0 +1,188 @@
+// The thin layer that acts: it feeds a membership::Node with events, and carries out its effects.
+
+#include "launch/launcher.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "base/error.h"
+#include "base/overloaded.h"
+#include "base/system.h"
+#include "launch/cluster/meeting_point.h"
+#include "launch/cluster/store_link.h"
+#include "launch/dry_run.h"
+#include "launch/process/supervisor.h"
+#include "membership/node.h"
+#include "net/ports.h"
+
+namespace convoy::launch {
+namespace {
+
+namespace effect = membership::effect;
+namespace event = membership::event;
+
+/// Six lower-case letters, like Paddle's pod names.
+std::string new_node_id() {
+  const std::string digits = random_hex(24);
+  std::string id;
+  for (std::size_t at = 0; at < digits.size(); at += 4) {
+    id += static_cast<char>('a' + std::stoi(digits.substr(at, 4), nullptr, 16) % 26);
+  }
+  return id;
+}
+
+std::vector<int> signals_to_watch(const JobSpec& spec) {
+  std::set<int> signals(spec.stop_signals.begin(), spec.stop_signals.end());
+  signals.insert({SIGUSR1, SIGUSR2});
+  struct sigaction hang_up{};
+  ::sigaction(SIGHUP, nullptr, &hang_up);
+  if (hang_up.sa_handler == SIG_IGN) signals.erase(SIGHUP);  // Under nohup.
+  return {signals.begin(), signals.end()};
+}
+
+class Launcher {
+ public:
+  Launcher(const JobSpec& spec, Guardian& guardian)
+      : spec_(spec),
+        guardian_(guardian),
+        id_(new_node_id()),
+        logs_(loop_, spec, id_),
+        meeting_point_(loop_, spec, logs_),
+        supervisor_(loop_, guardian, logs_, spec),
+        node_(first_record(), spec.policy, meeting_point_.may_lead(), Clock::now()),
+        link_(meeting_point_.store(), JobKeys(spec.store, spec.terms.job_id), id_,
+              spec.policy.lease, listener()),
+        signals_(loop_, signals_to_watch(spec), [this](int signal) { on_signal(signal); }),
+        alarm_(loop_) {}
+
+  int run() {
+    for (const auto& note : spec_.notes) logs_.say(LogLevel::kWarning, note);
+    poll();
+    loop_.run();
+    return exit_code_;
+  }
+
+ private:
+  [[nodiscard]] membership::NodeRecord first_record() const {
+    return {.member = {id_, host_name(), meeting_point_.address(), spec_.workers, spec_.servers},
+            .terms = spec_.terms,
+            .wanted_rank = spec_.wanted_rank,
+            .hosts_store = meeting_point_.hosts_for_others()};
+  }
+
+  std::function<void(membership::Event)> listener() {
+    return [this](membership::Event event) { handle(std::move(event)); };
+  }
+
+  /// Events that arrive together lead to one decision.
+  void handle(membership::Event event) {
+    node_.handle(std::move(event), Clock::now());
+    if (!std::exchange(poll_is_due_, true)) loop_.post([this] { poll(); });
+  }
+
+  void poll() {
+    poll_is_due_ = false;
+    for (const membership::Effect& effect : node_.poll(Clock::now())) {
+      std::visit(
+          Overloaded{
+              [&](const effect::Prepare&) { prepare(); },
+              [&](const effect::StartWorkers& start) { start_workers(start); },
+              [&](const effect::StopWorkers& stop) { supervisor_.stop(stop.signal, spec_.grace); },
+              [&](const effect::Say& say) {
+                logs_.say(say.is_routine ? LogLevel::kInfo : LogLevel::kWarning, say.text);
+              },
+              [&](const effect::Exit& exit) {
+                exit_code_ = exit.code;
+                loop_.stop();
+              },
+              [&](const auto& request) { link_.perform(request); }},
+          effect);
+    }
+    alarm_.at(node_.wake_time(), [this] { poll(); });
+  }
+
+  void prepare() {
+    // The old ones are held until the new are found, so that the two differ.
+    ports_ = net::PortReservation(ports_needed(spec_.workers, spec_.servers), spec_.environment);
+    handle(event::Prepared{.ports = ports_.ports()});
+  }
+
+  void start_workers(const effect::StartWorkers& start) {
+    const membership::JobState& state = *start.state;
+    std::vector<std::string> peers;
+    for (const auto& member : state.roster) {
+      peers.push_back(concat(member.id, '@', member.address));
+      if (&member == &state.roster[start.rank] || net::is_loopback(member.address)) continue;
+      if (net::is_loopback(meeting_point_.address()) && member.name != host_name()) {
+        logs_.say(LogLevel::kWarning,
+                  concat("warning: ", label(member), " cannot reach this node at ",
+                         meeting_point_.address(), ". Give --host"));
+      }
+    }
+    std::vector<Stage> stages = plan_attempt(spec_, state, start.rank);
+    std::string text =
+        concat("generation ", state.generation, " has the nodes ", join(peers, " "), '\n');
+    for (const Stage& stage : stages) {
+      for (const WorkerPlan& plan : stage) text += describe_process(plan);
+    }
+    logs_.say(LogLevel::kDebug, text);
+    const std::string node =
+        state.roster.size() > 1 ? concat(" (node ", start.rank, ", ", meeting_point_.address(), ')')
+                                : "";
+    supervisor_.start(std::move(stages), host_name() + node, listener());
+  }
+
+  void on_signal(int signal) {
+    if (std::ranges::count(spec_.stop_signals, signal) == 0)
+      return guardian_.signal_workers(signal);
+    const TimePoint now = Clock::now();
+    if (!signalled_at_) {
+      signalled_at_ = now;
+      logs_.say(LogLevel::kInfo, concat("stopping on ", signal_name(signal), "; the workers have ",
+                                        seconds_text(spec_.grace)));
+      handle(event::Signalled{signal});
+    } else if (now - *signalled_at_ > kOneSignal) {
+      logs_.say(LogLevel::kInfo,
+                concat("killing the workers on a second signal, ", signal_name(signal)));
+      supervisor_.hurry();
+    }
+  }
+
+  /// Wrappers such as `timeout` signal both a process and its group.
+  static constexpr Duration kOneSignal = 50ms;
+
+  const JobSpec& spec_;
+  Guardian& guardian_;
+  std::string id_;
+  net::Loop loop_;
+  Logs logs_;
+  MeetingPoint meeting_point_;
+  Supervisor supervisor_;
+  membership::Node node_;
+  StoreLink link_;
+  net::SignalWatch signals_;
+  net::Timer alarm_;
+  net::PortReservation ports_;
+  bool poll_is_due_ = false;
+  std::optional<TimePoint> signalled_at_;
+  int exit_code_ = 1;
+};
+
+}  // namespace
+
+int run_job(const JobSpec& spec) {
+  Guardian guardian;
+  // After the fork, so that workers inherit the user's limits and not these.
+  rlimit files{};
+  if (::getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    ::setrlimit(RLIMIT_NOFILE, &files);
+  }
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  return Launcher(spec, guardian).run();
+}
+
+}  // namespace convoy::launch

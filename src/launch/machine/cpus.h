@@ -1,0 +1,30 @@
+#pragma once
+
+#include <vector>
+
+#include "launch/job_spec.h"
+
+namespace convoy::launch {
+
+/// A logical CPU. Each group that it belongs to is known by a number.
+struct Cpu {
+  int id = 0;
+  int core = 0;
+  int cache = 0;  ///< The last level.
+  int numa_node = 0;
+  int socket = 0;
+};
+
+/// The `allowed` CPUs, as /sys under `root` describes them.
+std::vector<Cpu> read_cpus(const std::vector<int>& allowed, const std::string& root = "");
+
+/// The CPUs of each process. `homes` holds the NUMA node of each one's device; processes with -1
+/// are spread evenly over the nodes. The modes are torchrun's.
+std::vector<std::vector<int>> bind_to_numa(const std::vector<Cpu>& cpus, std::vector<int> homes,
+                                           NumaBinding mode);
+
+/// Threads for each of `processes`. A core counts once, since a second thread on it slows
+/// arithmetic down; `usable` is the limit that affinity and quotas set.
+int threads_for_each(const std::vector<Cpu>& cpus, int usable, int processes);
+
+}  // namespace convoy::launch

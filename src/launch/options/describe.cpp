@@ -1,0 +1,19 @@
+#include "launch/options/describe.h"
+
+namespace convoy::launch {
+
+JobSpec describe_job(const Settings& settings, const Environment& environment) {
+  JobSpec spec{.environment = environment, .dry_run = settings.is_on("dry-run")};
+  describe_workers(settings, spec);
+  describe_nodes(settings, spec);
+  describe_recovery(settings, spec);
+  describe_logs(settings, spec);
+  for (const Flag& flag : all_flags()) {
+    const Setting* setting = flag.kind == Flag::Kind::kIdle ? settings.find(flag.name()) : nullptr;
+    if (setting != nullptr)
+      spec.notes.push_back(concat(setting->origin, " has no effect: ", flag.help));
+  }
+  return spec;
+}
+
+}  // namespace convoy::launch

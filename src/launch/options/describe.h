@@ -1,0 +1,29 @@
+#pragma once
+
+// Settings become a JobSpec. Each function fills one part of it, or throws, naming the flag.
+
+#include "launch/job_spec.h"
+#include "launch/options/settings.h"
+
+namespace convoy::launch {
+
+JobSpec describe_job(const Settings& settings, const Environment& environment);
+
+/// The program, the devices, and how many processes of each role this node starts.
+void describe_workers(const Settings& settings, JobSpec& spec);
+
+/// The other nodes, and the store at which they meet. Needs the workers.
+void describe_nodes(const Settings& settings, JobSpec& spec);
+
+/// What happens on a failure. Needs the nodes.
+void describe_recovery(const Settings& settings, JobSpec& spec);
+
+void describe_logs(const Settings& settings, JobSpec& spec);
+
+/// The pairs of --rdzv-conf, each as a setting of its own.
+std::map<std::string, Setting> read_rendezvous_conf(const Settings& settings);
+
+/// Reads "N" or "MIN:MAX".
+membership::NodeRange read_node_range(const Setting& setting);
+
+}  // namespace convoy::launch

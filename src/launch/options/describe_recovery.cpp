@@ -1,0 +1,76 @@
+#include <csignal>
+
+#include "base/system.h"
+#include "launch/options/describe.h"
+
+namespace convoy::launch {
+namespace {
+
+constexpr int kElasticRestarts = 3;
+
+std::vector<int> read_signals(const Setting& setting) {
+  std::vector<int> signals;
+  for (const auto& word : split(upper_case(setting.text), ',')) {
+    int signal = 1;
+    while (signal < SIGRTMIN && signal_name(signal) != word &&
+           signal_name(signal) != "SIG" + word) {
+      ++signal;
+    }
+    if (signal == SIGRTMIN || signal == SIGKILL || signal == SIGSTOP || signal == SIGCHLD) {
+      setting.with(word).reject("a list of signals that can be caught, like SIGTERM,SIGUSR1");
+    }
+    signals.push_back(signal);
+  }
+  return signals;
+}
+
+/// The keys of --rdzv-conf that concern time. They are weaker than the flags that say the same.
+void read_rendezvous_times(const Settings& settings, JobSpec& spec) {
+  const auto conf = read_rendezvous_conf(settings);
+  const auto value = [&](const char* key) { return conf.contains(key) ? &conf.at(key) : nullptr; };
+  for (const char* key : {"timeout", "join_timeout"}) {
+    if (const Setting* limit = value(key)) spec.policy.join_timeout = limit->seconds();
+  }
+  if (const Setting* wait = value("last_call_timeout")) spec.policy.settle_time = wait->seconds();
+  const Setting* interval = value("keep_alive_interval");
+  const Setting* attempts = value("keep_alive_max_attempt");
+  if (interval != nullptr || attempts != nullptr) {
+    spec.policy.lease =
+        std::max<Duration>(1s, (interval != nullptr ? interval->seconds() : 5s) *
+                                   (attempts != nullptr ? attempts->integer(1, 9) : 3));
+  }
+}
+
+}  // namespace
+
+void describe_recovery(const Settings& settings, JobSpec& spec) {
+  membership::Policy& policy = spec.policy;
+  // describe_nodes has said whether the job is elastic by its nature.
+  bool restarts = policy.survives_node_loss;
+  const Setting* level = settings.find("elastic-level");
+  if (level != nullptr) {
+    restarts = level->integer(-1, 2) >= 1;
+    policy.survives_node_loss = level->integer(-1, 2) >= 0;
+  }
+  policy.max_restarts = restarts ? kElasticRestarts : 0;
+  if (const Setting* limit = settings.find("max-restarts")) {
+    policy.max_restarts = limit->integer(0, INT32_MAX);
+    if (level == nullptr && policy.max_restarts > 0) policy.survives_node_loss = true;
+  }
+
+  read_rendezvous_times(settings, spec);
+  if (const Setting* limit = settings.find("join-timeout")) policy.join_timeout = limit->seconds();
+  if (const Setting* wait = settings.find("elastic-timeout")) policy.settle_time = wait->seconds();
+  if (const Setting* lease = settings.find("lease-time")) {
+    policy.lease = lease->seconds();
+    if (policy.lease < 1s || policy.lease > 24h) lease->reject("from 1 second to a day");
+  }
+  if (const Setting* grace = settings.find("shutdown-timeout")) spec.grace = grace->seconds();
+  spec.pre_hook = settings.text("elastic-pre-hook");
+
+  const Setting* signals = settings.find("signals-to-handle");
+  spec.stop_signals = signals != nullptr ? read_signals(*signals)
+                                         : std::vector{SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGABRT};
+}
+
+}  // namespace convoy::launch

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace convoy::launch {
+
+struct Flag {
+  enum class Kind : std::uint8_t {
+    kValue,
+    kSwitch,        ///< Takes no separate value, as in torchrun.
+    kPaddleSwitch,  ///< May be followed by true or false, as in Paddle.
+    kRefused,       ///< `help` says why.
+    kIdle,          ///< Takes a value and has nothing to do; `help` says why.
+  };
+  std::string_view names;  ///< Separated by spaces; the first is the main one. "m" is -m.
+  Kind kind;
+  std::string_view variables;  ///< Separated by spaces; the first that is set wins.
+  std::string_view group;      ///< Empty: left out of the short help.
+  std::string_view value_name;
+  std::string_view help;
+
+  [[nodiscard]] std::string name() const { return std::string(names.substr(0, names.find(' '))); }
+};
+
+std::span<const Flag> all_flags();
+
+/// Finds a flag by a name, with dashes or underscores, or by the start of just one flag's names.
+/// Throws, with a suggestion, where there is none.
+const Flag& find_flag(std::string_view spelling, bool allow_prefix);
+
+/// Every name of every flag that is not refused, as typed: "--nnodes", "-m".
+std::vector<std::string> all_spellings();
+
+}  // namespace convoy::launch

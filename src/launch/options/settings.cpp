@@ -1,0 +1,131 @@
+#include "launch/options/settings.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "events/channel.h"
+#include "launch/options/config_file.h"
+
+namespace convoy::launch {
+namespace {
+
+std::optional<bool> parse_boolean(std::string_view text) {
+  const std::string word = lower_case(trim(text));
+  for (const char* yes : {"1", "true", "t", "yes", "y", "on"}) {
+    if (word == yes) return true;
+  }
+  for (const char* no : {"0", "false", "f", "no", "n", "off"}) {
+    if (word == no) return false;
+  }
+  return std::nullopt;
+}
+
+void read_command_line(std::span<const std::string> words, Settings& settings) {
+  std::size_t next = 0;
+  while (next < words.size() && words[next].size() > 1 && words[next][0] == '-') {
+    const std::string& word = words[next++];
+    if (word == "--") break;
+    const bool is_long = word[1] == '-';
+    const std::size_t name_end = is_long ? std::min(word.find('='), word.size()) : 2;
+    const std::string typed = word.substr(0, name_end);
+    if (!is_long && word.size() > 2 && std::isalpha(static_cast<unsigned char>(word[2])) != 0) {
+      fail_invalid("there is no flag ", word, ". Did you mean -", word, '?');
+    }
+    const Flag& flag = find_flag(typed.substr(is_long ? 2 : 1), is_long);
+
+    std::string value = "true";
+    const bool more = next < words.size();
+    if (name_end < word.size()) {
+      value = word.substr(word[name_end] == '=' ? name_end + 1 : name_end);
+    } else if (flag.kind == Flag::Kind::kPaddleSwitch) {
+      if (more && parse_boolean(words[next])) value = words[next++];
+    } else if (flag.kind == Flag::Kind::kValue || flag.kind == Flag::Kind::kIdle) {
+      if (!more || words[next].starts_with("--")) fail_invalid(typed, " needs a value");
+      value = words[next++];
+    }
+    settings.set(flag, {value, typed, Setting::Source::kCommandLine});
+  }
+  settings.positional.assign(words.begin() + static_cast<std::ptrdiff_t>(next), words.end());
+}
+
+void read_environment(const Environment& environment, Settings& settings) {
+  // Paddle uses some names both for flags and for what a launcher tells its workers.
+  const bool in_a_worker = environment.contains(events::kChannelVariable);
+  for (const Flag& flag : all_flags()) {
+    for (const auto& variable : split(flag.variables, ' ')) {
+      const auto value = lookup(environment, variable);
+      if (!value || (in_a_worker && variable.starts_with("PADDLE_"))) continue;
+      settings.set(flag, {*value, variable, Setting::Source::kEnvironment});
+      break;
+    }
+  }
+}
+
+}  // namespace
+
+int Setting::integer(int low, int high) const {
+  const auto value = parse_real(text);
+  if (!value || *value != std::floor(*value) || *value < low || *value > high) {
+    reject("a whole number from ", low, " to ", high);
+  }
+  return static_cast<int>(*value);
+}
+
+bool Setting::boolean() const {
+  const auto value = parse_boolean(text);
+  if (!value) reject("true or false");
+  return *value;
+}
+
+Duration Setting::seconds() const {
+  const auto value = parse_real(text);
+  if (!value || *value < 0) reject("a number of seconds");
+  return from_seconds(*value);
+}
+
+std::string Setting::one_of(const std::vector<std::string>& choices) const {
+  std::string word = lower_case(trim(text));
+  if (std::ranges::count(choices, word) == 0) reject("one of ", join(choices, ", "));
+  return word;
+}
+
+void Settings::set(const Flag& flag, Setting setting) {
+  if (flag.kind == Flag::Kind::kRefused) fail_invalid(setting.origin, " is refused: ", flag.help);
+  const Setting* old = find(flag.name());
+  if (old == nullptr || old->source <= setting.source) values_[flag.name()] = std::move(setting);
+}
+
+const Setting* Settings::find(const std::string& name) const {
+  const auto found = values_.find(name);
+  // An empty value, as from --ips="$UNSET", asks for the default.
+  return found == values_.end() || found->second.text.empty() ? nullptr : &found->second;
+}
+
+const Setting* Settings::strongest(const std::vector<std::string>& names) const {
+  const Setting* best = nullptr;
+  for (const auto& name : names) {
+    const Setting* setting = find(name);
+    if (setting != nullptr && (best == nullptr || setting->source > best->source)) best = setting;
+  }
+  return best;
+}
+
+bool Settings::is_on(const std::string& name) const {
+  const Setting* setting = find(name);
+  return setting != nullptr && setting->boolean();
+}
+
+std::string Settings::text(const std::string& name, const std::string& fallback) const {
+  const Setting* setting = find(name);
+  return setting != nullptr ? setting->text : fallback;
+}
+
+Settings read_settings(std::span<const std::string> words, const Environment& environment) {
+  Settings settings;
+  read_command_line(words, settings);
+  read_environment(environment, settings);
+  if (const Setting* config = settings.find("config")) read_config_file(config->text, settings);
+  return settings;
+}
+
+}  // namespace convoy::launch

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "launch/job_spec.h"
+#include "launch/output/screen.h"
+#include "launch/output/writer.h"
+#include "net/loop.h"
+
+namespace convoy::launch {
+
+/// The launcher's stdout and stderr. Where they cannot keep up, lines are left out and counted.
+class Console {
+ public:
+  explicit Console(net::Loop& loop);
+  Console(const Console&) = delete;
+  Console& operator=(const Console&) = delete;
+  ~Console();
+
+  void write(Voice& voice, Stream stream, std::string_view bytes);
+  void finish(Voice& voice, Stream stream);
+
+  /// Prints a message of the launcher's to stderr.
+  void say(const std::string& text);
+
+ private:
+  struct Outlet;
+  struct Unfinished {
+    Stream stream;
+    TimePoint due;
+  };
+
+  Outlet& outlet_of(Stream stream) { return stream == Stream::kOut ? *out_ : *err_; }
+  static void send(Outlet& outlet, std::string bytes, bool urgent = false);
+  void reveal();
+
+  std::shared_ptr<Outlet> out_;
+  std::shared_ptr<Outlet> err_;  ///< The same, where both are one terminal or file.
+  std::map<Voice*, Unfinished> unfinished_;
+  net::Timer reveal_timer_;
+};
+
+}  // namespace convoy::launch

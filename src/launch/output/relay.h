@@ -1,0 +1,46 @@
+#pragma once
+
+#include "launch/output/logs.h"
+#include "launch/process/worker_plan.h"
+
+namespace convoy::launch {
+
+/// Carries one process's stdout and stderr to its log and to the console, and keeps their end.
+class Relay {
+ public:
+  Relay(net::Loop& loop, Logs& logs, const WorkerPlan& plan);
+  Relay(const Relay&) = delete;
+  Relay& operator=(const Relay&) = delete;
+  ~Relay();
+
+  /// The end of a pipe that the process writes to. It can be taken once.
+  Fd take_write_end(Stream stream) { return std::move(side_of(stream).pipe.write); }
+
+  /// Reads what the pipes hold now. After an exit, that is all that the process wrote.
+  void catch_up();
+
+  /// Its traceback, or else its last lines.
+  [[nodiscard]] std::string last_words() const;
+
+ private:
+  struct Side {
+    Stream stream;
+    Pipe pipe;
+    std::optional<net::ReadWatch> watch;
+    std::optional<Voice> voice;  ///< Absent if the console does not show this stream.
+    std::shared_ptr<Target> own_file;
+  };
+
+  Side& side_of(Stream stream) { return stream == Stream::kOut ? out_ : err_; }
+  void set_up(net::Loop& loop, Side& side, const WorkerPlan& plan);
+  bool read_once(Side& side);
+
+  Logs& logs_;
+  std::shared_ptr<Target> log_;
+  Side out_{Stream::kOut};
+  Side err_{Stream::kErr};
+  std::string tail_;
+  std::string error_tail_;
+};
+
+}  // namespace convoy::launch

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/environment.h"
+
+namespace convoy::launch {
+
+/// Keeps the environment's secrets out of what the launcher itself writes. It never writes
+/// inherited variables, but a secret may have been expanded into an argument or a traceback.
+class Secrets {
+ public:
+  /// A variable is secret if its name says so. Values under 6 bytes would match by chance.
+  Secrets(const Environment& environment, const std::string& token);
+
+  [[nodiscard]] std::string hide(std::string text) const;
+
+ private:
+  std::vector<std::string> values_;
+};
+
+}  // namespace convoy::launch

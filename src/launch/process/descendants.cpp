@@ -1,0 +1,50 @@
+#include "launch/process/descendants.h"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <filesystem>
+#include <thread>
+
+#include "base/fd.h"
+#include "base/text.h"
+
+namespace convoy::launch {
+
+std::vector<pid_t> children() {
+  std::vector<pid_t> found;
+  if (const auto list = read_file(concat("/proc/self/task/", ::getpid(), "/children"))) {
+    for (const auto& word : split(trim(*list), ' ')) {
+      if (const auto pid = parse_integer(word)) found.push_back(static_cast<pid_t>(*pid));
+    }
+    return found;
+  }
+  std::error_code ignored;  // Some kernels are built without that file.
+  for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
+    const auto pid = parse_integer(entry.path().filename().string());
+    const std::string status = pid ? read_file(entry.path() / "stat").value_or("") : "";
+    // "pid (name) state parent ...", where the name may hold anything.
+    const auto fields = split(trim(status.substr(status.rfind(')') + 1)), ' ');
+    if (pid && fields.size() > 1 && parse_integer(fields[1]) == ::getpid()) {
+      found.push_back(static_cast<pid_t>(*pid));
+    }
+  }
+  return found;
+}
+
+void kill_descendants() {
+  for (const TimePoint deadline = Clock::now() + 10s; Clock::now() < deadline;) {
+    pid_t reaped = 0;
+    while ((reaped = ::waitpid(-1, nullptr, WNOHANG)) > 0) {
+    }
+    if (reaped < 0) return;
+    for (const pid_t child : children()) {
+      ::kill(-child, SIGKILL);
+      ::kill(child, SIGKILL);
+    }
+    std::this_thread::sleep_for(1ms);
+  }
+}
+
+}  // namespace convoy::launch

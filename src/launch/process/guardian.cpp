@@ -1,0 +1,93 @@
+#include "launch/process/guardian.h"
+
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "base/local_socket.h"
+#include "base/wire.h"
+#include "launch/process/descendants.h"
+
+namespace convoy::launch {
+namespace {
+
+[[noreturn]] void fail_gone() {
+  fail(ErrorKind::kSystem,
+       "the guardian process was killed or does not answer; its workers are ended");
+}
+
+WireWriter order(Order kind) { return WireWriter().integer(static_cast<int>(kind)); }
+
+}  // namespace
+
+Guardian::Guardian() {
+  std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, exits could not be waited for.
+  ::prctl(PR_SET_CHILD_SUBREAPER, 1);
+  auto [ours, theirs] = local_socket_pair();
+  Pipe pipe = make_pipe();
+  pid_ = ::fork();
+  if (pid_ < 0) fail_errno("cannot start the guardian process");
+  if (pid_ == 0) {
+    ours.reset();
+    pipe.read.reset();
+    run_guardian(std::move(theirs), std::move(pipe.write));
+  }
+  orders_ = std::move(ours);
+  tidings_ = std::move(pipe.read);
+  set_nonblocking(tidings_.get());
+}
+
+Guardian::~Guardian() {
+  orders_.reset();
+  tidings_.reset();
+  ::kill(pid_, SIGCONT);
+  int status = 0;
+  TEMP_FAILURE_RETRY(::waitpid(pid_, &status, 0));  // Its own clean-up has a deadline.
+  if (status != 0) kill_descendants();
+}
+
+pid_t Guardian::spawn(const std::vector<std::string>& command, const Environment& environment,
+                      const std::vector<int>& cpus, const Fd& out, const Fd& err) {
+  WireWriter description;
+  description.count(command.size());
+  for (const auto& word : command) description.text(word);
+  description.count(environment.size());
+  for (const auto& [name, value] : environment) description.text(concat(name, '=', value));
+  description.count(cpus.size());
+  for (const int cpu : cpus) description.integer(cpu);
+
+  // An environment can be larger than a message.
+  const Fd file(::memfd_create("convoy-spawn", MFD_CLOEXEC));
+  if (!file || !write_all(file.get(), description.bytes())) fail_errno("cannot describe a worker");
+  if (!send_local(orders_.get(), order(Order::kSpawn).bytes(),
+                  {file.get(), out.get(), err.get()}) ||
+      !wait_readable(orders_.get(), Clock::now() + 60s)) {
+    fail_gone();
+  }
+  const auto answer = receive_local(orders_.get());
+  if (!answer) fail_gone();
+  const auto pid = static_cast<pid_t>(WireReader(answer->bytes).integer());
+  if (pid < 0) fail(ErrorKind::kSystem, "cannot start a process: ", errno_text(-pid));
+  return pid;
+}
+
+void Guardian::signal_workers(int signal) {
+  if (!send_local(orders_.get(), order(Order::kSignal).integer(signal).bytes())) fail_gone();
+}
+
+void Guardian::stop_all(int signal, Duration grace) {
+  const WireWriter message = order(Order::kStop).integer(signal).integer(grace.count());
+  if (!send_local(orders_.get(), message.bytes())) fail_gone();
+}
+
+std::optional<Tidings> Guardian::next_tidings() {
+  Tidings tidings;
+  const ssize_t got = TEMP_FAILURE_RETRY(::read(tidings_.get(), &tidings, sizeof tidings));
+  if (got == 0) fail_gone();
+  return got > 0 ? std::optional(tidings) : std::nullopt;
+}
+
+}  // namespace convoy::launch

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <vector>
+
+#include "base/environment.h"
+#include "launch/process/guardian_process.h"
+
+namespace convoy::launch {
+
+/// The launcher's hold on the small process that is the parent of all workers.
+///
+/// A parent-death signal reaches only children. The guardian is a subreaper, so every descendant
+/// ends up as its child, and it kills them all when its socket to the launcher closes, whatever
+/// ended the launcher. If the guardian is killed instead, the launcher does the same.
+class Guardian {
+ public:
+  /// Forks. The process must not have other threads yet.
+  Guardian();
+  Guardian(const Guardian&) = delete;
+  Guardian& operator=(const Guardian&) = delete;
+  ~Guardian();
+
+  /// Starts a process in a session of its own.
+  pid_t spawn(const std::vector<std::string>& command, const Environment& environment,
+              const std::vector<int>& cpus, const Fd& out, const Fd& err);
+  void signal_workers(int signal);
+
+  /// Ends all descendants: `signal` now, SIGKILL after `grace`. A later call can shorten the grace.
+  void stop_all(int signal, Duration grace);
+
+  /// Readable when `next_tidings` has something.
+  [[nodiscard]] int tidings_fd() const { return tidings_.get(); }
+  /// Throws if the guardian has ended.
+  std::optional<Tidings> next_tidings();
+
+ private:
+  pid_t pid_;
+  Fd orders_;
+  Fd tidings_;
+};
+
+}  // namespace convoy::launch

@@ -1,0 +1,197 @@
+#include "launch/process/guardian_process.h"
+
+#include <poll.h>
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <set>
+
+#include "base/local_socket.h"
+#include "base/wire.h"
+#include "launch/process/descendants.h"
+
+namespace convoy::launch {
+namespace {
+
+constexpr Duration kGraceForStrays = 1s;
+constexpr Duration kWaitAfterKill = 10s;
+constexpr int kRescanMilliseconds = 20;
+
+struct Strings {
+  explicit Strings(WireReader& reader) : texts(reader.count()) {
+    for (auto& text : texts) pointers.push_back((text = reader.text()).data());
+    pointers.push_back(nullptr);
+  }
+  std::vector<std::string> texts;
+  std::vector<char*> pointers;
+};
+
+[[noreturn]] void become_worker(const LocalMessage& order, pid_t guardian) {
+  ::setsid();
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);  // For when launcher and guardian are killed together.
+  if (::getppid() != guardian) ::_exit(1);
+  ::dup2(order.descriptors[1].get(), STDOUT_FILENO);
+  ::dup2(order.descriptors[2].get(), STDERR_FILENO);
+
+  struct stat facts{};
+  ::fstat(order.descriptors[0].get(), &facts);
+  std::string description(static_cast<std::size_t>(facts.st_size), '\0');
+  if (::pread(order.descriptors[0].get(), description.data(), description.size(), 0) < 0)
+    ::_exit(1);
+  WireReader reader(description);
+  const Strings command(reader);
+  const Strings environment(reader);
+  cpu_set_t cpus;
+  CPU_ZERO(&cpus);
+  for (auto left = reader.count(); left > 0; --left) {
+    const auto cpu = static_cast<std::size_t>(reader.integer());
+    CPU_SET(cpu, &cpus);
+  }
+  if (CPU_COUNT(&cpus) > 0) ::sched_setaffinity(0, sizeof cpus, &cpus);
+
+  // A shell starts background jobs with SIGINT ignored, and that would pass through exec.
+  for (int signal = 1; signal < SIGRTMIN; ++signal) std::signal(signal, SIG_DFL);
+  sigset_t none;
+  ::sigemptyset(&none);
+  ::sigprocmask(SIG_SETMASK, &none, nullptr);
+  ::execve(command.pointers[0], command.pointers.data(), environment.pointers.data());
+  const int error = errno;
+  write_all(STDERR_FILENO, concat("cannot execute ", command.texts[0], ": ", errno_text(error),
+                                  error == ENOEXEC ? ". A script needs a #! line\n" : "\n"));
+  ::_exit(error == ENOENT ? 127 : 126);
+}
+
+class GuardianProcess {
+ public:
+  GuardianProcess(Fd orders, Fd tidings)
+      : orders_(std::move(orders)), tidings_(std::move(tidings)) {
+    sigset_t child;
+    ::sigemptyset(&child);
+    ::sigaddset(&child, SIGCHLD);
+    exits_.reset(::signalfd(-1, &child, SFD_CLOEXEC | SFD_NONBLOCK));
+  }
+
+  void serve() {
+    while (true) {
+      std::array<pollfd, 2> sources{{{orders_.get(), POLLIN, 0}, {exits_.get(), POLLIN, 0}}};
+      // Nothing tells a subreaper that it has adopted a process, so a stop looks again and again.
+      ::poll(sources.data(), sources.size(), stop_ ? kRescanMilliseconds : -1);
+      if (sources[0].revents != 0) {
+        const auto order = receive_local(orders_.get());
+        if (!order) return;
+        obey(*order);
+      }
+      const bool has_children = reap();
+      if (stop_) pursue(*stop_, has_children);
+    }
+  }
+
+ private:
+  struct Stop {
+    int signal;
+    TimePoint kill_at;
+    std::set<pid_t> worker_groups;  ///< Of the workers that were alive when the stop began.
+    std::set<pid_t> signalled_groups;
+  };
+
+  void obey(const LocalMessage& order) {
+    WireReader reader(order.bytes);
+    const auto kind = static_cast<Order>(reader.integer());
+    if (kind == Order::kSpawn) return spawn(order);
+    const auto signal = static_cast<int>(reader.integer());
+    if (kind == Order::kSignal) {
+      for (const pid_t worker : workers_)
+        ::kill(::getpgid(worker) == worker ? -worker : worker, signal);
+      return;
+    }
+    const TimePoint kill_at = Clock::now() + Duration(reader.integer());
+    if (!stop_) stop_ = Stop{signal, kill_at, workers_};
+    stop_->kill_at = std::min(stop_->kill_at, kill_at);
+  }
+
+  void spawn(const LocalMessage& order) {
+    const pid_t self = ::getpid();
+    errno = EMFILE;
+    const pid_t pid = order.descriptors.size() == 3 ? ::fork() : -1;
+    if (pid == 0) become_worker(order, self);
+    if (pid > 0) workers_.insert(pid);
+    send_local(orders_.get(), WireWriter().integer(pid > 0 ? pid : -errno).bytes());
+  }
+
+  /// Returns whether any child is left.
+  bool reap() {
+    signalfd_siginfo ignored{};
+    while (::read(exits_.get(), &ignored, sizeof ignored) > 0) {
+    }
+    while (true) {
+      int status = 0;
+      rusage usage{};
+      const pid_t pid = ::wait4(-1, &status, WNOHANG, &usage);
+      if (pid <= 0) return pid == 0;
+      if (workers_.erase(pid) != 0) tell({pid, status, usage.ru_maxrss, wall_microseconds()});
+    }
+  }
+
+  void pursue(Stop& stop, bool has_children) {
+    const TimePoint now = Clock::now();
+    if (!has_children || now > stop.kill_at + kWaitAfterKill) {
+      stop_.reset();
+      return tell({});
+    }
+    bool workers_remain = false;
+    for (const pid_t child : children()) {
+      // One that was only just forked still has the guardian's group.
+      const pid_t group = ::getpgid(child) == ::getpid() ? child : ::getpgid(child);
+      if (group <= 1) continue;
+      workers_remain |= stop.worker_groups.contains(group);
+      if (now >= stop.kill_at) {
+        ::kill(-group, SIGKILL);
+        ::kill(child, SIGKILL);
+      } else if (!stop.signalled_groups.contains(group) && ::kill(-group, stop.signal) == 0) {
+        ::kill(-group, SIGCONT);
+        stop.signalled_groups.insert(group);
+      }
+    }
+    // A worker's group has the whole grace period: its leader may be a wrapper that ends at once.
+    if (!workers_remain) stop.kill_at = std::min(stop.kill_at, now + kGraceForStrays);
+  }
+
+  void tell(const Tidings& tidings) {
+    write_all(tidings_.get(), {reinterpret_cast<const char*>(&tidings), sizeof tidings});
+  }
+
+  Fd orders_;
+  Fd tidings_;
+  Fd exits_;
+  std::set<pid_t> workers_;
+  std::optional<Stop> stop_;
+};
+
+}  // namespace
+
+void run_guardian(Fd orders, Fd tidings) {
+  // Out of the way of whatever is aimed at the launcher: its process group, its name, any signal.
+  ::setsid();
+  ::prctl(PR_SET_NAME, "cvy-guardian");
+  sigset_t all;
+  ::sigfillset(&all);
+  ::sigprocmask(SIG_SETMASK, &all, nullptr);
+  ::prctl(PR_SET_CHILD_SUBREAPER, 1);
+  try {
+    GuardianProcess(std::move(orders), std::move(tidings)).serve();
+  } catch (const std::exception& error) {
+    write_all(STDERR_FILENO, concat("convoy: the guardian failed: ", error.what(), '\n'));
+  }
+  kill_descendants();
+  ::_exit(0);
+}
+
+}  // namespace convoy::launch

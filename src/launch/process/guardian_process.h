@@ -1,0 +1,28 @@
+#pragma once
+
+// The guardian's side, and the messages between it and the launcher.
+
+#include <cstdint>
+
+#include "base/fd.h"
+
+namespace convoy::launch {
+
+enum class Order : std::uint8_t {
+  kSpawn,   ///< With three descriptors: the description, stdout, stderr. Answered by pid or -errno.
+  kSignal,  ///< A signal for each worker's process group.
+  kStop,    ///< A signal, and the nanoseconds until SIGKILL. Ends with a Tidings of pid 0.
+};
+
+/// What the guardian writes to its pipe, each in one piece.
+struct Tidings {
+  std::int32_t pid = 0;
+  std::int32_t wait_status = 0;
+  std::int64_t peak_kibibytes = 0;
+  std::int64_t time = 0;  ///< Wall clock, in microseconds.
+};
+
+/// Serves orders until the launcher's end of `orders` closes, then kills all descendants and exits.
+[[noreturn]] void run_guardian(Fd orders, Fd tidings);
+
+}  // namespace convoy::launch

@@ -1,0 +1,132 @@
+#include "launch/process/supervisor.h"
+
+#include <algorithm>
+#include <csignal>
+#include <utility>
+
+#include "base/error.h"
+#include "base/system.h"
+#include "events/cause.h"
+
+namespace convoy::launch {
+
+namespace event = membership::event;
+using membership::Failure;
+
+Supervisor::Supervisor(net::Loop& loop, Guardian& guardian, Logs& logs, const JobSpec& spec)
+    : loop_(loop),
+      guardian_(guardian),
+      logs_(logs),
+      spec_(spec),
+      tidings_watch_(loop, guardian.tidings_fd(), [this] { read_tidings(); }),
+      wait_for_cause_(loop) {}
+
+void Supervisor::start(std::vector<Stage> stages, std::string where, Listener listener) {
+  state_ = State::kRunning;
+  listener_ = std::move(listener);
+  where_ = std::move(where);
+  stages_.assign(std::move_iterator(stages.begin()), std::move_iterator(stages.end()));
+  told_success_ = told_failure_ = false;
+  review();
+}
+
+void Supervisor::start_stage() {
+  Stage stage = std::move(stages_.front());
+  stages_.pop_front();
+  for (WorkerPlan& plan : stage) {
+    if (plan.role == Role::kTuner && tuned_) continue;  // Its result holds for later attempts.
+    const std::string label = plan.label;
+    try {
+      const Worker& worker =
+          workers_.emplace_back(loop_, guardian_, logs_, std::move(plan), spec_.environment);
+      logs_.say(LogLevel::kDebug, concat("started ", label, " as process ", worker.pid()));
+    } catch (const Error& error) {
+      return report(
+          {.summary = concat(label, " on ", where_, " could not be started: ", error.what()),
+           .time = wall_microseconds()});
+    }
+  }
+}
+
+void Supervisor::read_tidings() {
+  while (const auto tidings = guardian_.next_tidings()) {
+    if (tidings->pid == 0 && state_ == State::kStopping) {
+      for (Worker& worker : workers_) worker.catch_up();
+      workers_.clear();
+      state_ = State::kIdle;
+      tell(event::WorkersStopped{std::exchange(unreported_, std::nullopt)});
+    }
+    for (Worker& worker : workers_) {
+      if (worker.pid() != tidings->pid || worker.has_ended()) continue;
+      worker.note_end(*tidings);
+      const std::string end = concat(worker.plan().label, ' ', describe_exit(tidings->wait_status));
+      const bool failed_hook = worker.plan().role == Role::kPreHook && worker.has_failed();
+      logs_.say(failed_hook ? LogLevel::kWarning : LogLevel::kDebug, end);
+      tuned_ |= worker.plan().role == Role::kTuner && !worker.has_failed();
+    }
+  }
+  review();
+}
+
+void Supervisor::review() {
+  if (state_ != State::kRunning || told_failure_) return;
+  if (const auto ended = first_failure(true)) {
+    // A worker that announced its error earlier is the cause. Its exit code is still to come.
+    for (Worker& worker : workers_) worker.catch_up();
+    const Failure first = first_failure(false).value_or(*ended);
+    const bool all_ended = std::ranges::all_of(workers_, &Worker::has_ended);
+    if (first == *ended && (!first.bystander || (all_ended && spec_.terms.nodes.max == 1))) {
+      report(first);
+    } else if (!wait_for_cause_.is_set()) {
+      wait_for_cause_.after(events::kWaitForCause,
+                            [this, first] { report(first_failure(false).value_or(first)); });
+    }
+    return;
+  }
+  const auto is_over = [](const Worker& worker) {
+    return worker.has_ended() || worker.plan().role == Role::kServer;
+  };
+  while (!told_failure_ && std::ranges::all_of(workers_, is_over)) {
+    if (stages_.empty()) {
+      if (!std::exchange(told_success_, true)) tell(event::WorkersSucceeded{});
+      return;
+    }
+    start_stage();
+  }
+}
+
+std::optional<Failure> Supervisor::first_failure(bool only_ended) const {
+  std::optional<Failure> first;
+  for (const Worker& worker : workers_) {
+    if (worker.plan().role == Role::kPreHook) continue;
+    if (!worker.has_failed() && (only_ended || !worker.failing_since())) continue;
+    Failure failure = worker.failure(where_);
+    if (!first || membership::outranks(failure, *first)) first = std::move(failure);
+  }
+  return first;
+}
+
+void Supervisor::report(Failure failure) {
+  wait_for_cause_.cancel();
+  told_failure_ = true;
+  tell(event::WorkersFailed{std::move(failure)});
+}
+
+void Supervisor::stop(int signal, Duration grace) {
+  if (state_ != State::kRunning) return;
+  wait_for_cause_.cancel();
+  state_ = State::kStopping;
+  for (Worker& worker : workers_) worker.catch_up();
+  if (!told_failure_) unreported_ = first_failure(false);
+  guardian_.stop_all(signal, grace);
+}
+
+void Supervisor::hurry() {
+  if (state_ == State::kStopping) guardian_.stop_all(SIGKILL, 0s);
+}
+
+void Supervisor::tell(membership::Event event) {
+  loop_.post([listener = listener_, event = std::move(event)] { listener(event); });
+}
+
+}  // namespace convoy::launch

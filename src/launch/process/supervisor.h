@@ -1,0 +1,56 @@
+#pragma once
+
+#include <deque>
+
+#include "launch/process/worker.h"
+#include "membership/messages.h"
+
+namespace convoy::launch {
+
+/// Runs one attempt's processes on this node, and decides which of them failed first.
+///
+/// A process that ends after `stop` has not failed. One that blames a peer is held back for a
+/// moment, for the true cause to show here or on another node.
+class Supervisor {
+ public:
+  /// Hears WorkersSucceeded, WorkersFailed and WorkersStopped, never inside a call to this class.
+  using Listener = std::function<void(membership::Event)>;
+
+  Supervisor(net::Loop& loop, Guardian& guardian, Logs& logs, const JobSpec& spec);
+
+  /// `where` names this node in reports.
+  void start(std::vector<Stage> stages, std::string where, Listener listener);
+  void stop(int signal, Duration grace);
+
+  /// Cuts short the grace period of a stop that is under way.
+  void hurry();
+
+ private:
+  enum class State : std::uint8_t { kIdle, kRunning, kStopping };
+
+  void read_tidings();
+  void start_stage();
+  void review();
+  void report(membership::Failure failure);
+  [[nodiscard]] std::optional<membership::Failure> first_failure(bool only_ended) const;
+  void tell(membership::Event event);
+
+  net::Loop& loop_;
+  Guardian& guardian_;
+  Logs& logs_;
+  const JobSpec& spec_;
+  net::ReadWatch tidings_watch_;
+  net::Timer wait_for_cause_;
+
+  State state_ = State::kIdle;
+  Listener listener_;
+  std::string where_;
+  std::deque<Stage> stages_;
+  std::list<Worker> workers_;
+  bool told_success_ = false;
+  bool told_failure_ = false;
+  bool tuned_ = false;
+  std::optional<membership::Failure> unreported_;
+};
+
+}  // namespace convoy::launch

@@ -1,0 +1,107 @@
+#include "launch/process/worker.h"
+
+#include <sys/wait.h>
+
+#include <csignal>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/local_socket.h"
+#include "base/system.h"
+#include "events/cause.h"
+#include "events/channel.h"
+
+namespace convoy::launch {
+namespace {
+
+void write_overflow(const WorkerPlan& plan) {
+  if (plan.overflow.empty()) return;
+  const std::string& path = plan.variables.at("PADDLE_BACKUP_ENV_PATH");
+  std::ofstream file(path);
+  if (!(file << nlohmann::json(plan.overflow) << std::flush)) fail_errno("cannot write ", path);
+}
+
+}  // namespace
+
+Worker::Worker(net::Loop& loop, Guardian& guardian, Logs& logs, WorkerPlan plan,
+               Environment environment)
+    : loop_(loop),
+      logs_(logs),
+      plan_(std::move(plan)),
+      relay_(loop, logs, plan_),
+      oom_before_(read_oom_kills()) {
+  const std::string channel_name = "convoy-channel-" + random_hex(24);
+  channel_ = listen_local(channel_name);
+  channel_watch_.emplace(loop, channel_.get(), [this] { accept_callers(); });
+
+  write_overflow(plan_);
+  // What the launcher was told about the job must not pass for what it tells a process.
+  for (const auto& [name, value] : plan_.overflow) environment.erase(name);
+  environment.erase("CONVOY_DEVICE_INDEX");
+  if (plan_.role == Role::kTuner) environment.erase("PADDLE_MASTER");
+  for (const auto& [name, value] : plan_.variables) environment[name] = value;
+  environment[events::kChannelVariable] = channel_name;
+  pid_ = guardian.spawn(plan_.command, environment, plan_.cpus, relay_.take_write_end(Stream::kOut),
+                        relay_.take_write_end(Stream::kErr));
+}
+
+void Worker::accept_callers() {
+  while (Fd socket = accept_local(channel_.get())) {
+    if (callers_.size() >= kMaxChannelConnections) callers_.pop_front();
+    const auto caller = callers_.emplace(callers_.end());
+    caller->socket = std::move(socket);
+    caller->watch.emplace(loop_, caller->socket.get(), [this, caller] { listen_to(caller); });
+  }
+}
+
+void Worker::listen_to(std::list<Caller>::iterator caller) {
+  if (!wait_readable(caller->socket.get(), Clock::now())) return;
+  const auto message = receive_local(caller->socket.get());
+  const auto event = message ? events::decode(message->bytes) : std::nullopt;
+  if (!event) {
+    callers_.erase(caller);
+  } else if (event->type == events::kFailing && event->fields.contains("traceback")) {
+    announced_at_ = wall_microseconds();
+    traceback_ = events::last_words(event->fields.at("traceback"));
+  } else {
+    logs_.say(LogLevel::kDebug, concat(plan_.label, " reports ", events::encode(*event)));
+  }
+}
+
+void Worker::catch_up() {
+  relay_.catch_up();
+  accept_callers();
+  for (auto caller = callers_.begin(); caller != callers_.end();) listen_to(caller++);
+}
+
+void Worker::note_end(const Tidings& tidings) {
+  end_ = tidings;
+  catch_up();
+}
+
+std::optional<std::int64_t> Worker::failing_since() const {
+  return has_ended() || events::blames_a_peer(traceback_) ? std::nullopt : announced_at_;
+}
+
+membership::Failure Worker::failure(const std::string& where) const {
+  membership::Failure failure{.evidence = traceback_.empty() ? relay_.last_words() : traceback_};
+  failure.time = std::min(announced_at_.value_or(INT64_MAX), end_ ? end_->time : INT64_MAX);
+  failure.summary = concat(plan_.label, " on ", where, ' ',
+                           end_ ? describe_exit(end_->wait_status) : "raised an exception");
+  failure.exit_code = end_ ? shell_exit_code(end_->wait_status) : 1;
+  const bool killed = failure.exit_code == 128 + SIGKILL;
+  failure.bystander = !killed && failure.exit_code != membership::kRelaunchCode &&
+                      events::blames_a_peer(failure.evidence);
+  if (const OomKills now = killed ? read_oom_kills() : oom_before_;
+      end_ && now.count > oom_before_.count) {
+    failure.summary +=
+        concat(". It probably ran out of memory: ", now.source, " counts ",
+               counted(now.count - oom_before_.count, "out-of-memory kill"),
+               " since its start, and it had used up to ", end_->peak_kibibytes / 1024, " MiB");
+  }
+  failure.evidence = logs_.secrets().hide(failure.evidence);
+  return failure;
+}
+
+}  // namespace convoy::launch
