@@ -37,11 +37,15 @@ struct Call {
   Operation operation = Operation::kBarrier;
   DataType type = DataType::kUInt8;
   ReduceOp op = ReduceOp::kSum;
-  std::uint8_t reserved = 0;
+  std::uint8_t copy = 0;  ///< Of a shared buffer: the one field in which ranks may differ.
   std::int32_t root = 0;
   std::uint64_t count = 0;
   std::uint64_t shared_buffer = 0;  ///< Its number, or 0 for private memory.
 
+  [[nodiscard]] bool matches(Call other) const {
+    other.copy = copy;
+    return *this == other;
+  }
   bool operator==(const Call&) const = default;
 };
 

@@ -2,11 +2,13 @@
 // step. A slot stays in the cache, so a large buffer is read from memory once and written once.
 //
 // With N members and n bytes, each member reads from the others' caches:
-//   reduce_everywhere   (N-1) n      in one step a chunk;  best for two members or little data
+//   reduce_everywhere   (N-1) n      in one step a chunk, for little data
+//   reduce_in_pair      n            for N = 2; a cache line that brings the peer's data takes this
+//                                    member's next back, so it crosses between cores half as often
 //   reduce_by_owner     2 (N-1) n/N  in two steps a chunk
 //   a SharedBuffer      (N-1) n/N    in two steps in all, and writes as much; nothing is staged
 //
-// Inputs are always combined in member order, so all three give the same bits.
+// Inputs are always combined in member order, so all four give the same bits.
 
 #include "collective/group.h"
 
@@ -24,6 +26,7 @@ constexpr std::size_t kPage = 4096;
 constexpr std::size_t kCacheLine = 64;
 constexpr std::size_t kSlotBytes = std::size_t{128} << 10;
 constexpr std::size_t kSmallBytes = std::size_t{32} << 10;  // Summed over the members.
+constexpr std::size_t kPairChunkBytes = std::size_t{64} << 10;
 static_assert(kSlotBytes / kMaxMembers >= kCacheLine);
 
 constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
@@ -115,6 +118,8 @@ void Group::all_reduce(std::byte* data, std::size_t count, DataType type, Reduce
   check(call);
   if (count == 0 || size_ == 1) {
     step(call, true);
+  } else if (size_ == 2 && count * size_of(type) > kPairChunkBytes) {
+    reduce_in_pair(data, call);
   } else if (size_ == 2 || count * size_of(type) * size_ <= kSmallBytes) {
     reduce_everywhere(data, call);
   } else {
@@ -131,6 +136,27 @@ void Group::reduce_everywhere(std::byte* data, const Call& call) {
     for (std::size_t m = 0; m < size_; ++m) inputs_[m] = m == member_ ? mine : slot(m, parity);
     reduce(call.type, call.op, inputs_, std::array{mine}, chunk.bytes / size_of(call.type));
   });
+}
+
+void Group::reduce_in_pair(std::byte* data, const Call& call) {
+  const std::size_t parity = lockstep_.next_parity();
+  const std::size_t total = call.count * size_of(call.type);
+  std::memcpy(slot(member_, parity), data, kPairChunkBytes);
+  std::size_t holder = 1 - member_;  // Whose slot holds the peer's chunk. The two swap each step.
+  for_each_chunk(call, kPairChunkBytes, [&](Range chunk) {
+    step(call, chunk.offset == 0);
+    const std::size_t next = chunk.offset + chunk.bytes;
+    reduce_and_refill(call.type, call.op,
+                      {.own = data + chunk.offset,
+                       .slot = slot(holder, parity),
+                       .own_first = member_ == 0,
+                       .count = chunk.bytes / size_of(call.type),
+                       .refill = data + next,
+                       .refill_bytes = std::min(kPairChunkBytes, total - next)});
+    holder = 1 - holder;
+  });
+  // This used the slots of one parity throughout, and the next call may begin with the same.
+  lockstep_.advance();
 }
 
 void Group::reduce_by_owner(std::byte* data, const Call& call) {
@@ -157,18 +183,22 @@ void Group::reduce_by_owner(std::byte* data, const Call& call) {
   });
 }
 
-void Group::all_reduce(const SharedBuffer& buffer, std::size_t count, DataType type, ReduceOp op) {
+void Group::all_reduce(const SharedBuffer& buffer, std::uint8_t copy, std::size_t count,
+                       DataType type, ReduceOp op) {
   const std::size_t bytes = count * size_of(type);
-  if (bytes > buffer.stride_) {
-    fail_invalid("cannot reduce ", bytes, " bytes of a shared buffer of ", buffer.stride_);
+  if (bytes > buffer.shape_.stride || copy >= buffer.shape_.copies) {
+    fail_invalid("a shared buffer has no copy ", int{copy}, " of ", bytes, " bytes");
   }
   agree({.operation = Operation::kAllReduce,
          .type = type,
          .op = op,
+         .copy = copy,
          .count = count,
          .shared_buffer = buffer.number_});
   const Range own = owned_part(bytes, member_, size_);
-  for (std::size_t m = 0; m < size_; ++m) inputs_[m] = outputs_[m] = buffer.part(m) + own.offset;
+  for (std::size_t m = 0; m < size_; ++m) {
+    inputs_[m] = outputs_[m] = buffer.part(m, lockstep_.call_of(m).copy) + own.offset;
+  }
   reduce(type, op, inputs_, outputs_, own.bytes / size_of(type));
   lockstep_.advance();
 }
@@ -227,15 +257,12 @@ void Group::broadcast(std::byte* data, std::size_t count, DataType type, int roo
   });
 }
 
-std::shared_ptr<SharedBuffer> Group::allocate(std::size_t bytes) {
-  agree({.operation = Operation::kAllocate, .count = bytes});
+std::shared_ptr<SharedBuffer> Group::allocate(std::size_t bytes, std::uint8_t copies) {
+  agree({.operation = Operation::kAllocate, .count = bytes * copies});
   const std::size_t stride = round_up(std::max<std::size_t>(bytes, 1), kPage);
-  std::shared_ptr<SharedBuffer> buffer(
-      new SharedBuffer(source_.share(stride * size_, Clock::now() + timeout_), stride,
-                       static_cast<int>(member_), ++buffers_allocated_));
-  // The first touch places a page, so each member's part lands on its own NUMA node.
-  std::memset(buffer->data(), 0, stride);
-  return buffer;
+  return std::shared_ptr<SharedBuffer>(
+      new SharedBuffer(source_.share(stride * copies * size_, Clock::now() + timeout_),
+                       {stride, copies}, member_, ++buffers_allocated_));
 }
 
 }  // namespace convoy::collective

@@ -20,22 +20,27 @@ struct GroupOptions {
   Duration timeout = 30min;
 };
 
-/// One buffer for each member, all mapped by all, so that a reduction needs no staging.
+/// Buffers of every member, all mapped by all, so that a reduction needs no staging. A member may
+/// have several copies, and chooses one for each call. A page takes memory once it is used.
 class SharedBuffer {
  public:
-  [[nodiscard]] std::byte* data() const { return part(member_); }
+  [[nodiscard]] std::byte* data(std::size_t copy = 0) const { return part(member_, copy); }
 
  private:
   friend class Group;
-  SharedBuffer(Segment segment, std::size_t stride, int member, std::uint64_t number)
-      : segment_(std::move(segment)), stride_(stride), member_(member), number_(number) {}
-  [[nodiscard]] std::byte* part(std::size_t member) const {
-    return segment_.data() + member * stride_;
+  struct Shape {
+    std::size_t stride;
+    std::size_t copies;
+  };
+  SharedBuffer(Segment segment, Shape shape, std::size_t member, std::uint64_t number)
+      : segment_(std::move(segment)), shape_(shape), member_(member), number_(number) {}
+  [[nodiscard]] std::byte* part(std::size_t member, std::size_t copy) const {
+    return segment_.data() + (member * shape_.copies + copy) * shape_.stride;
   }
 
   Segment segment_;
-  std::size_t stride_;
-  int member_;
+  Shape shape_;
+  std::size_t member_;
   std::uint64_t number_;
 };
 
@@ -51,7 +56,8 @@ class Group {
 
   void barrier();
   void all_reduce(std::byte* data, std::size_t count, DataType type, ReduceOp op);
-  void all_reduce(const SharedBuffer& buffer, std::size_t count, DataType type, ReduceOp op);
+  void all_reduce(const SharedBuffer& buffer, std::uint8_t copy, std::size_t count, DataType type,
+                  ReduceOp op);
 
   /// Member m gets the reduction of every member's `inputs[m]`.
   void reduce_scatter(std::span<const std::byte* const> inputs, std::byte* output,
@@ -63,7 +69,7 @@ class Group {
   void broadcast(std::byte* data, std::size_t count, DataType type, int root_member);
 
   /// Zeroed and page-aligned. It may outlive the group.
-  std::shared_ptr<SharedBuffer> allocate(std::size_t bytes);
+  std::shared_ptr<SharedBuffer> allocate(std::size_t bytes, std::uint8_t copies = 1);
 
   /// Checks that all members are about to make `call`, which travels another way.
   void agree(const Call& call);
@@ -78,6 +84,7 @@ class Group {
   void step(const Call& call, bool first);
   void check(const Call& call) const;
   void reduce_everywhere(std::byte* data, const Call& call);
+  void reduce_in_pair(std::byte* data, const Call& call);
   void reduce_by_owner(std::byte* data, const Call& call);
 
   std::size_t member_;

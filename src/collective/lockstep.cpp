@@ -109,21 +109,22 @@ void Lockstep::check_usable() const {
 }
 
 void Lockstep::begin(const Call& call, Duration timeout) {
-  const std::size_t parity = next_parity();
   call_ = call;
   timeout_ = timeout;
-  seats_[member_].calls[parity] = call;
+  seats_[member_].calls[next_parity()] = call;
   advance();
   for (std::size_t other = 1; other < ranks_.size(); ++other) {
-    if (seats_[other].calls[parity] == seats_[0].calls[parity]) continue;
+    if (call_of(other).matches(call_of(0))) continue;
     try {
-      fail_mismatch(ranks_[0], seats_[0].calls[parity], ranks_[other], seats_[other].calls[parity]);
+      fail_mismatch(ranks_[0], call_of(0), ranks_[other], call_of(other));
     } catch (const Error&) {
       failure_ = std::current_exception();
       throw;
     }
   }
 }
+
+const Call& Lockstep::call_of(std::size_t member) const { return seats_[member].calls[step_ % 2]; }
 
 void Lockstep::advance() {
   seats_[member_].step.store(++step_);

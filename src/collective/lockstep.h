@@ -37,6 +37,9 @@ class Lockstep {
   /// The first step of a collective, at which the members compare their calls.
   void begin(const Call& call, Duration timeout);
 
+  /// Between `begin` and the next step, what a member called.
+  [[nodiscard]] const Call& call_of(std::size_t member) const;
+
   /// A further step of the collective.
   void advance();
 

@@ -17,6 +17,8 @@ namespace convoy::collective::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+constexpr std::size_t kLookAhead = 4096;
+
 // A format says how stored elements become the lanes that are computed with, and back.
 
 template <typename T>
@@ -152,34 +154,60 @@ HWY_INLINE auto finish(hn::Vec<typename Format::Tag> total, std::size_t inputs) 
   }
 }
 
-/// Spans of a fixed extent let the compiler unroll the inner loops and keep pointers in registers.
-template <typename Format, ReduceOp kOp, typename Inputs, typename Outputs>
-HWY_INLINE void reduce_vectors(const Inputs inputs, const Outputs outputs, std::size_t bytes) {
+/// With arrays for spans, the compiler unrolls the inner loops and keeps pointers in registers.
+/// `after_loads` is called with each offset, between reading and writing there.
+template <typename Format, ReduceOp kOp, typename Inputs, typename Outputs, typename AfterLoads>
+HWY_INLINE void reduce_vectors(const Inputs inputs, const Outputs outputs, std::size_t bytes,
+                               const AfterLoads after_loads) {
   const typename Format::Tag tag;
   const std::size_t stride = hn::Lanes(tag) * sizeof(typename Format::Stored);
   for (std::size_t at = 0; at < bytes; at += stride) {
+    // The processor's own prefetcher stops at every page.
+    for (const std::byte* input : inputs) __builtin_prefetch(input + at + kLookAhead, 0, 2);
     auto total = Format::load(inputs[0] + at);
     for (std::size_t i = 1; i < inputs.size(); ++i) {
       total = combine<kOp>(tag, total, Format::load(inputs[i] + at));
     }
+    after_loads(at);
     total = finish<Format, kOp>(total, inputs.size());
     for (std::byte* output : outputs) Format::store(total, output + at);
   }
 }
 
+struct Nothing {
+  void operator()(std::size_t /*at*/) const {}
+};
+
+template <typename Format>
+struct CopyVector {
+  HWY_INLINE void operator()(std::size_t at) const {
+    using Stored = typename Format::Stored;
+    const hn::Rebind<Stored, typename Format::Tag> tag;
+    __builtin_prefetch(from + at + kLookAhead, 0, 2);
+    hn::StoreU(hn::LoadU(tag, reinterpret_cast<const Stored*>(from + at)), tag,
+               reinterpret_cast<Stored*>(to + at));
+  }
+  const std::byte* from;
+  std::byte* to;
+};
+
 template <typename Format, ReduceOp kOp>
 void reduce_all(std::span<const std::byte* const> inputs, std::span<std::byte* const> outputs,
-                std::size_t count) {
+                std::size_t count, Refill refill) {
   const typename Format::Tag tag;
   const std::size_t rest = count % hn::Lanes(tag) * sizeof(typename Format::Stored);
   const std::size_t whole = count * sizeof(typename Format::Stored) - rest;
-  if (inputs.size() == 2 && outputs.size() == 1) {
-    reduce_vectors<Format, kOp>(std::array{inputs[0], inputs[1]}, std::array{outputs[0]}, whole);
+  if (refill.to != nullptr) {
+    reduce_vectors<Format, kOp>(std::array{inputs[0], inputs[1]}, std::array{outputs[0]}, whole,
+                                CopyVector<Format>{refill.from, refill.to});
+  } else if (inputs.size() == 2 && outputs.size() == 1) {
+    reduce_vectors<Format, kOp>(std::array{inputs[0], inputs[1]}, std::array{outputs[0]}, whole,
+                                Nothing());
   } else if (inputs.size() == 2 && outputs.size() == 2) {
     reduce_vectors<Format, kOp>(std::array{inputs[0], inputs[1]},
-                                std::array{outputs[0], outputs[1]}, whole);
+                                std::array{outputs[0], outputs[1]}, whole, Nothing());
   } else {
-    reduce_vectors<Format, kOp>(inputs, outputs, whole);
+    reduce_vectors<Format, kOp>(inputs, outputs, whole, Nothing());
   }
   if (rest == 0) return;
 
@@ -195,8 +223,8 @@ void reduce_all(std::span<const std::byte* const> inputs, std::span<std::byte* c
   for (std::byte* output : outputs) std::memcpy(output + whole, padded.data(), rest);
 }
 
-using Kernel = void (*)(std::span<const std::byte* const>, std::span<std::byte* const>,
-                        std::size_t);
+using Kernel = void (*)(std::span<const std::byte* const>, std::span<std::byte* const>, std::size_t,
+                        Refill);
 
 /// Sums and products wrap, so signed integers share the kernels of `Wrapping`, their unsigned twin.
 template <typename Format, typename Wrapping = Format>
@@ -216,7 +244,7 @@ Kernel integer_kernel_for(ReduceOp op) {
 }
 
 void reduce_any(DataType type, ReduceOp op, std::span<const std::byte* const> inputs,
-                std::span<std::byte* const> outputs, std::size_t count) {
+                std::span<std::byte* const> outputs, std::size_t count, Refill refill) {
   // In the order of DataType.
   static constexpr std::array kSelectors{kernel_for<Plain<float>>,
                                          kernel_for<Plain<double>>,
@@ -230,7 +258,7 @@ void reduce_any(DataType type, ReduceOp op, std::span<const std::byte* const> in
                                          integer_kernel_for<std::uint32_t>,
                                          integer_kernel_for<std::int64_t>,
                                          integer_kernel_for<std::uint64_t>};
-  kSelectors.at(static_cast<std::size_t>(type))(op)(inputs, outputs, count);
+  kSelectors.at(static_cast<std::size_t>(type))(op)(inputs, outputs, count, refill);
 }
 
 }  // namespace convoy::collective::HWY_NAMESPACE
@@ -243,7 +271,17 @@ HWY_EXPORT(reduce_any);
 
 void reduce(DataType type, ReduceOp op, std::span<const std::byte* const> inputs,
             std::span<std::byte* const> outputs, std::size_t count) {
-  HWY_DYNAMIC_DISPATCH(reduce_any)(type, op, inputs, outputs, count);
+  HWY_DYNAMIC_DISPATCH(reduce_any)(type, op, inputs, outputs, count, {});
+}
+
+void reduce_and_refill(DataType type, ReduceOp op, const PairStep& step) {
+  const std::array<const std::byte*, 2> inputs{step.own_first ? step.own : step.slot,
+                                               step.own_first ? step.slot : step.own};
+  const bool in_one_pass =
+      step.refill_bytes == step.count * size_of(type) && step.refill_bytes % HWY_MAX_BYTES == 0;
+  HWY_DYNAMIC_DISPATCH(reduce_any)(type, op, inputs, std::array{step.own}, step.count,
+                                   in_one_pass ? Refill{step.refill, step.slot} : Refill());
+  if (!in_one_pass) std::memcpy(step.slot, step.refill, step.refill_bytes);
 }
 
 }  // namespace convoy::collective

@@ -14,4 +14,22 @@ namespace convoy::collective {
 void reduce(DataType type, ReduceOp op, std::span<const std::byte* const> inputs,
             std::span<std::byte* const> outputs, std::size_t count);
 
+/// Internal to the kernels: a copy that rides along with a reduction of whole vectors.
+struct Refill {
+  const std::byte* from = nullptr;
+  std::byte* to = nullptr;
+};
+
+struct PairStep {
+  std::byte* own;   ///< One input, and the output.
+  std::byte* slot;  ///< The other input.
+  bool own_first;
+  std::size_t count;
+  const std::byte* refill;
+  std::size_t refill_bytes;  ///< No more than the slot had.
+};
+
+/// Like `reduce` of two inputs, and in the same pass overwrites the slot with `refill`.
+void reduce_and_refill(DataType type, ReduceOp op, const PairStep& step);
+
 }  // namespace convoy::collective

@@ -6,7 +6,8 @@ add_library(convoy SHARED
   backend/work_queue.cpp
   job/job.cpp job/join.cpp job/placement.cpp job/spawn.cpp
   parallel/autograd_hooks.cpp parallel/bucket_plan.cpp parallel/buckets.cpp parallel/cpp_front.cpp
-  parallel/exchange.cpp parallel/optimizer_reduction.cpp parallel/reducer.cpp parallel/replica.cpp)
+  parallel/exchange.cpp parallel/gradient_loan.cpp
+  parallel/optimizer_reduction.cpp parallel/reducer.cpp parallel/replica.cpp)
 add_library(Convoy::convoy ALIAS convoy)
 target_include_directories(convoy PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(convoy PUBLIC Convoy::torch

@@ -17,7 +17,7 @@ bool is_dense(const at::Tensor& tensor) {
 }
 
 /// The operation in Convoy's terms, if it can do it on all these tensors.
-std::optional<ReduceOp> supported(const c10d::ReduceOp& op, const Backend::Tensors& tensors) {
+std::optional<ReduceOp> supported(const c10d::ReduceOp& op, at::TensorList tensors) {
   for (const auto& tensor : tensors) {
     if (!is_dense(tensor) || !data_type_of(tensor)) return std::nullopt;
     if (op.op_ == c10d::ReduceOp::AVG && c10::isIntegralType(tensor.scalar_type(), true)) {
@@ -84,13 +84,14 @@ void Backend::shutdown() {
   team_.reset();
 }
 
-at::Tensor Backend::allocate_shared(std::int64_t count, at::ScalarType type) {
-  const auto tensor = std::make_shared<at::Tensor>();
+Backend::Tensors Backend::allocate_shared(std::int64_t count, at::ScalarType type,
+                                          std::uint8_t copies) {
+  const auto tensors = std::make_shared<Tensors>();
   submit(OpType::UNKNOWN, false, {}, [=](Team& team) {
-    const c10::InferenceMode ordinary_tensor(false);
-    *tensor = team.allocate(count, type);
+    const c10::InferenceMode ordinary_tensors(false);
+    *tensors = team.allocate(count, type, copies);
   })->wait();
-  return *tensor;
+  return *tensors;
 }
 
 void Backend::check_parts(const Tensors& parts, const at::Tensor& part) const {
@@ -137,6 +138,13 @@ WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& optio
   if (!op || tensors.size() != 1) return gloo().allreduce(tensors, options);
   return submit(OpType::ALLREDUCE, options.asyncOp, tensors,
                 [tensor = tensors[0], op = *op](Team& team) { team.all_reduce(tensor, op); });
+}
+
+bool Backend::all_reduce_now(const at::Tensor& tensor, const c10d::ReduceOp& op) {
+  const auto own_op = supported(op, tensor);
+  if (!own_op || !queue_.run_if_idle([&] { team()->all_reduce(tensor, *own_op); })) return false;
+  ++submitted_;
+  return true;
 }
 
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,

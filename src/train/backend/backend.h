@@ -18,8 +18,12 @@ class Backend : public c10d::Backend {
   Backend(const StorePtr& store, int rank, int size, std::chrono::milliseconds timeout);
   ~Backend() override;
 
+  /// `allreduce` and waiting for it, for callers that know this backend. It spares them the
+  /// dispatcher and a Work, which cost more than reducing a few KiB. False: not for this tensor.
+  bool all_reduce_now(const at::Tensor& tensor, const c10d::ReduceOp& op);
+
   /// See Team::allocate. Every rank must call it.
-  at::Tensor allocate_shared(std::int64_t count, at::ScalarType type);
+  Tensors allocate_shared(std::int64_t count, at::ScalarType type, std::uint8_t copies);
   [[nodiscard]] bool on_one_machine() const { return one_machine_; }
 
   // NOLINTNEXTLINE(readability-const-return-type)

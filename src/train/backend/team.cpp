@@ -223,10 +223,11 @@ void Team::all_reduce(const at::Tensor& tensor, ReduceOp op) {
     return unpack(data, tensor);
   }
   // Only the whole of a bucket counts: its first gradient begins at the same address.
-  for (const auto& known : buffers_) {
-    const auto buffer = known.lock();
-    if (buffer && buffer->data() == bytes_of(data) && data.nbytes() == data.storage().nbytes()) {
-      return local_->all_reduce(*buffer, call.count, call.type, call.op);
+  if (const auto known = shared_.find(bytes_of(data));
+      known != shared_.end() && known->second.bytes == data.nbytes()) {
+    if (const auto buffer = known->second.buffer.lock()) {
+      local_->all_reduce(*buffer, known->second.copy, call.count, call.type, call.op);
+      return unpack(data, tensor);
     }
   }
   local_->all_reduce(bytes_of(data), call.count, call.type, call.op);
@@ -288,12 +289,18 @@ void Team::reduce_scatter(const at::Tensor& output, const std::vector<at::Tensor
   unpack(target, output);
 }
 
-at::Tensor Team::allocate(std::int64_t count, at::ScalarType type) {
-  if (!on_one_machine()) return at::zeros({count}, type);
-  auto buffer = local_->allocate(static_cast<std::size_t>(count) * c10::elementSize(type));
-  std::erase_if(buffers_, [](const auto& known) { return known.expired(); });
-  buffers_.push_back(buffer);
-  return at::from_blob(buffer->data(), {count}, [buffer](void*) {}, at::TensorOptions(type));
+std::vector<at::Tensor> Team::allocate(std::int64_t count, at::ScalarType type,
+                                       std::uint8_t copies) {
+  const std::size_t bytes = static_cast<std::size_t>(count) * c10::elementSize(type);
+  const auto buffer = local_->allocate(bytes, copies);
+  std::erase_if(shared_, [](const auto& known) { return known.second.buffer.expired(); });
+  std::vector<at::Tensor> tensors;
+  for (std::uint8_t copy = 0; copy < copies; ++copy) {
+    shared_[buffer->data(copy)] = {buffer, copy, bytes};
+    tensors.push_back(
+        at::from_blob(buffer->data(copy), {count}, [buffer](void*) {}, at::TensorOptions(type)));
+  }
+  return tensors;
 }
 
 }  // namespace convoy::train

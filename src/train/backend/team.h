@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -35,8 +36,9 @@ class Team {
   void reduce_scatter(const at::Tensor& output, const std::vector<at::Tensor>& inputs,
                       collective::ReduceOp op);
 
-  /// A zeroed tensor which, on one machine, `all_reduce` reduces where it lies.
-  at::Tensor allocate(std::int64_t count, at::ScalarType type);
+  /// Zeroed tensors in shared memory. On one machine `all_reduce` reduces any of them where it
+  /// lies.
+  std::vector<at::Tensor> allocate(std::int64_t count, at::ScalarType type, std::uint8_t copies);
 
   void set_timeout(std::chrono::milliseconds timeout);
 
@@ -44,6 +46,12 @@ class Team {
   void abandon(const Error& error);
 
  private:
+  struct Shared {
+    std::weak_ptr<collective::SharedBuffer> buffer;
+    std::uint8_t copy = 0;
+    std::size_t bytes = 0;
+  };
+
   void agree_across_machines(const collective::Call& call);
   void reduce_across_machines(const at::Tensor& data, collective::ReduceOp op);
   void as_leader(const std::function<void()>& action);
@@ -56,7 +64,7 @@ class Team {
   BackendPtr everyone_;
   BackendPtr between_machines_;  ///< On leaders only.
   std::optional<collective::Group> local_;
-  std::vector<std::weak_ptr<collective::SharedBuffer>> buffers_;
+  std::map<const std::byte*, Shared> shared_;
   std::atomic<bool> abandoned_ = false;
 };
 

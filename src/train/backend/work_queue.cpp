@@ -10,7 +10,7 @@
 namespace convoy::train {
 namespace {
 
-std::exception_ptr attempt(const std::function<void()>& task) {
+std::exception_ptr attempt(c10::function_ref<void()> task) {
   try {
     // Lets a task write to tensors that need gradients, and to inference tensors.
     const c10::InferenceMode no_autograd;
@@ -41,7 +41,7 @@ class WorkQueue::Work : public c10d::Work {
   bool wait(std::chrono::milliseconds timeout) override {
     std::unique_lock lock(mutex_);
     const TimePoint start = completed_ ? TimePoint() : Clock::now();
-    while (!cv_.wait_for(lock, kWaitSlice, [&] { return completed_; })) {
+    while (!completed_ && !cv_.wait_for(lock, kWaitSlice, [&] { return completed_; })) {
       if (timeout > kNoTimeout && Clock::now() - start > timeout) {
         fail(ErrorKind::kTimeout, c10d::opTypeToString(opType_), " did not end within ",
              seconds_text(timeout));
@@ -108,16 +108,11 @@ WorkQueue::~WorkQueue() {
 WorkPtr WorkQueue::submit(c10d::OpType type, bool async, std::vector<at::Tensor> results,
                           std::function<void()> task) {
   auto work = c10::make_intrusive<Work>(type, std::move(results));
-  std::unique_lock lock(mutex_);
-  if (!async && !busy_ && entries_.empty()) {
-    busy_ = true;
-    lock.unlock();
-    const std::exception_ptr error = attempt(task);
-    release();
-    if (error) std::rethrow_exception(error);
+  if (!async && run_if_idle(task)) {
     work->complete(nullptr);
     return work;
   }
+  std::unique_lock lock(mutex_);
   while (!changed_.wait_for(lock, kWaitSlice, [&] { return entries_.size() < kCapacity; })) {
     lock.unlock();
     check_interrupt();
@@ -127,6 +122,18 @@ WorkPtr WorkQueue::submit(c10d::OpType type, bool async, std::vector<at::Tensor>
   lock.unlock();
   runnable_.notify_one();
   return work;
+}
+
+bool WorkQueue::run_if_idle(c10::function_ref<void()> task) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (busy_ || !entries_.empty()) return false;
+    busy_ = true;
+  }
+  const std::exception_ptr error = attempt(task);
+  release();
+  if (error) std::rethrow_exception(error);
+  return true;
 }
 
 bool WorkQueue::drain(Duration patience) {

@@ -33,6 +33,9 @@ class WorkQueue {
   WorkPtr submit(c10d::OpType type, bool async, std::vector<at::Tensor> results,
                  std::function<void()> task);
 
+  /// Runs `task` on the caller's thread, unless something is ahead of it.
+  bool run_if_idle(c10::function_ref<void()> task);
+
   /// Whether all that was submitted has ended in time.
   bool drain(Duration patience);
 

@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "base/error.h"
+#include "train/backend/backend.h"
 #include "train/job/join.h"
 #include "train/parallel/exchange.h"
 
@@ -17,6 +18,7 @@ struct Job::State {
   int local_rank;
   at::Device device;
   train::GroupPtr group;
+  train::Backend* backend = dynamic_cast<train::Backend*>(group->getBackend(at::kCPU).get());
 };
 
 int Job::rank() const { return state_->group->getRank(); }
@@ -26,15 +28,14 @@ at::Device Job::device() const { return state_->device; }
 train::GroupPtr Job::process_group() const { return state_->group; }
 
 at::Tensor Job::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
+  if (state_->backend->all_reduce_now(tensor, op)) return tensor;
   std::vector tensors{tensor.detach()};
   train::Exchange::finish(state_->group->allreduce(tensors, {.reduceOp = op, .asyncOp = false}),
                           tensor.device());
   return tensor;
 }
 
-void Job::barrier() const {
-  train::await(state_->group->getBackend(at::kCPU)->barrier({.asyncOp = false}));
-}
+void Job::barrier() const { train::await(state_->backend->barrier({.asyncOp = false})); }
 
 Job init(const InitOptions& options) {
   // Never destroyed: torch's own static objects may go first, and peers notice the exit anyway.

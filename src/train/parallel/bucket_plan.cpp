@@ -16,6 +16,10 @@ std::vector<std::vector<std::size_t>> plan_buckets(const std::vector<PlanItem>& 
   std::map<std::string, Filling> by_kind;
   std::vector<std::vector<std::size_t>> buckets;
   for (std::size_t index = 0; index < items.size(); ++index) {
+    if (items[index].alone) {
+      buckets.push_back({index});
+      continue;
+    }
     Filling& filling = by_kind[items[index].kind];
     if (!filling.bucket) {
       filling.bucket = buckets.size();

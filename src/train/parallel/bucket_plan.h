@@ -9,6 +9,7 @@ namespace convoy::train {
 struct PlanItem {
   std::size_t bytes;
   std::string kind;  ///< Only items of one kind, a type on a device, share a bucket.
+  bool alone = false;
 };
 
 /// Groups gradients into buckets, given as indices, in the order in which they are reduced.

@@ -30,20 +30,28 @@ at::Tensor view_like(const at::Tensor& parameter, const at::Tensor& flat, std::i
 Buckets::Buckets(Exchange& exchange, const std::vector<NamedTensor>& parameters,
                  const DataParallelOptions& options)
     : exchange_(&exchange), places_(parameters.size()) {
+  const auto deserves_loan = [&](const at::Tensor& tensor) {
+    return tensor.nbytes() >= GradientLoan::kSmallestBytes &&
+           exchange.shares_memory(tensor.device());
+  };
   std::vector<std::size_t> dense;
   std::vector<PlanItem> items;
   for (std::size_t index = 0; index < parameters.size(); ++index) {
     if (parameters[index].sparse_gradient) continue;
     const at::Tensor& tensor = parameters[index].tensor;
     dense.push_back(index);
-    items.push_back({tensor.nbytes(), concat(tensor.dtype().name(), tensor.device().str())});
+    items.push_back({tensor.nbytes(), concat(tensor.dtype().name(), tensor.device().str()),
+                     deserves_loan(tensor)});
   }
   for (const auto& members : plan_buckets(items, bytes_in(options.comm_buffer_size),
                                           bytes_in(options.last_comm_buffer_size))) {
+    const at::Tensor& first = parameters[dense[members[0]]].tensor;
+    const bool lends = deserves_loan(first);
     std::int64_t count = 0;
     for (const std::size_t item : members) count += padded_count(parameters[dense[item]].tensor);
-    const at::Tensor flat =
-        exchange.make_bucket(count, parameters[dense[members[0]]].tensor.options());
+    const auto copies =
+        exchange.make_bucket(lends ? first.numel() : count, first.options(), lends ? 2 : 1);
+    const at::Tensor& flat = copies[0];
     std::int64_t offset = 0;
     for (const std::size_t item : members) {
       const at::Tensor& tensor = parameters[dense[item]].tensor;
@@ -51,6 +59,9 @@ Buckets::Buckets(Exchange& exchange, const std::vector<NamedTensor>& parameters,
       offset += padded_count(tensor);
     }
     buckets_.push_back({.flat = flat, .members = members.size()});
+    if (!lends) continue;
+    buckets_.back().lent = copies[1];
+    buckets_.back().loan = std::make_unique<GradientLoan>(first, copies[1]);
   }
 }
 
@@ -63,6 +74,13 @@ void Buckets::put(std::size_t index, const at::Tensor& parameter) {
   const Place& place = places_[index];
   if (!place.view.defined()) return;
   at::Tensor& gradient = parameter.mutable_grad();
+  Bucket& bucket = buckets_[place.bucket];
+  bucket.in_lent = bucket.loan && gradient.defined() && gradient.layout() == at::kStrided &&
+                   gradient.data_ptr() == bucket.lent.data_ptr() &&
+                   gradient.strides() == place.view.strides();
+  if (bucket.loan) bucket.loan->note_arrival();
+  --bucket.missing;
+  if (bucket.in_lent) return;
   if (!gradient.defined()) {
     place.view.zero_();
   } else if (gradient.is_sparse()) {
@@ -72,12 +90,12 @@ void Buckets::put(std::size_t index, const at::Tensor& parameter) {
     place.view.copy_(gradient);
     gradient = alias(index);
   }
-  --buckets_[place.bucket].missing;
 }
 
 void Buckets::start_full_buckets(bool async) {
   for (; started_ < buckets_.size() && buckets_[started_].missing == 0; ++started_) {
-    buckets_[started_].work = exchange_->start_mean(buckets_[started_].flat, async);
+    Bucket& bucket = buckets_[started_];
+    bucket.work = exchange_->start_mean(bucket.in_lent ? bucket.lent : bucket.flat, async);
   }
 }
 

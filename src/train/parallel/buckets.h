@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "train/parallel/exchange.h"
+#include "train/parallel/gradient_loan.h"
 #include "train/parallel/replica.h"
 
 namespace convoy::train {
@@ -45,6 +46,11 @@ class Buckets {
     std::size_t members = 0;
     std::size_t missing = 0;
     WorkPtr work;
+
+    // A large gradient has its bucket to itself, and a second copy in which it may be born.
+    at::Tensor lent;
+    std::unique_ptr<GradientLoan> loan;
+    bool in_lent = false;
   };
 
   Exchange* exchange_;

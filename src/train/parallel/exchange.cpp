@@ -33,9 +33,14 @@ bool Exchange::compares_calls(at::Device device) const {
   return convoy_ != nullptr && device.is_cpu();
 }
 
-at::Tensor Exchange::make_bucket(std::int64_t count, const at::TensorOptions& options) {
-  if (convoy_ == nullptr || !options.device().is_cpu()) return at::zeros({count}, options);
-  return convoy_->allocate_shared(count, options.dtype().toScalarType());
+bool Exchange::shares_memory(at::Device device) const {
+  return compares_calls(device) && convoy_->on_one_machine();
+}
+
+std::vector<at::Tensor> Exchange::make_bucket(std::int64_t count, const at::TensorOptions& options,
+                                              std::uint8_t copies) {
+  if (!shares_memory(options.device())) return at::zeros({copies, count}, options).unbind();
+  return convoy_->allocate_shared(count, options.dtype().toScalarType(), copies);
 }
 
 WorkPtr Exchange::start_mean(at::Tensor bucket, bool async) {

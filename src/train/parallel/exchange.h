@@ -22,8 +22,12 @@ class Exchange {
   /// Whether the group itself notices ranks that call different collectives on `device`.
   [[nodiscard]] bool compares_calls(at::Device device) const;
 
-  /// A zeroed flat tensor, in shared memory where the group can reduce it there.
-  at::Tensor make_bucket(std::int64_t count, const at::TensorOptions& options);
+  /// Whether buckets on `device` lie in shared memory, and are reduced there.
+  [[nodiscard]] bool shares_memory(at::Device device) const;
+
+  /// Zeroed flat tensors. Each rank may reduce any one of them.
+  std::vector<at::Tensor> make_bucket(std::int64_t count, const at::TensorOptions& options,
+                                      std::uint8_t copies);
   WorkPtr start_mean(at::Tensor bucket, bool async);
 
   /// Starts a small collective that pairs with no all-reduce or barrier. Once it has ended, all
