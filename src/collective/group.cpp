@@ -259,10 +259,20 @@ void Group::broadcast(std::byte* data, std::size_t count, DataType type, int roo
 
 std::shared_ptr<SharedBuffer> Group::allocate(std::size_t bytes, std::uint8_t copies) {
   agree({.operation = Operation::kAllocate, .count = bytes * copies});
-  const std::size_t stride = round_up(std::max<std::size_t>(bytes, 1), kPage);
-  return std::shared_ptr<SharedBuffer>(
+  const bool large = bytes >= Segment::kHugePage;
+  const std::size_t stride =
+      round_up(std::max<std::size_t>(bytes, 1), large ? Segment::kHugePage : kPage);
+  std::shared_ptr<SharedBuffer> buffer(
       new SharedBuffer(source_.share(stride * copies * size_, Clock::now() + timeout_),
                        {stride, copies}, member_, ++buffers_allocated_));
+  if (!large) return buffer;
+  // Its own part first, so that the pages lie on its NUMA node.
+  Segment::use_huge_pages(buffer->data(copies - 1), bytes);
+  lockstep_.advance();
+  for (std::size_t m = 0; m < size_; ++m) {
+    if (m != member_) Segment::use_huge_pages(buffer->part(m, copies - 1), bytes);
+  }
+  return buffer;
 }
 
 }  // namespace convoy::collective

@@ -68,7 +68,7 @@ class Group {
                   DataType type);
   void broadcast(std::byte* data, std::size_t count, DataType type, int root_member);
 
-  /// Zeroed and page-aligned. It may outlive the group.
+  /// Zeroed and page-aligned. The last copy is made the fastest. It may outlive the group.
   std::shared_ptr<SharedBuffer> allocate(std::size_t bytes, std::uint8_t copies = 1);
 
   /// Checks that all members are about to make `call`, which travels another way.

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <memory>
 #include <thread>
 
 #include "base/error.h"
@@ -17,17 +18,38 @@ void fail_peer_lost(int rank, const std::string& what_happened) {
 }
 
 Segment::Segment(const Fd& file, std::size_t bytes) : bytes_(bytes) {
-  void* address = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
-  if (address == MAP_FAILED) fail_errno("cannot map ", bytes, " bytes of shared memory");
-  ::madvise(address, bytes, MADV_HUGEPAGE);
-  data_ = static_cast<std::byte*>(address);
+  // Huge pages need an aligned address, so the file is mapped inside a larger reservation.
+  std::size_t room = bytes + kHugePage;
+  void* const reserved = ::mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (reserved == MAP_FAILED) fail_errno("cannot map ", bytes, " bytes of shared memory");
+  reserved_ = reserved;
+  void* aligned = reserved;
+  std::align(kHugePage, bytes, aligned, room);
+  if (::mmap(aligned, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file.get(), 0) ==
+      MAP_FAILED) {
+    ::munmap(reserved, bytes + kHugePage);
+    fail_errno("cannot map ", bytes, " bytes of shared memory");
+  }
+  data_ = static_cast<std::byte*>(aligned);
+}
+
+void Segment::use_huge_pages(std::byte* start, std::size_t bytes) {
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, of Linux 6.1. Where it fails, pages stay small.
+  const std::size_t whole = bytes / kHugePage * kHugePage;
+  // It passes over ranges with no page at all. Reading makes one.
+  for (std::size_t at = 0; at < whole; at += kHugePage) {
+    [[maybe_unused]] const std::byte ignored = *static_cast<volatile std::byte*>(start + at);
+  }
+  if (whole > 0) ::madvise(start, whole, kCollapse);
 }
 
 Segment::Segment(Segment&& other) noexcept
-    : data_(std::exchange(other.data_, nullptr)), bytes_(other.bytes_) {}
+    : reserved_(std::exchange(other.reserved_, nullptr)),
+      data_(other.data_),
+      bytes_(other.bytes_) {}
 
 Segment::~Segment() {
-  if (data_ != nullptr) ::munmap(data_, bytes_);
+  if (reserved_ != nullptr) ::munmap(reserved_, bytes_ + kHugePage);
 }
 
 SegmentSource::SegmentSource(const std::string& name, int member, std::vector<int> ranks,

@@ -13,6 +13,8 @@ namespace convoy::collective {
 /// nothing from /dev/shm, and is gone with its last user.
 class Segment {
  public:
+  static constexpr std::size_t kHugePage = std::size_t{2} << 20;
+
   Segment(const Fd& file, std::size_t bytes);
   Segment(Segment&& other) noexcept;
   Segment& operator=(Segment&&) = delete;
@@ -20,7 +22,12 @@ class Segment {
 
   [[nodiscard]] std::byte* data() const { return data_; }
 
+  /// Asks for huge pages from `start`, which is aligned to one. They spare a pass over a large
+  /// buffer most of its TLB misses, and shared memory gets none by default.
+  static void use_huge_pages(std::byte* start, std::size_t bytes);
+
  private:
+  void* reserved_;
   std::byte* data_;
   std::size_t bytes_;
 };
