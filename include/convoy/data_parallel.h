@@ -16,8 +16,8 @@ class Reducer;
 class [[nodiscard]] NoSync {
  public:
   explicit NoSync(std::shared_ptr<train::Reducer> reducer);
-  NoSync(const NoSync&) = delete;
-  NoSync& operator=(const NoSync&) = delete;
+  NoSync(NoSync&&) noexcept = default;
+  NoSync& operator=(NoSync&&) = delete;
   ~NoSync();
 
  private:

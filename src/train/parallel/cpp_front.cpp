@@ -74,7 +74,9 @@ void detail::before_forward(train::Reducer& reducer) { reducer.before_forward();
 NoSync::NoSync(std::shared_ptr<train::Reducer> reducer)
     : reducer_(std::move(reducer)), was_synchronized_(reducer_->set_synchronized(false)) {}
 
-NoSync::~NoSync() { reducer_->set_synchronized(was_synchronized_); }
+NoSync::~NoSync() {
+  if (reducer_) reducer_->set_synchronized(was_synchronized_);
+}
 
 DistributedOptimizer::DistributedOptimizer(std::shared_ptr<torch::optim::Optimizer> optimizer,
                                            const Strategy& /*strategy*/)

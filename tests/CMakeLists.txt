@@ -1,0 +1,44 @@
+convoy_require(HEADER gmock/gmock.h PACKAGE "libgtest-dev libgmock-dev")
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+function(convoy_tests name)
+  cmake_parse_arguments(arg "" "LABEL" "SOURCES;USES" ${ARGN})
+  add_executable(${name} ${arg_SOURCES})
+  target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_link_libraries(${name} PRIVATE ${arg_USES} GTest::gmock GTest::gtest_main)
+  # GoogleTest's macros take most of the time to compile, and need no speed.
+  target_compile_options(${name} PRIVATE -O0)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120
+                       PROPERTIES LABELS ${arg_LABEL})
+endfunction()
+
+convoy_tests(threaded_tests LABEL threaded
+  SOURCES unit/group_test.cpp unit/store_test.cpp unit/writer_test.cpp
+  USES convoy_collective convoy_launch)
+convoy_tests(pure_tests LABEL pure
+  SOURCES unit/connection_test.cpp unit/group_death_test.cpp unit/machine_test.cpp
+          unit/reduce_test.cpp unit/seating_test.cpp unit/text_test.cpp
+  USES convoy_collective convoy_launch)
+add_custom_target(unit_tests DEPENDS threaded_tests pure_tests)
+
+if(CONVOY_TORCH)
+  convoy_tests(train_tests LABEL train
+    SOURCES train/parity_test.cpp train/spawn_test.cpp
+    USES Convoy::convoy mnist_idx)
+endif()
+
+# Each fuzz target runs briefly, from a fixed seed, as a test. To search for longer, run it by hand.
+# Without libFuzzer it is only compiled, which keeps it under clang-tidy.
+add_custom_target(fuzzers)
+foreach(name node_list wire)
+  if(CONVOY_FUZZ)
+    add_executable(fuzz_${name} fuzz/${name}.cpp)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+    add_dependencies(fuzzers fuzz_${name})
+    add_test(NAME fuzz_${name} COMMAND fuzz_${name} -seed=1 -runs=30000 -max_len=512)
+  else()
+    add_library(fuzz_${name} OBJECT EXCLUDE_FROM_ALL fuzz/${name}.cpp)
+  endif()
+  target_link_libraries(fuzz_${name} PRIVATE convoy_launch)
+endforeach()

@@ -1,0 +1,38 @@
+import os
+import signal
+
+import pytest
+from launching import Launch
+from namespaces import Network
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts `convoy run` in the test's folder. Whatever still runs at the end is killed."""
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Launch(tmp_path, len(started), arguments, **options))
+        return started[-1]
+
+    yield start
+    for launcher in started:
+        if launcher.process.poll() is None:
+            os.kill(launcher.process.pid, signal.SIGKILL)
+        launcher.process.wait()
+
+
+@pytest.fixture
+def run(launch):
+    """Runs `convoy run` to its end, and checks the exit code."""
+
+    def to_the_end(*arguments, code=0, **options):
+        return launch(*arguments, **options).finish(code)
+
+    return to_the_end
+
+
+@pytest.fixture
+def network():
+    with Network() as hosts:
+        yield hosts

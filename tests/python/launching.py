@@ -1,0 +1,113 @@
+"""Starting launchers and watching what they do."""
+
+import os
+import random
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+SCRIPTS = Path(__file__).with_name("scripts")
+CONVOY = str(Path(sys.executable).with_name("convoy"))
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+
+# A worker that writes its environment to env.<role>.<pid>, whole or not at all.
+DUMP = ["/bin/sh", "-c", 'env -0 >.env.$$ && mv .env.$$ "env.${PADDLE_ROLE:-WORKER}.$$"']
+
+
+def clean_environment(extra=None):
+    ours = ("PADDLE_", "PET_", "SLURM_", "CONVOY_TOKEN", "POD_", "OMP_", "TORCHELASTIC_")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    helpers = f"{SCRIPTS.parent}:{ROOT / 'examples' / 'mnist'}"
+    return {**kept, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": helpers, **(extra or {})}
+
+
+def wait_until(condition, what="the condition", seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, (
+            f"gave up waiting for {what() if callable(what) else what}"
+        )
+        time.sleep(0.005)
+    return result
+
+
+def free_port():
+    """Below the ranges from which the kernel and Convoy pick their own."""
+    while True:
+        port = random.SystemRandom().randrange(7000, 10000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("", port))
+            except OSError:
+                continue
+        return port
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def dumps(folder, role="WORKER"):
+    """The environments that DUMP wrote, by rank."""
+    found = [
+        dict(entry.split("=", 1) for entry in path.read_text().split("\0") if entry)
+        for path in Path(folder).glob(f"env.{role}.*")
+    ]
+    return sorted(found, key=lambda env: int(env.get("RANK", env.get("PADDLE_TRAINER_ID", 0))))
+
+
+def column(environments, name):
+    return [environment.get(name) for environment in environments]
+
+
+class Launch:
+    """One launcher, with its stdout and stderr in files."""
+
+    def __init__(self, folder, number, arguments, env=None, prefix=(), launcher=None, **options):
+        self._out = folder / f"launcher{number}.out"
+        self._err = folder / f"launcher{number}.err"
+        command = [*prefix, *(launcher or [CONVOY, "run"]), *map(str, arguments)]
+        with self._out.open("wb") as out, self._err.open("wb") as err:
+            options = {
+                "stdin": subprocess.DEVNULL,
+                "stdout": out,
+                "stderr": err,
+                "cwd": folder,
+                **options,
+            }
+            self.process = subprocess.Popen(command, env=clean_environment(env), **options)
+
+    @property
+    def out(self):
+        return self._out.read_text(errors="replace")
+
+    @property
+    def err(self):
+        return self._err.read_text(errors="replace")
+
+    def wait_for(self, text, count=1):
+        def is_there():
+            ended = self.process.poll() is not None
+            found = (self.out + self.err).count(text) >= count
+            assert found or not ended, f"it ended without {text!r}:\n{self.out}\n{self.err}"
+            return found
+
+        wait_until(is_there, lambda: f"{text!r} in:\n{self.out}\n{self.err}")
+        return self
+
+    def signal(self, number):
+        self.process.send_signal(number)
+        return self
+
+    def finish(self, code=0, seconds=400):
+        wait_until(
+            lambda: self.process.poll() is not None, lambda: f"the end:\n{self.err}", seconds
+        )
+        assert self.process.returncode == code, f"{self.out[-3000:]}\n{self.err[-6000:]}"
+        return self

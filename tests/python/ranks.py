@@ -1,0 +1,25 @@
+"""Runs a test's function on several ranks, forked from a server that has imported torch."""
+
+import multiprocessing
+
+import convoy
+
+multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "convoy", "pytest"])
+
+
+def on_ranks(count, function, *arguments):
+    context = convoy.spawn(function, arguments, count, join=False, start_method="forkserver")
+    return context.join(timeout=400)
+
+
+def join(**options):
+    return convoy.init(device="cpu", **options)
+
+
+def error_of(action):
+    """The exception that `action` raises, for a rank to return."""
+    try:
+        action()
+    except Exception as error:
+        return error
+    return None

@@ -1,0 +1,134 @@
+"""torch.distributed on the backend "convoy"."""
+
+import os
+import signal
+import threading
+from datetime import timedelta
+from pathlib import Path
+
+import collectives
+import pytest
+import torch
+import torch.distributed as dist
+from launching import SCRIPTS, is_alive, wait_until
+from ranks import error_of, join, on_ranks
+
+
+def every_collective():
+    join()
+    collectives.check_all()
+    return dist.get_backend()
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_every_collective_gives_the_right_values(size):
+    assert on_ranks(size, every_collective) == ["convoy"] * size
+
+
+def disagree():
+    tensor = torch.zeros(4 + join().rank)
+    return error_of(lambda: dist.all_reduce(tensor))
+
+
+def test_ranks_that_disagree_see_both_sides():
+    for error in on_ranks(2, disagree):
+        assert isinstance(error, ValueError)
+        assert "of 4 float32, but rank 1 called all_reduce(sum) of 5 float32" in str(error)
+
+
+def stall():
+    rank = join().rank
+    group = dist.new_group()
+    group.set_timeout(timedelta(seconds=0.3))
+    error = error_of(lambda: dist.barrier(group)) if rank == 0 else None
+    dist.barrier()
+    return error
+
+
+def test_a_stalled_rank_is_named_at_the_deadline():
+    error = on_ranks(2, stall)[0]
+    assert isinstance(error, TimeoutError)
+    assert "rank 1 did not reach barrier within 0.3 s" in str(error)
+
+
+def outlive_a_peer():
+    if join().rank == 1:
+        return None
+    return error_of(lambda: dist.all_reduce(torch.ones(3), async_op=True).wait())
+
+
+def test_a_rank_that_is_gone_is_named():
+    error = on_ranks(2, outlive_a_peer)[0]
+    assert isinstance(error, ConnectionError)
+    assert "lost a peer: rank 1" in str(error)
+
+
+def press_control_c(async_op):
+    rank = join().rank
+    group = dist.new_group()
+    interrupted = False
+    if rank == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        # The timer's thread runs only if the wait lets go of Python's lock.
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            dist.all_reduce(torch.ones(1), group=group, async_op=async_op).wait()
+        except KeyboardInterrupt:
+            interrupted = True
+        group.abort()
+    dist.barrier()
+    return interrupted
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_control_c_ends_a_wait(async_op):
+    assert on_ranks(2, press_control_c, async_op)[0]
+
+
+def misuse():
+    join()
+    return [
+        error_of(lambda: dist.all_reduce(torch.ones(2, dtype=torch.int32), dist.ReduceOp.AVG)),
+        error_of(lambda: dist.all_gather_into_tensor(torch.ones(3), torch.ones(2))),
+        error_of(lambda: dist.broadcast(torch.ones(3), 5)),
+        error_of(dist.barrier),
+    ]
+
+
+def test_bad_arguments_are_named_and_leave_the_group_usable():
+    average, gather, broadcast, barrier = on_ranks(2, misuse)[0]
+    assert "needs a floating-point tensor" in str(average)
+    assert "hold 2 parts of 2 elements" in str(gather)
+    assert "5" in str(broadcast)
+    assert barrier is None
+
+
+def holders_of(inodes):
+    for maps in Path("/proc").glob("[0-9]*/maps"):
+        try:
+            lines = maps.read_text().splitlines()
+        except OSError:
+            continue
+        yield from (maps for line in lines if "memfd:convoy" in line and line.split()[4] in inodes)
+
+
+def test_no_shared_memory_outlives_a_killed_job(launch):
+    names_before = set(os.listdir("/dev/shm"))
+    launcher = launch("--nproc-per-node=2", SCRIPTS / "large_model.py", "stay").wait_for("pid", 2)
+    pids = [line.split()[-1] for line in launcher.out.splitlines()]
+    lines = Path(f"/proc/{pids[0]}/maps").read_text().splitlines()
+    inodes = {line.split()[4] for line in lines if "memfd:convoy" in line}
+    assert len(set(holders_of(inodes))) == 2
+    launcher.signal(signal.SIGKILL)
+    wait_until(lambda: not any(map(is_alive, pids)))
+    wait_until(lambda: not any(holders_of(inodes)))
+    assert set(os.listdir("/dev/shm")) <= names_before
+
+
+@pytest.mark.slow
+def test_buckets_may_be_larger_than_dev_shm(run):
+    mount = 'mount -t tmpfs -o size=64m shm /dev/shm && exec "$@"'
+    prefix = ["unshare", "--mount", "sh", "-c", mount, "-"]
+    assert (
+        run("--nproc-per-node=2", SCRIPTS / "large_model.py", prefix=prefix).out.count("pid") == 2
+    )

@@ -1,0 +1,116 @@
+"""Jobs across network namespaces, and under a real Slurm."""
+
+import json
+import os
+import socket
+import subprocess
+
+import parity
+import pytest
+from launching import CONVOY, DUMP, SCRIPTS, column, dumps, free_port, wait_until
+from test_example import EXAMPLES, last_loss_in
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def on_hosts(launch, network):
+    """Runs one launcher on each of some new hosts, with that many workers."""
+
+    def run(sizes, *arguments, **options):
+        hosts = [network.add_host() for _ in sizes]
+        flags = [f"--nnodes={len(sizes)}", f"--master={hosts[0].address}:29400"]
+        launchers = [
+            launch(
+                *flags,
+                f"--nproc={size}",
+                f"--log-dir=log{rank}",
+                f"--rank={rank}",
+                *arguments,
+                prefix=host.prefix,
+                **options,
+            )
+            for rank, (host, size) in enumerate(zip(hosts, sizes, strict=True))
+        ]
+        return [launcher.finish() for launcher in launchers]
+
+    return run
+
+
+@pytest.mark.parametrize("example", EXAMPLES.values(), ids=EXAMPLES)
+def test_two_hosts_train_the_example_like_one_process(on_hosts, run, example):
+    first, _ = on_hosts([1, 1], example, "--steps", 5, env={"CONVOY_TOKEN": "a token"})
+    assert last_loss_in(first.out) == pytest.approx(
+        last_loss_in(run(example, "--steps", 5).out), abs=1e-5
+    )
+    assert "warning" not in first.err
+
+
+@pytest.mark.parametrize("kind", ["library", "gloo"])
+def test_parity_on_hosts_of_different_sizes(on_hosts, tmp_path, kind):
+    on_hosts([2, 1], SCRIPTS / "train_parity.py", kind, 12)
+    parity.assert_parity([json.loads((tmp_path / f"losses.{r}").read_text()) for r in range(3)], 12)
+
+
+def test_every_collective_works_between_machines(on_hosts):
+    assert len(on_hosts([2, 1], SCRIPTS / "across_machines.py")) == 2
+
+
+def test_each_node_advertises_a_reachable_address_and_warns_once_without_a_token(
+    on_hosts, tmp_path
+):
+    launchers = on_hosts([1, 1], *DUMP)
+    assert column(dumps(tmp_path), "PADDLE_TRAINERS") == ["10.77.0.1,10.77.0.2"] * 2
+    assert [launcher.err.count("without a token") for launcher in launchers] == [1, 1]
+
+
+@pytest.fixture
+def slurm(tmp_path):
+    """A cluster of this machine alone, on loopback. Yields the variables that its clients need."""
+    name = socket.gethostname().split(".")[0]
+    key, munge = tmp_path / "munge.key", tmp_path / "munge.socket"
+    key.write_bytes(os.urandom(64))
+    key.chmod(0o600)
+    settings = {
+        "ClusterName": "test",
+        "SlurmctldHost": f"{name}(127.0.0.1)",
+        "SlurmctldPort": free_port(),
+        "SlurmdPort": free_port(),
+        "SlurmUser": "root",
+        "AuthInfo": f"socket={munge}",
+        "StateSaveLocation": tmp_path / "state",
+        "SlurmdSpoolDir": tmp_path / "spool",
+        "SlurmctldPidFile": tmp_path / "slurmctld.pid",
+        "SlurmdPidFile": tmp_path / "slurmd.pid",
+        "SlurmdParameters": "config_overrides",
+        "ProctrackType": "proctrack/linuxproc",
+        "TaskPlugin": "task/none",
+        "MpiDefault": "none",
+        "MailProg": "/bin/true",
+        "NodeName": f"{name} NodeAddr=127.0.0.1 CPUs=2",
+        "PartitionName": "all Nodes=ALL Default=YES",
+    }
+    (tmp_path / "slurm.conf").write_text("".join(f"{k}={v}\n" for k, v in settings.items()))
+    variables = {"SLURM_CONF": str(tmp_path / "slurm.conf")}
+    environment = {**os.environ, **variables}
+    files = [f"--{kind}-file={tmp_path}/munge.{kind}" for kind in ("key", "pid", "seed", "log")]
+    daemons = [subprocess.Popen(["munged", "--foreground", "--force", f"--socket={munge}", *files])]
+    try:
+        wait_until(munge.exists)
+        daemons += [
+            subprocess.Popen([daemon, "-D"], env=environment) for daemon in ("slurmctld", "slurmd")
+        ]
+        ask = {"env": environment, "capture_output": True, "text": True}
+        wait_until(lambda: subprocess.run(["sinfo", "-h", "-o%t"], **ask).stdout.strip() == "idle")
+        yield variables
+    finally:
+        for daemon in reversed(daemons):
+            daemon.terminate()
+            daemon.wait(60)
+
+
+def test_under_srun_the_job_comes_from_the_allocation(run, slurm, tmp_path):
+    run("--nproc=2", *DUMP, launcher=["srun", "--ntasks=2", CONVOY, "run"], env=slurm)
+    workers = dumps(tmp_path)
+    assert column(workers, "RANK") == list("0123")
+    assert column(workers, "GROUP_RANK") == column(workers, "SLURM_PROCID") == list("0011")

@@ -1,0 +1,109 @@
+"""Installing Convoy outside its checkout."""
+
+import shutil
+import site
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from launching import ROOT, clean_environment
+from test_example import accuracy_in
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
+
+def call(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built against the installed torch, and beside build/dev, so that ccache has its objects."""
+    folder = tmp_path_factory.mktemp("wheel")
+    pip = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation"]
+    call(*pip, f"-Cbuild-dir={ROOT}/build/wheel", "-w", folder, ROOT)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def installed(wheel, tmp_path_factory):
+    """A new environment with the wheel. It borrows torch, to save downloading gigabytes."""
+    folder = tmp_path_factory.mktemp("installed")
+    call(sys.executable, "-m", "venv", folder)
+    packages = Path(site.getsitepackages([str(folder)])[0])
+    (packages / "torch.pth").write_text(str(Path(torch.__file__).parents[1]))
+    call(folder / "bin/pip", "install", "--no-index", wheel)
+    shutil.copytree(ROOT / "examples/mnist", folder / "mnist")
+    return folder
+
+
+def train(installed, program):
+    environment = clean_environment({"PYTHONPATH": "", "PATH": "/usr/bin:/bin"})
+    command = [installed / "bin/convoy", "run", "--nproc-per-node=2", program, "--steps=60"]
+    return accuracy_in(call(*command, cwd=installed, env=environment))
+
+
+def test_the_wheel_requires_the_torch_that_it_was_built_with(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        metadata = archive.read(
+            next(n for n in archive.namelist() if n.endswith("METADATA"))
+        ).decode()
+    assert f"Requires-Dist: torch=={'.'.join(torch.__version__.split('.')[:2])}.*" in metadata
+    assert "License-Expression: Apache-2.0" in metadata
+
+
+def test_the_installed_wheel_runs_the_example_with_a_native_launcher(installed):
+    assert (installed / "bin/convoy").read_bytes().startswith(b"\x7fELF")
+    assert train(installed, "mnist/mnist.py") > 60
+
+
+def test_another_cmake_project_finds_the_installed_package(installed):
+    python = installed / "bin/python"
+    prefix = call(
+        python, "-c", "import convoy; print(convoy.cmake_prefix_path)", cwd=installed
+    ).strip()
+    assert prefix.startswith(str(installed))
+    call(
+        "cmake",
+        "-Smnist",
+        "-Bbuild",
+        "-GNinja",
+        f"-DCMAKE_PREFIX_PATH={prefix}",
+        f"-DPython_EXECUTABLE={python}",
+        cwd=installed,
+    )
+    call("cmake", "--build", "build", cwd=installed)
+    assert train(installed, "build/mnist") > 60
+
+
+def test_a_missing_system_library_is_named_with_its_install_line(tmp_path):
+    hidden = [
+        "-DCONVOY_TORCH=OFF",
+        "-DCMAKE_FIND_ROOT_PATH=/nowhere",
+        "-DCMAKE_FIND_ROOT_PATH_MODE_INCLUDE=ONLY",
+    ]
+    result = subprocess.run(
+        ["cmake", "-S", ROOT, "-B", tmp_path, *hidden], capture_output=True, text=True
+    )
+    assert result.returncode != 0
+    assert "sudo apt-get install libhwy-dev" in result.stderr
+
+
+def test_the_launcher_alone_goes_into_a_tarball_that_needs_only_the_c_library(tmp_path):
+    call("cmake", "--preset", "launcher", cwd=ROOT)
+    call("cmake", "--build", "--preset", "launcher", cwd=ROOT)
+    with tarfile.open(next(ROOT.glob("build/launcher/convoy-*.tar.gz"))) as archive:
+        binary = tmp_path / "convoy"
+        binary.write_bytes(
+            archive.extractfile(next(m for m in archive if m.name.endswith("bin/convoy"))).read()
+        )
+    binary.chmod(0o755)
+    assert call(binary, "run", "echo", "alone", cwd=tmp_path) == "[rank 0] alone\n"
+    libraries = {line.split()[0].split(".so")[0] for line in call("ldd", binary).splitlines()}
+    assert {name for name in libraries if name.startswith("lib")} <= {"libc", "libm"}
