@@ -14,13 +14,23 @@ function(convoy_tests name)
 endfunction()
 
 convoy_tests(threaded_tests LABEL threaded
-  SOURCES unit/group_test.cpp unit/store_test.cpp unit/writer_test.cpp
+  SOURCES unit/group_test.cpp unit/writer_test.cpp
   USES convoy_collective convoy_launch)
 convoy_tests(pure_tests LABEL pure
   SOURCES unit/connection_test.cpp unit/group_death_test.cpp unit/machine_test.cpp
           unit/reduce_test.cpp unit/seating_test.cpp unit/text_test.cpp
   USES convoy_collective convoy_launch)
-add_custom_target(unit_tests DEPENDS threaded_tests pure_tests)
+convoy_tests(store_tests LABEL store
+  SOURCES unit/etcd_test.cpp unit/store_test.cpp
+  USES convoy_store)
+
+add_library(simulation STATIC simulation/fake_store.cpp simulation/world.cpp)
+target_include_directories(simulation PUBLIC .)
+target_link_libraries(simulation PUBLIC convoy_membership)
+convoy_tests(simulation_tests LABEL simulation SOURCES simulation/membership_test.cpp USES simulation)
+target_compile_definitions(simulation_tests PRIVATE
+                           CONVOY_SEEDS=$<IF:$<BOOL:${CONVOY_SANITIZE}>,500,10000>)
+add_custom_target(unit_tests DEPENDS threaded_tests pure_tests store_tests simulation_tests)
 
 if(CONVOY_TORCH)
   convoy_tests(train_tests LABEL train

@@ -1,4 +1,4 @@
-add_executable(convoy_cli main.cpp)
+add_executable(convoy_cli job_commands.cpp main.cpp)
 set_target_properties(convoy_cli PROPERTIES OUTPUT_NAME convoy)
 target_compile_definitions(convoy_cli PRIVATE CONVOY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(convoy_cli PRIVATE convoy_launch)

@@ -1,8 +1,11 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/fd.h"
+#include "cli/job_commands.h"
 #include "launch/dry_run.h"
 #include "launch/launcher.h"
 #include "launch/options/describe.h"
@@ -17,7 +20,11 @@ constexpr std::string_view kUsage = R"(Convoy keeps distributed training running
 
 Usage:
   convoy run [FLAGS] SCRIPT [ARGUMENTS...]    start this node's workers
-  convoy run --help
+  convoy status [--json]                      show a running job
+  convoy scale MIN:MAX                        change its node count
+  convoy drain NODE                           take a node out of it
+  convoy stop                                 end it
+  convoy COMMAND --help
   convoy --version
 )";
 
@@ -49,8 +56,11 @@ int dispatch(std::span<const std::string> words) {
   if (command == "--help" || command == "-h" || command == "help") return print(kUsage);
   if (command == "--version") return print("convoy " CONVOY_VERSION "\n");
   if (command == "run") return run(words.subspan(1));
+  const std::vector<std::string> commands{"run", "status", "scale", "drain", "stop"};
+  if (std::ranges::count(commands, command) != 0)
+    return print(run_job_command(command, words.subspan(1)));
   fail_invalid("there is no command '", command, "'. Did you mean `convoy ",
-               closest(command, {"run"}).value_or("run " + command), "`?");
+               closest(command, commands).value_or("run " + command), "`?");
 }
 
 /// With a standard descriptor closed, the next file opened would take its place.

@@ -1,14 +1,15 @@
 convoy_require(HEADER toml++/toml.h PACKAGE libtomlplusplus-dev)
 convoy_component(launch
   SOURCES dry_run.cpp launcher.cpp
-          cluster/codec.cpp cluster/meeting_point.cpp cluster/store_link.cpp
+          cluster/codec.cpp cluster/control.cpp cluster/meeting_point.cpp cluster/status.cpp
+          cluster/store_link.cpp
           machine/cpus.cpp machine/devices.cpp machine/oom.cpp
           options/config_file.cpp options/describe.cpp options/describe_logs.cpp
-          options/describe_nodes.cpp options/describe_recovery.cpp options/describe_workers.cpp
-          options/flags.cpp options/help.cpp options/hosts.cpp options/node_list.cpp
+          options/describe_nodes.cpp options/describe_recovery.cpp options/describe_store.cpp
+          options/describe_workers.cpp options/flags.cpp options/help.cpp options/hosts.cpp options/node_list.cpp
           options/settings.cpp
           output/console.cpp output/logs.cpp output/relay.cpp output/screen.cpp output/secrets.cpp
           output/writer.cpp
           process/descendants.cpp process/guardian.cpp process/guardian_process.cpp
-          process/supervisor.cpp process/worker.cpp process/worker_plan.cpp
+          process/health_check.cpp process/supervisor.cpp process/worker.cpp process/worker_plan.cpp
   USES convoy_events convoy_membership convoy_store)

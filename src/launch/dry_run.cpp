@@ -44,7 +44,7 @@ std::string describe_processes(const JobSpec& spec) {
   for (const Stage& stage : plan_attempt(spec, state, rank)) {
     for (const WorkerPlan& plan : stage) text += describe_process(plan);
   }
-  return Secrets(spec.environment, spec.store.token).hide(text);
+  return Secrets(spec.environment, spec.store).hide(text);
 }
 
 }  // namespace convoy::launch

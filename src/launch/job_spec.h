@@ -12,7 +12,7 @@
 #include "launch/machine/devices.h"
 #include "membership/policy.h"
 #include "membership/records.h"
-#include "net/address.h"
+#include "store/etcd_store.h"
 
 namespace convoy::launch {
 
@@ -51,6 +51,15 @@ struct StoreSpec {
   std::vector<net::Endpoint> endpoints;  ///< Port 0: this node hosts on any, and says which.
   std::optional<bool> is_host;           ///< By default, whoever has the address and comes first.
   std::string token;
+
+  std::optional<net::TlsFiles> tls;
+  std::string user;
+  std::string password;
+  bool is_paddle_elastic = false;  ///< It was named by --elastic_server.
+
+  [[nodiscard]] store::EtcdOptions etcd_options(Duration request_timeout) const {
+    return {endpoints, tls, user, password, request_timeout};
+  }
 };
 
 /// A list of endpoints that the user gave for a role.
@@ -89,6 +98,7 @@ struct JobSpec {
   std::string auto_parallel_config;
   std::string pre_hook;
   std::string health_check;
+  Duration health_timeout = 60s;
 
   Devices devices;
   std::vector<int> selected_devices;  ///< Positions among `devices.labels`.

@@ -13,7 +13,7 @@
 #include "launch/cluster/meeting_point.h"
 #include "launch/cluster/store_link.h"
 #include "launch/dry_run.h"
-#include "launch/process/supervisor.h"
+#include "launch/process/health_check.h"
 #include "membership/node.h"
 #include "net/ports.h"
 
@@ -51,6 +51,7 @@ class Launcher {
         logs_(loop_, spec, id_),
         meeting_point_(loop_, spec, logs_),
         supervisor_(loop_, guardian, logs_, spec),
+        health_check_(loop_, supervisor_, spec),
         node_(first_record(), spec.policy, meeting_point_.may_lead(), Clock::now()),
         link_(meeting_point_.store(), JobKeys(spec.store, spec.terms.job_id), id_,
               spec.policy.lease, listener()),
@@ -104,9 +105,12 @@ class Launcher {
   }
 
   void prepare() {
-    // The old ones are held until the new are found, so that the two differ.
-    ports_ = net::PortReservation(ports_needed(spec_.workers, spec_.servers), spec_.environment);
-    handle(event::Prepared{.ports = ports_.ports()});
+    const auto conclude = [this](const std::string& ailment) {
+      // The old ports are held until the new are found, so that the two differ.
+      ports_ = net::PortReservation(ports_needed(spec_.workers, spec_.servers), spec_.environment);
+      handle(event::Prepared{ports_.ports(), ailment});
+    };
+    spec_.health_check.empty() ? conclude("") : health_check_.run(conclude);
   }
 
   void start_workers(const effect::StartWorkers& start) {
@@ -138,15 +142,15 @@ class Launcher {
     if (std::ranges::count(spec_.stop_signals, signal) == 0)
       return guardian_.signal_workers(signal);
     const TimePoint now = Clock::now();
-    if (!signalled_at_) {
+    if (first_signal_ == 0) {
+      first_signal_ = signal;
       signalled_at_ = now;
       logs_.say(LogLevel::kInfo, concat("stopping on ", signal_name(signal), "; the workers have ",
                                         seconds_text(spec_.grace)));
       handle(event::Signalled{signal});
-    } else if (now - *signalled_at_ > kOneSignal) {
-      logs_.say(LogLevel::kInfo,
-                concat("killing the workers on a second signal, ", signal_name(signal)));
-      supervisor_.hurry();
+    } else if (signal != first_signal_ || now - signalled_at_ > kOneSignal) {
+      logs_.say(LogLevel::kInfo, "killing the workers on a second signal, " + signal_name(signal));
+      loop_.post([this] { supervisor_.hurry(); });  // After the poll that begins the stop.
     }
   }
 
@@ -160,13 +164,15 @@ class Launcher {
   Logs logs_;
   MeetingPoint meeting_point_;
   Supervisor supervisor_;
+  HealthCheck health_check_;
   membership::Node node_;
   StoreLink link_;
   net::SignalWatch signals_;
   net::Timer alarm_;
   net::PortReservation ports_;
   bool poll_is_due_ = false;
-  std::optional<TimePoint> signalled_at_;
+  int first_signal_ = 0;
+  TimePoint signalled_at_;
   int exit_code_ = 1;
 };
 

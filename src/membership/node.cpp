@@ -66,6 +66,7 @@ void Node::on_answer(const event::Answered& answered, TimePoint now) {
 
 void Node::on_state(const event::StateSeen& seen) {
   seen_ = seen;
+  if (seen.state && seen.state->roster.empty()) registration_.note_present_from_the_start();
   if (!seen.state || job_is_over_) return;
   const JobState& state = *seen.state;
   rank_ = rank_in(state.roster, record_.member.id);

@@ -1,9 +1,11 @@
 #include "membership/registration.h"
 
+#include <algorithm>
+
 namespace convoy::membership {
 
 Registration::Registration(Duration ttl, TimePoint now)
-    : ttl_(ttl), last_contact_(now), trust_from_(now + ttl) {}
+    : ttl_(ttl), last_contact_(now), newcomer_until_(now + ttl) {}
 
 void Registration::handle(const event::Answered& answered, TimePoint now) {
   const auto [request, answer, value] = answered;
@@ -46,7 +48,8 @@ void Registration::poll(const NodeRecord& record, Alarm& alarm, Effects& effects
 }
 
 bool Registration::trusts_absence(Alarm& alarm) const {
-  return alarm.reached(trust_from_) && alarm.now() - last_contact_ <= ttl_ / 2;
+  return alarm.reached(std::max(trust_from_, newcomer_until_)) &&
+         alarm.now() - last_contact_ <= ttl_ / 2;
 }
 
 }  // namespace convoy::membership

@@ -45,6 +45,9 @@ class Registration {
   /// another node's missing record mean more than that the store was away.
   bool trusts_absence(Alarm& alarm) const;
 
+  /// No roster is older than this node, so no outage before its start can matter.
+  void note_present_from_the_start() { newcomer_until_ = {}; }
+
  private:
   void lose_lease(TimePoint now);
 
@@ -58,6 +61,7 @@ class Registration {
   Revision revision_ = 0;
   TimePoint last_contact_;
   TimePoint trust_from_;
+  TimePoint newcomer_until_;  ///< An outage may have ended just before this node started.
 };
 
 }  // namespace convoy::membership

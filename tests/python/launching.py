@@ -24,6 +24,12 @@ def clean_environment(extra=None):
     return {**kept, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": helpers, **(extra or {})}
 
 
+def provided(variable):
+    """A program that only the slow suites need."""
+    assert variable in os.environ, "run this through ./dev test --all"
+    return os.environ[variable]
+
+
 def wait_until(condition, what="the condition", seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

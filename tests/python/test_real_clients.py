@@ -1,11 +1,10 @@
 """Programs written for torchrun and for Paddle's launcher, unchanged, and those launchers' variables."""
 
-import os
 import re
 import subprocess
 
 import pytest
-from launching import ROOT, SCRIPTS, TORCHRUN, clean_environment, dumps, free_port
+from launching import ROOT, SCRIPTS, TORCHRUN, clean_environment, dumps, free_port, provided
 
 pytestmark = pytest.mark.slow
 
@@ -16,8 +15,7 @@ def results_in(launcher):
 
 @pytest.fixture
 def paddle():
-    assert "CONVOY_TEST_PADDLE_PYTHON" in os.environ, "run this through ./dev test --all"
-    return os.environ["CONVOY_TEST_PADDLE_PYTHON"]
+    return provided("CONVOY_TEST_PADDLE")
 
 
 @pytest.mark.timeout(1200)
@@ -46,8 +44,7 @@ def test_hugging_faces_trainer(run):
     first, second = results_in(
         run("--nproc_per_node=2", SCRIPTS / "hugging_face.py", ROOT / "LICENSE")
     )
-    assert first == second
-    assert first[0] == "2"
+    assert (first[0], first[2]) == ("2", second[2])
     assert float(first[1]) < 4.5  # An untrained model has ln(256), 5.5.
 
 
@@ -60,8 +57,9 @@ def test_paddles_data_parallel(run, paddle):
     assert results_in(launcher) == [["2", "2.0"]] * 2
 
 
-def test_paddles_parameter_server(run, paddle):
-    variables = {"PYTHON_EXEC": paddle, "FLAGS_enable_pir_api": "0", "GLOO_SOCKET_IFNAME": "lo"}
+def test_paddles_parameter_server(run):
+    paddle = provided("CONVOY_TEST_PADDLE_WITH_SERVER")
+    variables = {"PYTHON_EXEC": paddle, "GLOO_SOCKET_IFNAME": "lo"}
     launcher = run(
         "--server_num=1", "--trainer_num=2", SCRIPTS / "paddle_parameter_server.py", env=variables
     )

@@ -4,7 +4,9 @@
 
 #include "base/system.h"
 #include "base/text.h"
+#include "etcd_process.h"
 #include "loop_support.h"
+#include "store/etcd_store.h"
 #include "store/remote_store.h"
 #include "store/server.h"
 #include "support.h"
@@ -18,7 +20,13 @@ using Keys = std::map<std::string, std::string>;
 class AnyStore : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
-    if (GetParam() == "local") return;
+    if (GetParam() == "etcd") {
+      client_ =
+          open_etcd(loop_, {.endpoints = {etcd_.emplace().endpoint()}, .request_timeout = 30s});
+      // It takes connections before it has elected itself.
+      while (grant(2s) == 0) continue;
+    }
+    if (GetParam() != "remote") return;
     const auto port = server_.listen({"127.0.0.1", 0});
     client_ = std::make_unique<RemoteStore>(loop_, net::Endpoint{"127.0.0.1", port.value()},
                                             "token", 30s);
@@ -61,12 +69,13 @@ class AnyStore : public testing::TestWithParam<std::string> {
   [[nodiscard]] std::string key(const std::string& name) const { return root_ + name; }
 
   std::string root_ = concat("/test/", random_hex(8), '/');
+  std::optional<EtcdProcess> etcd_;
   net::Loop loop_;
   LocalStore local_{loop_};
   Server server_{loop_, local_, {.token = "token"}, nullptr};
   std::unique_ptr<Store> client_;
 };
-INSTANTIATE_TEST_SUITE_P(Stores, AnyStore, testing::Values("local", "remote"),
+INSTANTIATE_TEST_SUITE_P(Stores, AnyStore, testing::Values("local", "remote", "etcd"),
                          [](const auto& info) { return info.param; });
 
 TEST_P(AnyStore, OfTwoWritesWithOneGuardOnlyTheFirstWins) {

@@ -13,11 +13,15 @@ namespace {
 constexpr std::size_t kMaxRejectionsTold = 16;
 
 /// A scheduler may publish the master's name only after other nodes have started.
-std::vector<std::string> resolve_patiently(const std::string& host, Duration limit, Logs& logs) {
+std::vector<std::string> resolve_patiently(const std::vector<net::Endpoint>& endpoints,
+                                           Duration limit, Logs& logs) {
   const TimePoint deadline = Clock::now() + limit;
+  const std::string& host = endpoints.at(0).host;
   for (bool told = false;; told = true) {
-    std::vector<std::string> addresses = net::resolve(host);
-    if (!addresses.empty()) return addresses;
+    for (const auto& endpoint : endpoints) {
+      std::vector<std::string> addresses = net::resolve(endpoint.host);
+      if (!addresses.empty()) return addresses;
+    }
     if (Clock::now() >= deadline) {
       fail(ErrorKind::kTimeout, "gave up after ", seconds_text(limit), ": the name ", host,
            " does not resolve");
@@ -40,22 +44,19 @@ MeetingPoint::MeetingPoint(net::Loop& loop, const JobSpec& spec, Logs& logs)
     store_ = std::make_unique<store::LocalStore>(loop);
     return;
   }
+  if (spec.store.kind == StoreSpec::Kind::kEtcd) {
+    open_etcd();
+    return;
+  }
   const net::Endpoint& master = spec.store.endpoints[0];
-  std::vector<std::string> addresses =
-      resolve_patiently(master.host, spec.policy.join_timeout, logs);
+  std::vector<std::string> addresses = resolve_patiently({master}, spec.policy.join_timeout, logs);
   if (hides_behind_loopback(master.host, addresses)) {
     const auto given = address_.empty() ? std::vector<std::string>() : net::resolve(address_);
     const auto outward =
         given.empty() || net::is_loopback(given[0]) ? net::outward_address() : given[0];
     if (outward) addresses.insert(addresses.begin(), *outward);
   }
-  if (address_.empty()) {
-    const auto source = net::source_address_for(addresses[0]);
-    if (!source)
-      fail(ErrorKind::kSystem, "this node has no route to ", master.host,
-           ". Check --master, or give --host");
-    address_ = *source;
-  }
+  advertise_route_to(addresses[0]);
   if (spec.store.token.empty() && !net::is_loopback(addresses[0])) {
     logs.say(LogLevel::kWarning, "warning: without a token, anyone who can reach " + master.host +
                                      " can join or stop this job. Set CONVOY_TOKEN on all nodes");
@@ -67,6 +68,31 @@ MeetingPoint::MeetingPoint(net::Loop& loop, const JobSpec& spec, Logs& logs)
   }
   may_lead_ = false;
   store_ = std::make_unique<store::RemoteStore>(loop, master, spec.store.token, spec.policy.lease);
+}
+
+void MeetingPoint::advertise_route_to(const std::string& store_address) {
+  if (!address_.empty()) return;
+  const auto source = net::source_address_for(store_address);
+  if (!source) {
+    fail(ErrorKind::kSystem, "this node has no route to ", store_address,
+         ". Check --master, or give --host");
+  }
+  address_ = *source;
+}
+
+void MeetingPoint::open_etcd() {
+  const StoreSpec& etcd = spec_.store;
+  // Short enough to reach another member before the lease runs out.
+  store_ = store::open_etcd(
+      loop_, etcd.etcd_options(std::clamp<Duration>(spec_.policy.lease / 4, 500ms, 5s)));
+  const std::string first = resolve_patiently(etcd.endpoints, spec_.policy.join_timeout, logs_)[0];
+  advertise_route_to(first);
+  if (!net::is_loopback(first) && etcd.user.empty() &&
+      (!etcd.tls || etcd.tls->certificate.empty())) {
+    logs_.say(LogLevel::kWarning,
+              "warning: anyone who can reach this etcd can join or stop the job; a token does not "
+              "cover it. See --etcd-cert and --etcd-user");
+  }
 }
 
 bool MeetingPoint::try_to_host(const std::vector<std::string>& addresses) {

@@ -18,6 +18,8 @@ class MeetingPoint {
   [[nodiscard]] const std::string& address() const { return address_; }
 
  private:
+  void open_etcd();
+  void advertise_route_to(const std::string& store_address);
   bool try_to_host(const std::vector<std::string>& addresses);
 
   net::Loop& loop_;

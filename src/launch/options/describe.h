@@ -12,6 +12,11 @@ JobSpec describe_job(const Settings& settings, const Environment& environment);
 /// The program, the devices, and how many processes of each role this node starts.
 void describe_workers(const Settings& settings, JobSpec& spec);
 
+inline constexpr int kTorchrunPort = 29500;
+
+/// The store that flags name, if they name one, and how to get into it.
+void describe_store(const Settings& settings, JobSpec& spec);
+
 /// The other nodes, and the store at which they meet. Needs the workers.
 void describe_nodes(const Settings& settings, JobSpec& spec);
 

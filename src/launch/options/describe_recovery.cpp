@@ -7,6 +7,7 @@ namespace convoy::launch {
 namespace {
 
 constexpr int kElasticRestarts = 3;
+constexpr int kPaddleRestartCode = 101;
 
 std::vector<int> read_signals(const Setting& setting) {
   std::vector<int> signals;
@@ -58,6 +59,14 @@ void describe_recovery(const Settings& settings, JobSpec& spec) {
     if (level == nullptr && policy.max_restarts > 0) policy.survives_node_loss = true;
   }
 
+  // With a fixed count, Paddle leaves the restart of a failed node to the scheduler above it.
+  const bool fixed = spec.terms.nodes.min == spec.terms.nodes.max;
+  if (spec.store.is_paddle_elastic && fixed &&
+      settings.strongest({"elastic-level", "max-restarts"}) == nullptr &&
+      lookup_integer(spec.environment, "PADDLE_ELASTIC_FAULT_TOLERANC_LEVEL").value_or(1) == 1) {
+    policy.resign_with = kPaddleRestartCode;
+  }
+
   read_rendezvous_times(settings, spec);
   if (const Setting* limit = settings.find("join-timeout")) policy.join_timeout = limit->seconds();
   if (const Setting* wait = settings.find("elastic-timeout")) policy.settle_time = wait->seconds();
@@ -66,6 +75,9 @@ void describe_recovery(const Settings& settings, JobSpec& spec) {
     if (policy.lease < 1s || policy.lease > 24h) lease->reject("from 1 second to a day");
   }
   if (const Setting* grace = settings.find("shutdown-timeout")) spec.grace = grace->seconds();
+  spec.health_check = settings.text("health-check");
+  if (const Setting* limit = settings.find("health-check-timeout"))
+    spec.health_timeout = limit->seconds();
   spec.pre_hook = settings.text("elastic-pre-hook");
 
   const Setting* signals = settings.find("signals-to-handle");

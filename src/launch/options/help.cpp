@@ -31,6 +31,7 @@ the flags of torchrun and of paddle.distributed.launch, with dashes or underscor
 
   convoy run --nproc-per-node 4 train.py --lr 0.1
   convoy run --nnodes 2 --master node0:29400 train.py       (on both nodes)
+  convoy run --nnodes 2:8 --master etcd://etcd:2379 --job-id bert train.py
   convoy run --server-num 2 --trainer-num 2 recommend.py
 )";
   std::string_view group;
@@ -46,7 +47,7 @@ the flags of torchrun and of paddle.distributed.launch, with dashes or underscor
 
 std::string completion_script(const Setting& shell) {
   const std::string name = shell.one_of({"bash", "zsh", "tcsh"});
-  const std::string words = join(all_spellings(), " ");
+  const std::string words = "status scale drain stop " + join(all_spellings(), " ");
   if (name == "bash") return concat("complete -o default -W 'run ", words, "' convoy\n");
   if (name == "zsh") return concat("#compdef convoy\ncompadd -- run ", words, "\n_files\n");
   return concat("complete convoy 'p/1/(run)/' 'C/-/(", words, ")/' 'p/*/f/'\n");

@@ -43,8 +43,7 @@ std::vector<net::Endpoint> read_endpoints(const Setting* setting, std::optional<
   std::vector<net::Endpoint> endpoints;
   if (setting == nullptr) return endpoints;
   for (const auto& item : split(setting->text, ',')) {
-    endpoints.push_back(setting->with(item).parsed(
-        [&](const std::string& text) { return net::parse_endpoint(text, default_port); }));
+    endpoints.push_back(setting->with(item).endpoint(default_port));
   }
   return endpoints;
 }

@@ -20,10 +20,15 @@ std::optional<bool> parse_boolean(std::string_view text) {
   return std::nullopt;
 }
 
-void read_command_line(std::span<const std::string> words, Settings& settings) {
+void read_command_line(std::span<const std::string> words, FlagsStand where, Settings& settings) {
   std::size_t next = 0;
-  while (next < words.size() && words[next].size() > 1 && words[next][0] == '-') {
+  while (next < words.size()) {
     const std::string& word = words[next++];
+    if (word.size() < 2 || word[0] != '-') {
+      settings.positional.push_back(word);
+      if (where == FlagsStand::kFirst) break;
+      continue;
+    }
     if (word == "--") break;
     const bool is_long = word[1] == '-';
     const std::size_t name_end = is_long ? std::min(word.find('='), word.size()) : 2;
@@ -45,7 +50,8 @@ void read_command_line(std::span<const std::string> words, Settings& settings) {
     }
     settings.set(flag, {value, typed, Setting::Source::kCommandLine});
   }
-  settings.positional.assign(words.begin() + static_cast<std::ptrdiff_t>(next), words.end());
+  settings.positional.insert(settings.positional.end(),
+                             words.begin() + static_cast<std::ptrdiff_t>(next), words.end());
 }
 
 void read_environment(const Environment& environment, Settings& settings) {
@@ -81,6 +87,10 @@ Duration Setting::seconds() const {
   const auto value = parse_real(text);
   if (!value || *value < 0) reject("a number of seconds");
   return from_seconds(*value);
+}
+
+net::Endpoint Setting::endpoint(std::optional<int> default_port) const {
+  return parsed([&](const std::string& value) { return net::parse_endpoint(value, default_port); });
 }
 
 std::string Setting::one_of(const std::vector<std::string>& choices) const {
@@ -120,9 +130,10 @@ std::string Settings::text(const std::string& name, const std::string& fallback)
   return setting != nullptr ? setting->text : fallback;
 }
 
-Settings read_settings(std::span<const std::string> words, const Environment& environment) {
+Settings read_settings(std::span<const std::string> words, const Environment& environment,
+                       FlagsStand where) {
   Settings settings;
-  read_command_line(words, settings);
+  read_command_line(words, where, settings);
   read_environment(environment, settings);
   if (const Setting* config = settings.find("config")) read_config_file(config->text, settings);
   return settings;

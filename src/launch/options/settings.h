@@ -10,6 +10,7 @@
 #include "base/environment.h"
 #include "base/error.h"
 #include "launch/options/flags.h"
+#include "net/address.h"
 
 namespace convoy::launch {
 
@@ -24,6 +25,7 @@ struct Setting {
   [[nodiscard]] int integer(int low, int high) const;
   [[nodiscard]] bool boolean() const;
   [[nodiscard]] Duration seconds() const;
+  [[nodiscard]] net::Endpoint endpoint(std::optional<int> default_port) const;
   /// The value in lower case, which must be one of `choices`.
   [[nodiscard]] std::string one_of(const std::vector<std::string>& choices) const;
   /// The same setting with a part of its value.
@@ -64,7 +66,10 @@ class Settings {
   std::map<std::string, Setting> values_;
 };
 
+enum class FlagsStand : std::uint8_t { kFirst, kAnywhere };
+
 /// Reads the command line, then the environment, then the file that --config names.
-Settings read_settings(std::span<const std::string> words, const Environment& environment);
+Settings read_settings(std::span<const std::string> words, const Environment& environment,
+                       FlagsStand where = FlagsStand::kFirst);
 
 }  // namespace convoy::launch

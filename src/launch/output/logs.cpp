@@ -22,7 +22,7 @@ std::string timestamp() {
 }  // namespace
 
 Logs::Logs(net::Loop& loop, const JobSpec& spec, const std::string& pod_name)
-    : spec_(spec.logs), secrets_(spec.environment, spec.store.token), console_(loop), writer_(0.9) {
+    : spec_(spec.logs), secrets_(spec.environment, spec.store), console_(loop), writer_(0.9) {
   std::error_code error;
   std::filesystem::create_directories(spec_.directory + "/convoy", error);
   if (error) {

@@ -7,7 +7,8 @@
 
 namespace convoy::launch {
 
-Secrets::Secrets(const Environment& environment, const std::string& token) : values_{token} {
+Secrets::Secrets(const Environment& environment, const StoreSpec& store)
+    : values_{store.token, store.password} {
   static constexpr std::array kSigns{"TOKEN", "SECRET", "PASSW", "CREDENTIAL",
                                      "_KEY",  "APIKEY", "_UGI"};
   for (const auto& [name, value] : environment) {

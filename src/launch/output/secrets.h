@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "base/environment.h"
+#include "launch/job_spec.h"
 
 namespace convoy::launch {
 
@@ -12,7 +12,7 @@ namespace convoy::launch {
 class Secrets {
  public:
   /// A variable is secret if its name says so. Values under 6 bytes would match by chance.
-  Secrets(const Environment& environment, const std::string& token);
+  Secrets(const Environment& environment, const StoreSpec& store);
 
   [[nodiscard]] std::string hide(std::string text) const;
 

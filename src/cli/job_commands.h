@@ -1,0 +1,11 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+namespace convoy {
+
+/// Runs `convoy status`, `scale`, `drain` or `stop`, and returns what to print.
+std::string run_job_command(const std::string& command, std::span<const std::string> words);
+
+}  // namespace convoy

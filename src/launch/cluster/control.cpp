@@ -1,0 +1,113 @@
+#include "launch/cluster/control.h"
+
+#include "base/error.h"
+#include "base/system.h"
+#include "launch/cluster/codec.h"
+#include "store/remote_store.h"
+
+namespace convoy::launch {
+
+using store::Outcome;
+
+Control::Control(const StoreSpec& store, const std::string& job_id, Duration timeout)
+    : keys_(store, job_id.empty() ? "default" : job_id),
+      timeout_(timeout),
+      deadline_(Clock::now() + timeout) {
+  if (store.kind == StoreSpec::Kind::kEtcd) {
+    store_ = store::open_etcd(loop_, store.etcd_options(3s));
+  } else {
+    store_ =
+        std::make_unique<store::RemoteStore>(loop_, store.endpoints.at(0), store.token, timeout);
+  }
+  store_->on_trouble([this](const store::Trouble& trouble) {
+    trouble_ = trouble;
+    loop_.stop();
+  });
+  watch_ = store_->watch(keys_.root, [this](const store::Update& update) {
+    if (update.is_snapshot) entries_.emplace();
+    for (const store::Change& change : update.changes) {
+      entries_->erase(change.key);
+      if (change.value) entries_->emplace(change.key, *change.value);
+      if (!change.value) erased_.insert(change.key);
+    }
+    trouble_.reset();
+    loop_.stop();
+  });
+  wait_until([&] { return entries_.has_value(); }, "the store");
+  if (!entries_->contains(keys_.state)) {
+    fail(ErrorKind::kSystem, "there is no job ", job_id.empty() ? "default" : job_id, " at ",
+         net::to_string(store.endpoints[0]), ". Check --master and --job-id");
+  }
+  read_view();
+  if (!job_id.empty() && job_id != view_.state.terms.job_id) {
+    fail_invalid("the job at that master has the id '", view_.state.terms.job_id, "', not '",
+                 job_id, "'");
+  }
+}
+
+void Control::read_view() {
+  for (const auto& [key, value] : *entries_) {
+    if (key == keys_.state) view_.state = decode_state(value);
+    if (key == keys_.leader) view_.leader = value;
+    if (key.starts_with(keys_.nodes))
+      view_.nodes[key.substr(keys_.nodes.size())] = decode_record(value);
+  }
+}
+
+void Control::wait_until(const std::function<bool()>& done, const std::string& what) {
+  net::Timer timer(loop_);
+  timer.at(deadline_, [&] { loop_.stop(); });
+  while (!done()) {
+    if (trouble_ && trouble_->kind == store::Trouble::Kind::kRejected) {
+      fail(ErrorKind::kSystem, "cannot use ", trouble_->reason);
+    }
+    if (Clock::now() >= deadline_) {
+      fail(ErrorKind::kTimeout, "gave up after ", seconds_text(timeout_), " of waiting for ",
+           trouble_ ? trouble_->reason : what);
+    }
+    loop_.run();
+  }
+}
+
+Outcome Control::ask(const std::function<void(store::Store::Done)>& request) {
+  const auto answer = std::make_shared<std::optional<Outcome>>();
+  request([this, answer](Outcome outcome) {
+    *answer = outcome;
+    loop_.stop();
+  });
+  wait_until([&] { return answer->has_value(); }, "the store");
+  return **answer;
+}
+
+void Control::send(membership::Command command) {
+  if (view_.nodes.empty()) fail(ErrorKind::kSystem, "the job has no live node to carry that out");
+  command.run = view_.state.run;
+  const std::string key = concat(keys_.commands, wall_microseconds(), '-', random_hex(6));
+  // Under a lease, so that a command which was given up on is not carried out much later.
+  const Outcome lease = ask([&](auto done) { store_->grant(timeout_, done); });
+  if (lease.kind != Outcome::Kind::kDone) {
+    fail(ErrorKind::kSystem, "cannot send the command to ",
+         trouble_ ? trouble_->reason : "the store");
+  }
+  const TimePoint lease_end = Clock::now() + timeout_;
+  deadline_ = std::min(deadline_, lease_end - timeout_ / 10);
+  ask([&](auto done) { store_->commit({.puts = {{key, encode(command), lease.value}}}, done); });
+  wait_until([&] { return erased_.contains(key); }, "the job's leader");
+}
+
+std::string Control::find_node(const std::string& name) const {
+  std::vector<std::string> found;
+  for (const auto& [id, node] : view_.nodes) {
+    const int rank = membership::rank_in(view_.state.roster, id);
+    if (name == id || name == node.member.name || name == node.member.address ||
+        (rank >= 0 && name == concat(rank))) {
+      found.push_back(id);
+    }
+  }
+  if (found.empty()) fail_invalid("the job has no node '", name, "'. `convoy status` lists them");
+  if (found.size() > 1)
+    fail_invalid("'", name, "' fits the nodes ", join(found, ", "), ". Name one by its id");
+  return found[0];
+}
+
+}  // namespace convoy::launch
