@@ -13,9 +13,10 @@ function(convoy_tests name)
                        PROPERTIES LABELS ${arg_LABEL})
 endfunction()
 
+# It takes the one threaded file of the launcher, so that the TSan build need not compile the rest.
 convoy_tests(threaded_tests LABEL threaded
-  SOURCES unit/group_test.cpp unit/writer_test.cpp
-  USES convoy_collective convoy_launch)
+  SOURCES unit/group_test.cpp unit/writer_test.cpp ../src/launch/output/writer.cpp
+  USES convoy_collective)
 convoy_tests(pure_tests LABEL pure
   SOURCES unit/connection_test.cpp unit/group_death_test.cpp unit/machine_test.cpp
           unit/reduce_test.cpp unit/seating_test.cpp unit/text_test.cpp

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from . import _native
 
@@ -16,9 +17,7 @@ def _accelerator() -> str | None:
     return accelerator.type if accelerator and accelerator.type in ("cuda", "xpu") else None
 
 
-def _add_accelerator(
-    group: dist.ProcessGroup, store: dist.Store, request: Any, tuning: Any
-) -> None:
+def _add_accelerator(group: dist.ProcessGroup, store: Store, request: Any, tuning: Any) -> None:
     """Gives the group torch's own NCCL or XCCL, if this machine has devices for it."""
     device = _accelerator()
     name = "NCCL" if device == "cuda" else "XCCL"
@@ -30,7 +29,7 @@ def _add_accelerator(
     options.global_ranks_in_group = request.global_ranks_in_group
     options.group_name = request.group_id
     backend = backend_class(
-        dist.PrefixStore(f"{device}/", store), request.group_rank, request.group_size, options
+        PrefixStore(f"{device}/", store), request.group_rank, request.group_size, options
     )
     kind = getattr(dist.ProcessGroup.BackendType, name)
     group._register_backend(torch.device(device), kind, backend)
@@ -38,7 +37,7 @@ def _add_accelerator(
 
 def _create(request: Any, tuning: Any) -> dist.ProcessGroup:
     timeout: timedelta = request.timeout
-    store: dist.Store = request.store
+    store: Store = request.store
     group = _native.make_process_group(store, request.group_rank, request.group_size, timeout)
     _add_accelerator(group, store, request, tuning)
     return group

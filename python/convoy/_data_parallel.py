@@ -116,7 +116,7 @@ class DataParallel(nn.Module):
         return self.module.load_state_dict(state_dict, *args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.module._load_from_state_dict(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self.module._load_from_state_dict(*args, **kwargs)
 
     def apply(self, fn: Callable[[nn.Module], None]) -> "DataParallel":
         self.module.apply(fn)

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 import torch
-from torch.distributed import ProcessGroup, Store
+from torch._C._distributed_c10d import ProcessGroup, Store
 
 WAIT_FOR_CAUSE: float
 

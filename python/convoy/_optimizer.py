@@ -74,7 +74,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         torch.autograd.backward(loss)
 
     def reduce_gradients(self) -> None:
-        """Makes the gradients equal on all ranks. :meth:`step` does it where this was not called."""
+        """Makes the gradients equal on all ranks. :meth:`step` does it if need be."""
         if not self._reduced:
             self._follow_parameters()
             self._reduction.reduce()

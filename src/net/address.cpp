@@ -106,7 +106,7 @@ std::vector<std::string> resolve(const std::string& host) {
     const std::string address = numeric_text(entry->ai_addr);
     if (std::ranges::count(addresses, address) == 0) addresses.push_back(address);
   }
-  std::ranges::stable_partition(addresses, is_ipv4);
+  std::ranges::stable_sort(addresses, std::greater(), is_ipv4);
   return addresses;
 }
 

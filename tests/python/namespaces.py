@@ -15,9 +15,6 @@ class Host:
     name: str
     address: str
 
-    def call(self, *command, **options):
-        return subprocess.run([*self.prefix, *command], capture_output=True, text=True, **options)
-
     @property
     def prefix(self):
         return ["ip", "netns", "exec", self.name]

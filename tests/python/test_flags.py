@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from launching import CONVOY, clean_environment, column
+from launching import CONVOY, ROOT, clean_environment, column
 
 EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
 
@@ -166,8 +166,8 @@ def test_every_flag_of_the_installed_torchrun_is_known(convoy):
 
 
 def test_the_migration_page_names_every_flag(convoy):
-    page = (Path(__file__).parents[2] / "docs" / "migration.md").read_text().replace("_", "-")
-    manual = (Path(__file__).parents[2] / "docs" / "launcher.md").read_text()
+    page = (ROOT / "docs" / "migration.md").read_text().replace("_", "-")
+    manual = "".join((ROOT / "docs" / name).read_text() for name in ("launcher.md", "elastic.md"))
     flags = set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", convoy("--help-all").stdout, re.MULTILINE))
     assert len(flags) > 60
     assert {flag for flag in flags if flag not in page + manual} == set()
@@ -234,11 +234,16 @@ def test_slurm_gives_the_nodes_the_rank_and_the_master(plan):
     assert plan("", {**srun, "SLURM_PTY_PORT": "1"})[0]["WORLD_SIZE"] == "1"
 
 
+def test_an_indexed_kubernetes_job_gives_the_node_rank(plan):
+    assert plan("--nnodes 4 --master a:1", {"JOB_COMPLETION_INDEX": "3"})[0]["GROUP_RANK"] == "3"
+
+
 @pytest.mark.parametrize(
     ("flags", "restarts"),
     [
         ("", 0),
         ("--nnodes 1:2", 3),
+        ("--master etcd://a,b", 3),
         ("--nnodes 1:2 --elastic_level 0", 0),
         ("--elastic_level 1", 3),
         ("--nnodes 1:2 --max_restart 7", 7),

@@ -7,7 +7,7 @@ import subprocess
 
 import parity
 import pytest
-from launching import CONVOY, DUMP, SCRIPTS, column, dumps, free_port, wait_until
+from launching import CONVOY, DUMP, ROOT, SCRIPTS, column, dumps, free_port, wait_until
 from test_example import EXAMPLES, last_loss_in
 
 pytestmark = pytest.mark.slow
@@ -114,3 +114,17 @@ def test_under_srun_the_job_comes_from_the_allocation(run, slurm, tmp_path):
     workers = dumps(tmp_path)
     assert column(workers, "RANK") == list("0123")
     assert column(workers, "GROUP_RANK") == column(workers, "SLURM_PROCID") == list("0011")
+
+
+def test_the_batch_script_of_deploy_runs(run, slurm, tmp_path):
+    sbatch = [
+        "sbatch",
+        "--wait",
+        "--nodes=1",
+        "--output=slurm.out",
+        ROOT / "deploy" / "slurm.sbatch",
+    ]
+    path = f"{os.path.dirname(CONVOY)}:{os.environ['PATH']}"
+    run("--nproc=2", *DUMP, launcher=sbatch, env={**slurm, "PATH": path})
+    assert column(dumps(tmp_path), "RANK") == ["0", "1"]
+    assert len(dumps(tmp_path)[0]["CONVOY_TOKEN"]) == 64

@@ -1,4 +1,4 @@
-"""Programs written for torchrun and for Paddle's launcher, unchanged, and those launchers' variables."""
+"""Programs for torchrun and for Paddle's launcher, unchanged, and those launchers' variables."""
 
 import re
 import subprocess
@@ -113,7 +113,8 @@ def compare(launch, tmp_path):
 
 def set_by_importing(python, module):
     """Variables that the peer's process gains by its imports, and passes on without meaning to."""
-    code = f"import os; old = dict(os.environ); import {module}; print(*(k for k, v in os.environ.items() if old.get(k) != v))"
+    code = f"import os; old = dict(os.environ); import {module}\n"
+    code += "print(*(k for k, v in os.environ.items() if old.get(k) != v))"
     return subprocess.check_output([python, "-c", code], env=clean_environment(), text=True).split()
 
 

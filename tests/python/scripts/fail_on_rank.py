@@ -1,4 +1,4 @@
-"""fail_on_rank.py library|stock RANK: that rank fails slowly, and the others quickly because of it."""
+"""fail_on_rank.py library|stock RANK: it fails slowly, and the others quickly because of it."""
 
 import atexit
 import os

@@ -8,7 +8,6 @@ import parity
 import torch
 import torch.distributed as dist
 
-
 kind, batch = sys.argv[1], int(sys.argv[2])
 if kind == "library":
     import convoy

@@ -1,0 +1,17 @@
+#!/bin/bash
+# sbatch --nodes=4 --gpus-per-node=8 deploy/slurm.sbatch [FLAGS] train.py [ARGUMENTS...]
+#
+# One launcher runs on each node, and finds the nodes, its rank and the master in Slurm's variables.
+#SBATCH --job-name=convoy
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+set -euo pipefail
+
+# srun hands the environment to all nodes, so a token of this job's own costs nothing.
+CONVOY_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
+export CONVOY_TOKEN
+
+# The nodes share a file system, so each gets its own log directory.
+# shellcheck disable=SC2016
+exec srun bash -c 'exec convoy run --max-restarts 3 --log-dir "log/$SLURM_JOB_ID/$SLURM_PROCID" "$@"' - "$@"
