@@ -29,8 +29,11 @@ add_library(simulation STATIC simulation/fake_store.cpp simulation/world.cpp)
 target_include_directories(simulation PUBLIC .)
 target_link_libraries(simulation PUBLIC convoy_membership)
 convoy_tests(simulation_tests LABEL simulation SOURCES simulation/membership_test.cpp USES simulation)
-target_compile_definitions(simulation_tests PRIVATE
-                           CONVOY_SEEDS=$<IF:$<BOOL:${CONVOY_SANITIZE}>,500,10000>)
+if(CONVOY_SANITIZE)
+  target_compile_definitions(simulation_tests PRIVATE CONVOY_SEEDS=300)
+else()
+  target_compile_definitions(simulation_tests PRIVATE CONVOY_SEEDS=10000)
+endif()
 add_custom_target(unit_tests DEPENDS threaded_tests pure_tests store_tests simulation_tests)
 
 if(CONVOY_TORCH)

@@ -6,12 +6,12 @@ from paddle.distributed import fleet
 
 paddle.enable_static()
 fleet.init()
-x = paddle.static.data("x", [-1, 2], "float32")
-y = paddle.static.data("y", [-1, 1], "float32")
-loss = paddle.mean(paddle.nn.functional.square_error_cost(paddle.static.nn.fc(x, 1), y))
+ids = paddle.static.data("ids", [-1, 1], "int64")
+rows = paddle.static.nn.embedding(ids, size=[8, 4], is_sparse=True)
+loss = paddle.mean((rows - 1) ** 2) + 0 * paddle.mean(paddle.static.nn.fc(rows, 1))
 strategy = fleet.DistributedStrategy()
 strategy.a_sync = True
-fleet.distributed_optimizer(paddle.optimizer.SGD(0.05), strategy).minimize(loss)
+fleet.distributed_optimizer(paddle.optimizer.SGD(0.5), strategy).minimize(loss)
 
 if fleet.is_server():
     fleet.init_server()
@@ -20,10 +20,9 @@ else:
     executor = paddle.static.Executor(paddle.CPUPlace())
     executor.run(paddle.static.default_startup_program())
     fleet.init_worker()
-    inputs = np.random.default_rng(0).normal(size=(16, 2)).astype("float32")
-    feed = {"x": inputs, "y": inputs.sum(1, keepdims=True) * 3}
+    feed = {"ids": np.arange(4).reshape(4, 1) + 4 * fleet.worker_index()}
     first = last = executor.run(feed=feed, fetch_list=[loss])[0]
-    for _ in range(100000):  # Updates arrive in the background.
+    for _ in range(5000):  # The rows live on the server, and are pulled at every step.
         last = executor.run(feed=feed, fetch_list=[loss])[0]
         if last < first / 10:
             break
