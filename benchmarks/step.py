@@ -24,7 +24,7 @@ def worker() -> None:
     gloo = dist.new_group(backend="gloo")
     x, y = torch.randn(32, 784), torch.randint(10, (32,))
 
-    def trainer(wrap: Callable[[nn.Module], Any]) -> Callable[[], None]:
+    def trainer(wrap: Callable[[nn.Module], Any], in_step: bool = False) -> Callable[[], None]:
         layers = [nn.Linear(784, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU()]
         model = wrap(nn.Sequential(*layers, nn.Linear(2048, 10)))
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
@@ -32,6 +32,8 @@ def worker() -> None:
         def step() -> None:
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(x), y).backward()
+            if in_step:
+                job.barrier()
             optimizer.step()
 
         return step
@@ -39,6 +41,7 @@ def worker() -> None:
     ddp = nn.parallel.DistributedDataParallel
     steps = {
         "no communication": trainer(lambda model: model),
+        "only a barrier each step": trainer(lambda model: model, in_step=True),
         "Convoy": trainer(convoy.DataParallel),
         "DDP on Gloo": trainer(lambda model: ddp(model, process_group=gloo)),
         "DDP on Convoy's backend": trainer(ddp),

@@ -46,10 +46,9 @@ void run_signal_handlers() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
 void translate(std::exception_ptr thrown) {
   try {
-    std::rethrow_exception(thrown);
+    std::rethrow_exception(std::move(thrown));
   } catch (const Error& error) {
     const py::object types = py::module_::import("convoy._errors").attr("BY_KIND");
     py::set_error(types[py::int_(static_cast<int>(error.kind()))], error.what());

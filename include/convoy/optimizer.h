@@ -32,7 +32,7 @@ class DistributedOptimizer {
   void minimize(const at::Tensor& loss, std::optional<double> clip_norm = std::nullopt);
 
   void backward(const at::Tensor& loss);
-  /// Makes the gradients equal on all ranks. `step` does it where this was not called.
+  /// Makes the gradients equal on all ranks. The next two begin with it; twice does no harm.
   void reduce_gradients();
   /// Limits the joint 2-norm of the reduced gradients, and returns what it was.
   at::Tensor clip_gradients(double max_norm);
@@ -48,7 +48,6 @@ class DistributedOptimizer {
 
   std::shared_ptr<torch::optim::Optimizer> optimizer_;
   std::shared_ptr<train::OptimizerReduction> reduction_;
-  bool reduced_ = false;
 };
 
 }  // namespace convoy

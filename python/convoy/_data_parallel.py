@@ -127,6 +127,12 @@ class DataParallel(nn.Module):
             return super().__getattr__(name)
         return getattr(self.module, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_registries" not in self.__dict__ or name in self.__dict__ or hasattr(nn.Module, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.module, name, value)
+
     def __repr__(self) -> str:
         return f"DataParallel({self.module!r})"
 

@@ -50,7 +50,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self.strategy = Strategy() if strategy is None else copy.deepcopy(strategy)
         self._model = model
         self._reduction = _native.OptimizerReduction(default_group())
-        self._reduced = False
+        self._in_minimize = False
         self._followed: list[int] = []
         self._described: list[tuple[str, torch.Tensor, bool]] = []
         self._follow_parameters()
@@ -58,9 +58,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def minimize(self, loss: torch.Tensor, *, clip_norm: float | None = None) -> None:
         """A whole step: backward, reduction, clipping, update, and clearing the gradients."""
         self.backward(loss)
+        self.reduce_gradients()
         if clip_norm is not None:
-            self.clip_gradients(clip_norm)
-        self.step()
+            self._clip(clip_norm)
+        self._in_minimize = True  # Schedulers count calls of `step`, which need not reduce again.
+        try:
+            self.step()
+        finally:
+            self._in_minimize = False
         self.zero_grad()
 
     def autocast(self) -> AbstractContextManager[None]:
@@ -70,19 +75,19 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def backward(self, loss: torch.Tensor) -> None:
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.requires_grad:
             raise ValueError("the loss must be a tensor of one element that requires a gradient")
-        self._reduced = False
         torch.autograd.backward(loss)
 
     def reduce_gradients(self) -> None:
-        """Makes the gradients equal on all ranks. :meth:`step` does it if need be."""
-        if not self._reduced:
-            self._follow_parameters()
-            self._reduction.reduce()
-            self._reduced = True
+        """Makes the gradients equal on all ranks. Doing so twice changes nothing."""
+        self._follow_parameters()
+        self._reduction.reduce()
 
     def clip_gradients(self, max_norm: float) -> torch.Tensor:
-        """Limits the joint 2-norm of the reduced gradients, and returns what it was."""
+        """Reduces the gradients and limits their joint 2-norm. Returns what that was."""
         self.reduce_gradients()
+        return self._clip(max_norm)
+
+    def _clip(self, max_norm: float) -> torch.Tensor:
         parameters = self._parameters()
         if any(map(_is_sharded, parameters)):
             return nn.utils.clip_grad_norm_(parameters, max_norm)
@@ -90,14 +95,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if closure is None:
-            self.reduce_gradients()
-            self._reduced = False
+            if not self._in_minimize:
+                self.reduce_gradients()
             return self.optimizer.step()
 
         def evaluate_everywhere() -> Any:
             """A line search decides by the loss, so that too must be equal on all ranks."""
             loss = closure()
-            self._reduced = False
             self.reduce_gradients()
             if not isinstance(loss, torch.Tensor):
                 return loss
@@ -105,12 +109,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
             torch.distributed.all_reduce(mean)
             return mean
 
-        result = self.optimizer.step(evaluate_everywhere)
-        self._reduced = False
-        return result
+        return self.optimizer.step(evaluate_everywhere)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._reduced = False
         self.optimizer.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

@@ -40,6 +40,11 @@ def _run_worker(
     os.environ.update(variables)
     torch.set_num_threads(int(variables["OMP_NUM_THREADS"].split(",")[0]))
     try:
+        if torch.distributed.is_initialized():
+            raise ValueError(
+                "this worker had joined a job before it knew its rank, and would train alone. Call "
+                "convoy.init() in the spawned function, not in the parent or at the top level"
+            )
         # Plain pickle copies tensors. Multiprocessing's would share memory with a process that is
         # about to end.
         message = pickle.dumps((True, fn(*args)))

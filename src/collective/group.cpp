@@ -62,19 +62,19 @@ std::size_t slots_offset(std::size_t members) {
   return round_up(Lockstep::memory_needed(members), kPage);
 }
 
-const GroupOptions& validated(const GroupOptions& options) {
+std::size_t checked_member(const GroupOptions& options) {
   if (options.ranks.size() > kMaxMembers || options.member < 0 ||
       std::cmp_greater_equal(options.member, options.ranks.size())) {
     fail_invalid("cannot be member ", options.member, " of ", options.ranks.size(),
                  ": a machine's group has 1 to ", kMaxMembers, " members");
   }
-  return options;
+  return static_cast<std::size_t>(options.member);
 }
 
 }  // namespace
 
 Group::Group(const GroupOptions& options)
-    : member_(static_cast<std::size_t>(validated(options).member)),
+    : member_(checked_member(options)),
       ranks_(options.ranks),
       size_(ranks_.size()),
       timeout_(options.timeout),

@@ -20,7 +20,10 @@ namespace {
 // Two cache lines, since processors prefetch the neighbouring one.
 constexpr std::size_t kApart = 128;
 constexpr int kSpins = 256;
-constexpr Duration kYieldFor = 100us;
+// An idle core takes long to wake, more so in a virtual machine. Yielding keeps it awake through
+// the usual lag between ranks, and costs other threads nothing.
+constexpr Duration kYieldFor = 2ms;
+constexpr Duration kYieldWhenCrowdedFor = 100us;
 
 enum class Presence : std::uint8_t { kComing, kSeated, kLeft };
 enum class Verdict : std::uint8_t { kNone, kBeingWritten, kWritten };
@@ -160,7 +163,8 @@ void Lockstep::wait_for_all() {
     relax();
     if (all_arrived()) return;
   }
-  for (const TimePoint until = Clock::now() + kYieldFor; Clock::now() < until;) {
+  for (const TimePoint until = Clock::now() + (crowded_ ? kYieldWhenCrowdedFor : kYieldFor);
+       Clock::now() < until;) {
     ::sched_yield();
     if (all_arrived()) return;
   }

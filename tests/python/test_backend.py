@@ -132,3 +132,23 @@ def test_buckets_may_be_larger_than_dev_shm(run):
     assert (
         run("--nproc-per-node=2", SCRIPTS / "large_model.py", prefix=prefix).out.count("pid") == 2
     )
+
+
+def wait_inside_a_callback():
+    rank = join().rank
+    gate = dist.new_group()
+
+    def reduce_again(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
+
+    # Rank 0 attaches its callback before the work can end, so the backend's thread runs it.
+    if rank == 1:
+        dist.barrier(gate)
+    chained = dist.all_reduce(torch.ones(1), async_op=True).get_future().then(reduce_again)
+    if rank == 0:
+        dist.barrier(gate)
+    return chained.wait().item()
+
+
+def test_a_callback_may_wait_for_a_collective_as_communication_hooks_do():
+    assert on_ranks(2, wait_inside_a_callback) == [4, 4]

@@ -293,3 +293,41 @@ def test_the_wrapper_adds_no_level_to_names_and_refuses_misuse():
     hints = [".module", "already", "with parameters", "all are frozen", "above 0"]
     for error, hint in zip(on_ranks(1, look_at_the_wrapper)[0], hints, strict=True):
         assert hint in str(error)
+
+
+def two_models_on_gloo():
+    rank = join().rank
+    group = dist.new_group(backend="gloo")
+    first, second = (convoy.DataParallel(nn.Linear(n, 3), process_group=group) for n in (5, 3))
+    for _ in range(20):
+        second(first(torch.full((5,), float(rank)))).sum().backward()
+    return first.weight.grad.tolist()
+
+
+def test_two_models_in_one_backward_pass_keep_their_collectives_in_order():
+    first, second = on_ranks(2, two_models_on_gloo)
+    assert first == second
+
+
+def change_behind_the_wrapper():
+    rank = join().rank
+    conv = convoy.DataParallel(nn.Conv2d(3, 2, 3)).to(memory_format=torch.channels_last)
+    conv(torch.ones(1, 3, 3, 3)).sum().backward()
+    assert conv.weight.grad.stride() == conv.weight.stride()
+    conv.stride = (2, 2)
+    assert conv.module.stride == (2, 2)
+
+    table = convoy.DataParallel(nn.Embedding(3, 2, sparse=True))
+    (table(torch.tensor([rank])) @ table.weight.T).sum().backward()
+    assert not table.weight.grad.is_sparse
+
+    large = convoy.DataParallel(nn.Linear(600, 600, bias=False))
+    with large.no_sync():
+        large(torch.ones(600)).sum().backward()
+    gradient = large.weight.grad.clone() if rank == 1 else large.weight.grad
+    dist.all_reduce(gradient)
+    return gradient.unique().tolist()
+
+
+def test_layouts_attributes_and_own_collectives_work_as_without_the_wrapper():
+    assert on_ranks(2, change_behind_the_wrapper) == [[2], [2]]

@@ -82,3 +82,33 @@ def test_misuse_is_a_value_error_that_names_the_argument():
     ):
         assert isinstance(error, ValueError)
         assert word in str(error)
+
+
+def skip_a_step():
+    rank = join().rank
+    weight = nn.Parameter(torch.zeros(()))
+    optimizer = convoy.DistributedOptimizer(torch.optim.SGD([weight], lr=1))
+    for factor in (float("inf"), 2.0 * rank):
+        weight.grad = None
+        (weight * factor).backward()
+        if optimizer.clip_gradients(100).isfinite():
+            optimizer.step()
+    return weight.item()
+
+
+def test_the_step_after_a_skipped_one_is_reduced():
+    assert on_ranks(2, skip_a_step) == [-1, -1]
+
+
+def step_after_no_sync():
+    model = convoy.DataParallel(nn.Linear(1, 1, bias=False))
+    nn.init.zeros_(model.weight)
+    optimizer = convoy.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=1))
+    with model.no_sync():
+        model(torch.tensor([2.0 * join().rank])).backward()
+    optimizer.step()
+    return model.weight.item()
+
+
+def test_gradients_left_under_no_sync_are_reduced_by_the_step():
+    assert on_ranks(2, step_after_no_sync) == [-1, -1]

@@ -90,3 +90,10 @@ def test_without_a_launcher_a_process_is_rank_0_of_1():
 def test_half_a_launchers_variables_are_an_error_and_no_reason_to_run_alone():
     output = python("convoy.init()", RANK="1", WORLD_SIZE="2").communicate()[0]
     assert "ValueError: WORLD_SIZE is 2, but MASTER_ADDR or MASTER_PORT is not set" in output
+
+
+def test_spawning_after_init_is_refused_and_trains_nobody_alone():
+    output = python("convoy.init(); convoy.spawn(print, (), 2, start_method='fork')").communicate()[
+        0
+    ]
+    assert "would train alone" in output

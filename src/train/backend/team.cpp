@@ -222,9 +222,9 @@ void Team::all_reduce(const at::Tensor& tensor, ReduceOp op) {
     reduce_across_machines(data, call.op);
     return unpack(data, tensor);
   }
-  // Only the whole of a bucket counts: its first gradient begins at the same address.
-  if (const auto known = shared_.find(bytes_of(data));
-      known != shared_.end() && known->second.bytes == data.nbytes()) {
+  // Only a bucket itself counts. A gradient may lie in one on some ranks and not on others.
+  if (const auto known = shared_.find(data.unsafeGetTensorImpl());
+      known != shared_.end() && !known->second.tensor.expired()) {
     if (const auto buffer = known->second.buffer.lock()) {
       local_->all_reduce(*buffer, known->second.copy, call.count, call.type, call.op);
       return unpack(data, tensor);
@@ -293,12 +293,13 @@ std::vector<at::Tensor> Team::allocate(std::int64_t count, at::ScalarType type,
                                        std::uint8_t copies) {
   const std::size_t bytes = static_cast<std::size_t>(count) * c10::elementSize(type);
   const auto buffer = local_->allocate(bytes, copies);
-  std::erase_if(shared_, [](const auto& known) { return known.second.buffer.expired(); });
+  std::erase_if(shared_, [](const auto& known) { return known.second.tensor.expired(); });
   std::vector<at::Tensor> tensors;
   for (std::uint8_t copy = 0; copy < copies; ++copy) {
-    shared_[buffer->data(copy)] = {buffer, copy, bytes};
     tensors.push_back(
         at::from_blob(buffer->data(copy), {count}, [buffer](void*) {}, at::TensorOptions(type)));
+    shared_.emplace(tensors.back().unsafeGetTensorImpl(),
+                    Shared{WeakTensor(tensors.back().getIntrusivePtr()), buffer, copy});
   }
   return tensors;
 }

@@ -46,10 +46,11 @@ class Team {
   void abandon(const Error& error);
 
  private:
+  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
   struct Shared {
+    WeakTensor tensor;
     std::weak_ptr<collective::SharedBuffer> buffer;
     std::uint8_t copy = 0;
-    std::size_t bytes = 0;
   };
 
   void agree_across_machines(const collective::Call& call);
@@ -64,7 +65,7 @@ class Team {
   BackendPtr everyone_;
   BackendPtr between_machines_;  ///< On leaders only.
   std::optional<collective::Group> local_;
-  std::map<const std::byte*, Shared> shared_;
+  std::map<const c10::TensorImpl*, Shared> shared_;
   std::atomic<bool> abandoned_ = false;
 };
 

@@ -94,7 +94,10 @@ void await(const WorkPtr& work, const std::function<void()>& check) {
   work->wait();
 }
 
-WorkQueue::WorkQueue() : thread_([this] { serve(); }) {}
+WorkQueue::WorkQueue()
+    : thread_([this] {
+        while (run_next()) continue;
+      }) {}
 
 WorkQueue::~WorkQueue() {
   {
@@ -121,6 +124,10 @@ WorkPtr WorkQueue::submit(c10d::OpType type, bool async, std::vector<at::Tensor>
   entries_.push_back({work, std::move(task)});
   lock.unlock();
   runnable_.notify_one();
+  // A callback that calls a collective may wait for it, and then nobody else would run it.
+  if (std::this_thread::get_id() == thread_.get_id()) {
+    while (!work->isCompleted()) run_next();
+  }
   return work;
 }
 
@@ -148,22 +155,21 @@ void WorkQueue::release() {
   if (!entries_.empty()) runnable_.notify_one();
 }
 
-void WorkQueue::serve() {
-  while (true) {
-    std::unique_lock lock(mutex_);
-    runnable_.wait(lock, [&] { return entries_.empty() ? closing_ : !busy_; });
-    if (entries_.empty()) return;
-    Entry entry = std::move(entries_.front());
-    entries_.pop_front();
-    busy_ = true;
-    lock.unlock();
+bool WorkQueue::run_next() {
+  std::unique_lock lock(mutex_);
+  runnable_.wait(lock, [&] { return entries_.empty() ? closing_ : !busy_; });
+  if (entries_.empty()) return false;
+  Entry entry = std::move(entries_.front());
+  entries_.pop_front();
+  busy_ = true;
+  lock.unlock();
 
-    const std::exception_ptr error = attempt(entry.task);
-    entry.task = nullptr;
-    // Released first, since a callback of the work may itself call a collective.
-    release();
-    entry.work->complete(error);
-  }
+  const std::exception_ptr error = attempt(entry.task);
+  entry.task = nullptr;
+  // Released first, since a callback of the work may itself call a collective.
+  release();
+  entry.work->complete(error);
+  return true;
 }
 
 }  // namespace convoy::train

@@ -46,7 +46,8 @@ class WorkQueue {
     std::function<void()> task;
   };
 
-  void serve();
+  /// Waits for an entry and runs it. False once the queue is closing and empty.
+  bool run_next();
   void release();
 
   std::mutex mutex_;

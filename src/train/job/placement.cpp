@@ -13,7 +13,7 @@ std::optional<net::Endpoint> store_of(const Environment& environment, bool torch
     const auto host = lookup(environment, "MASTER_ADDR");
     const auto port = lookup_integer(environment, "MASTER_PORT");
     if (!host || !port) return std::nullopt;
-    return net::parse_endpoint(*host, *port);
+    return net::parse_endpoint(*host, port);
   }
   if (const auto master = lookup(environment, "PADDLE_MASTER")) return net::parse_endpoint(*master);
   const auto all = split(lookup(environment, "PADDLE_TRAINER_ENDPOINTS").value_or(""), ',');

@@ -96,8 +96,9 @@ void DistributedOptimizer::follow_parameters() {
 
 void DistributedOptimizer::minimize(const at::Tensor& loss, std::optional<double> clip_norm) {
   backward(loss);
-  if (clip_norm) clip_gradients(*clip_norm);
-  step();
+  reduce_gradients();
+  if (clip_norm) train::clip_gradients(parameters_of(*optimizer_), *clip_norm);
+  optimizer_->step();
   zero_grad();
 }
 
@@ -105,15 +106,12 @@ void DistributedOptimizer::backward(const at::Tensor& loss) {
   if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad()) {
     fail_invalid("the loss must be a tensor of one element that requires a gradient");
   }
-  reduced_ = false;
   loss.backward();
 }
 
 void DistributedOptimizer::reduce_gradients() {
-  if (reduced_) return;
   follow_parameters();
   reduction_->reduce();
-  reduced_ = true;
 }
 
 at::Tensor DistributedOptimizer::clip_gradients(double max_norm) {
@@ -123,13 +121,9 @@ at::Tensor DistributedOptimizer::clip_gradients(double max_norm) {
 
 void DistributedOptimizer::step() {
   reduce_gradients();
-  reduced_ = false;
   optimizer_->step();
 }
 
-void DistributedOptimizer::zero_grad(bool set_to_none) {
-  reduced_ = false;
-  optimizer_->zero_grad(set_to_none);
-}
+void DistributedOptimizer::zero_grad(bool set_to_none) { optimizer_->zero_grad(set_to_none); }
 
 }  // namespace convoy

@@ -49,16 +49,17 @@ WorkPtr Exchange::start_mean(at::Tensor bucket, bool async) {
     options.reduceOp = c10d::ReduceOp::AVG;
   } else {
     bucket.div_(size_);  // Before the sum, which could overflow a half type.
+    if (bucket.is_complex()) bucket = at::view_as_real(bucket);
   }
-  std::vector tensors{bucket.is_complex() ? at::view_as_real(bucket) : std::move(bucket)};
+  std::vector tensors{std::move(bucket)};
   return group_->allreduce(tensors, options);
 }
 
-WorkPtr Exchange::start_roll_call() {
+void Exchange::call_the_roll() {
   // An odd size, so that a user's own all-gather is unlikely to pass for it.
   std::vector mine{at::zeros({13}, at::device(control_).dtype(at::kByte))};
   std::vector<std::vector<at::Tensor>> all{at::zeros({size_, 13}, mine[0].options()).unbind()};
-  return group_->allgather(all, mine);
+  finish(group_->allgather(all, mine, {.asyncOp = false}), control_);
 }
 
 void Exchange::finish(const WorkPtr& work, at::Device device) {

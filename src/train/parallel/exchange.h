@@ -30,10 +30,10 @@ class Exchange {
                                       std::uint8_t copies);
   WorkPtr start_mean(at::Tensor bucket, bool async);
 
-  /// Starts a small collective that pairs with no all-reduce or barrier. Once it has ended, all
-  /// ranks are known to be in a backward pass.
-  WorkPtr start_roll_call();
-  void finish_roll_call(const WorkPtr& work) const { finish(work, control_); }
+  /// A small collective that pairs with no all-reduce or barrier. After it, all ranks are known to
+  /// be in a backward pass, so no bucket can meet another call. It blocks: were buckets held back
+  /// until it ended, their order among other collectives would depend on timing.
+  void call_the_roll();
 
   /// Waits for a collective on tensors of `device`. An accelerator's stream waits, not the host.
   static void finish(const WorkPtr& work, at::Device device);

@@ -11,9 +11,11 @@ OptimizerReduction::OptimizerReduction(GroupPtr group) : group_(std::move(group)
 OptimizerReduction::~OptimizerReduction() = default;
 
 void OptimizerReduction::follow(const std::vector<NamedTensor>& parameters) {
+  all_ = parameters;
   std::vector<NamedTensor> loose;
-  std::ranges::copy_if(parameters, std::back_inserter(loose),
-                       [](const NamedTensor& p) { return !Reducer::is_hooked(p.tensor); });
+  std::ranges::copy_if(parameters, std::back_inserter(loose), [](const NamedTensor& p) {
+    return Reducer::hooked_on(p.tensor) == nullptr;
+  });
   const auto same = [](auto& a, auto& b) { return a.tensor.is_same(b.tensor); };
   if (std::ranges::equal(loose, loose_, same)) return;
   reducer_.reset();
@@ -26,6 +28,12 @@ void OptimizerReduction::follow(const std::vector<NamedTensor>& parameters) {
 }
 
 void OptimizerReduction::reduce() {
+  // A step may follow passes under no_sync, as with the last micro-batches of an epoch.
+  Reducer* last = nullptr;
+  for (const NamedTensor& parameter : all_) {
+    Reducer* owner = Reducer::hooked_on(parameter.tensor);
+    if (owner != nullptr && owner != std::exchange(last, owner)) owner->reduce_accumulated();
+  }
   if (reducer_) reducer_->reduce();
 }
 

@@ -20,11 +20,12 @@ class OptimizerReduction {
   /// equal, and new ones get rank 0's values. Every rank must call it alike.
   void follow(const std::vector<NamedTensor>& parameters);
 
-  /// Averages the gradients of those parameters.
+  /// Averages the gradients of those parameters, and any that a DataParallel has only accumulated.
   void reduce();
 
  private:
   GroupPtr group_;
+  std::vector<NamedTensor> all_;
   std::vector<NamedTensor> loose_;
   std::unique_ptr<Reducer> reducer_;
 };

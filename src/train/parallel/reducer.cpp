@@ -1,17 +1,20 @@
 #include "train/parallel/reducer.h"
 
 #include <algorithm>
-#include <set>
+#include <map>
 
 #include "base/error.h"
 
 namespace convoy::train {
 namespace {
 
+constexpr std::int32_t kSparse = 1;
+constexpr std::int32_t kDense = 2;
+
 /// The parameters under some Reducer's hooks.
 struct HookedParameters {
   std::mutex mutex;
-  std::multiset<const void*> tensors;
+  std::multimap<const void*, Reducer*> owners;
 };
 
 HookedParameters& hooked() {
@@ -19,12 +22,12 @@ HookedParameters& hooked() {
   return *instance;
 }
 
-const Replica& validated(const Replica& replica, const DataParallelOptions& options) {
+at::Device checked_device(const Replica& replica, const DataParallelOptions& options) {
   if (!(options.comm_buffer_size > 0) || !(options.last_comm_buffer_size > 0)) {
     fail_invalid("comm_buffer_size and last_comm_buffer_size must be above 0 MiB");
   }
   if (replica.parameters.empty()) fail_invalid("DataParallel needs a model with parameters");
-  return replica;
+  return replica.parameters[0].tensor.device();
 }
 
 }  // namespace
@@ -34,7 +37,7 @@ Reducer::Reducer(Replica replica, GroupPtr group, const DataParallelOptions& opt
     : replica_(std::move(replica)),
       options_(options),
       trigger_(trigger),
-      exchange_(std::move(group), validated(replica_, options).parameters[0].tensor.device()),
+      exchange_(std::move(group), checked_device(replica_, options)),
       is_trained_(replica_.parameters.size()) {
   if (exchange_.size() > 1) {
     arrange();
@@ -46,20 +49,19 @@ Reducer::Reducer(Replica replica, GroupPtr group, const DataParallelOptions& opt
     fail_invalid("DataParallel needs a parameter that requires a gradient, but all are frozen");
   }
   const std::scoped_lock lock(hooked().mutex);
-  for (const auto& p : replica_.parameters) hooked().tensors.insert(p.tensor.unsafeGetTensorImpl());
+  for (const auto& p : replica_.parameters)
+    hooked().owners.emplace(p.tensor.unsafeGetTensorImpl(), this);
 }
 
 Reducer::~Reducer() {
-  if (trigger_ != Trigger::kBackward) return;
   const std::scoped_lock lock(hooked().mutex);
-  for (const auto& parameter : replica_.parameters) {
-    hooked().tensors.erase(hooked().tensors.find(parameter.tensor.unsafeGetTensorImpl()));
-  }
+  std::erase_if(hooked().owners, [&](const auto& entry) { return entry.second == this; });
 }
 
-bool Reducer::is_hooked(const at::Tensor& parameter) {
+Reducer* Reducer::hooked_on(const at::Tensor& parameter) {
   const std::scoped_lock lock(hooked().mutex);
-  return hooked().tensors.contains(parameter.unsafeGetTensorImpl());
+  const auto found = hooked().owners.find(parameter.unsafeGetTensorImpl());
+  return found == hooked().owners.end() ? nullptr : found->second;
 }
 
 void Reducer::arrange() {
@@ -95,8 +97,10 @@ const NamedTensor* Reducer::first_out_of_date() const {
     const at::Tensor& tensor = trained_[i].tensor;
     const at::Tensor& view = buckets_->view(i);
     const bool fits =
-        !view.defined() || (view.options().type_equal(tensor.options()) &&
-                            view.device() == tensor.device() && view.sizes() == tensor.sizes());
+        !view.defined() ||
+        (view.options().type_equal(tensor.options()) && view.device() == tensor.device() &&
+         view.sizes() == tensor.sizes() &&
+         (view.strides() == tensor.strides() || !tensor.is_non_overlapping_and_dense()));
     const bool watched = trigger_ != Trigger::kBackward || !tensor.requires_grad() ||
                          (slots_[i].hook && slots_[i].hook->is_attached_to(tensor));
     if (!fits || !watched) return &trained_[i];
@@ -127,6 +131,13 @@ void Reducer::reduce() {
   end_pass();
 }
 
+void Reducer::reduce_accumulated() {
+  const std::scoped_lock lock(mutex_);
+  if (in_pass_ || std::ranges::none_of(slots_, &Slot::has_contribution)) return;
+  begin_pass();
+  end_pass();
+}
+
 void Reducer::on_gradient(std::size_t index) {
   const std::scoped_lock lock(mutex_);
   Slot& slot = slots_[index];
@@ -146,8 +157,6 @@ void Reducer::on_gradient(std::size_t index) {
   }
   guarded([&] {
     put(index);
-    if (roll_call_ && !roll_call_->isCompleted()) return;
-    exchange_.finish_roll_call(std::exchange(roll_call_, WorkPtr()));
     buckets_->start_full_buckets(true);
   });
 }
@@ -163,7 +172,7 @@ void Reducer::begin_pass() {
   buckets_->begin();
   guarded([&] {
     const auto checked = [&](auto& p) { return exchange_.compares_calls(p.tensor.device()); };
-    if (!std::ranges::all_of(trained_, checked)) roll_call_ = exchange_.start_roll_call();
+    if (!std::ranges::all_of(trained_, checked)) exchange_.call_the_roll();
     for (std::size_t i = 0; i < trained_.size(); ++i) {
       slots_[i].is_put = false;
       if (!trained_[i].tensor.requires_grad()) put(i);
@@ -181,18 +190,18 @@ void Reducer::put(std::size_t index) {
 
 void Reducer::end_pass() {
   const std::size_t count = trained_.size();
-  // For each parameter, 1 + the last rank that has a gradient; then 1 + the last that lacks one.
+  // For each parameter, the kind of gradient that it has; then 1 + the last rank that lacks one.
   std::vector<std::int32_t> usage(2 * count);
   guarded([&] {
     for (std::size_t i = 0; i < count; ++i) {
       if (!slots_[i].is_put) put(i);
       if (slots_[i].has_contribution) {
-        usage[i] = exchange_.rank() + 1;
+        const at::Tensor& gradient = trained_[i].tensor.grad();
+        usage[i] = gradient.defined() && !gradient.is_sparse() ? kDense : kSparse;
       } else if (trained_[i].tensor.requires_grad()) {
         usage[count + i] = exchange_.rank() + 1;
       }
     }
-    exchange_.finish_roll_call(std::exchange(roll_call_, WorkPtr()));
     buckets_->finish();
     usage = exchange_.maximum(usage);
     apply_usage(usage);
@@ -223,7 +232,8 @@ void Reducer::apply_usage(const std::vector<std::int32_t>& usage) {
       // It keeps what it had. A gradient of zeros in place of none would still move Adam.
       if (untouched.defined()) tensor.mutable_grad() = untouched;
     } else if (trained_[i].sparse_gradient) {
-      tensor.mutable_grad() = exchange_.sparse_mean(tensor.grad(), tensor);
+      const at::Tensor mean = exchange_.sparse_mean(tensor.grad(), tensor);
+      tensor.mutable_grad() = usage[i] == kDense ? mean.to_dense() : mean;
     } else if (!tensor.grad().defined()) {
       tensor.mutable_grad() = buckets_->alias(i);
     }

@@ -30,12 +30,14 @@ class Reducer {
   Reducer& operator=(const Reducer&) = delete;
   ~Reducer();
 
-  /// Whether some Reducer's backward hooks answer for this parameter.
-  static bool is_hooked(const at::Tensor& parameter);
+  /// The Reducer whose backward hooks answer for this parameter, if there is one.
+  static Reducer* hooked_on(const at::Tensor& parameter);
 
   /// Follows parameters that were unfrozen, moved or converted since the last call.
   void before_forward();
   void reduce();
+  /// Reduces what backward passes have only accumulated, if there is any.
+  void reduce_accumulated();
 
   /// While off, backward only accumulates. Returns the setting before.
   bool set_synchronized(bool on) { return synchronized_.exchange(on); }
@@ -68,7 +70,6 @@ class Reducer {
   std::vector<bool> is_trained_;      ///< By index in the replica.
   std::vector<Slot> slots_;           ///< By index in `trained_`.
   std::optional<Buckets> buckets_;
-  WorkPtr roll_call_;
   bool in_pass_ = false;
   std::int64_t passes_ = 0;
   std::exception_ptr failure_;
