@@ -3,7 +3,8 @@ project(Convoy VERSION 0.1.0 LANGUAGES CXX)
 
 option(CONVOY_COLLECTIVES "Build the shared-memory collectives" ON)
 option(CONVOY_TORCH "Build the training library and the Python package" ON)
-option(CONVOY_DEVELOP "Build tests, examples and benchmarks, and make warnings errors" OFF)
+option(CONVOY_DEVELOP "Build tests, examples and benchmarks" OFF)
+option(CONVOY_WERROR "Make warnings errors" ${CONVOY_DEVELOP})
 option(CONVOY_FUZZ "Build the fuzz targets; needs Clang" OFF)
 option(CONVOY_PORTABLE "Link the launcher so that it needs only the C library" OFF)
 set(CONVOY_SANITIZE "" CACHE STRING "Value for -fsanitize=")
@@ -29,7 +30,7 @@ endif()
 
 # Options travel in structs, and designated initialisers leave most of their fields out.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
-if(CONVOY_DEVELOP)
+if(CONVOY_WERROR)
   add_compile_options(-Werror)
 endif()
 if(CONVOY_SANITIZE)

@@ -11,6 +11,9 @@ set -euo pipefail
 # srun hands the environment to all nodes, so a token of this job's own costs nothing.
 CONVOY_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export CONVOY_TOKEN
+# For `convoy status --token-file ...` and the like.
+mkdir -p "log/$SLURM_JOB_ID"
+(umask 077 && echo "$CONVOY_TOKEN" >"log/$SLURM_JOB_ID/token")
 
 # The nodes share a file system, so each gets its own log directory.
 # shellcheck disable=SC2016

@@ -10,6 +10,8 @@ namespace convoy::membership {
 namespace {
 
 constexpr Duration kNoticeInterval = 1s;
+constexpr Duration kShortestRelaunch = 1s;
+constexpr Duration kReconnectTime = 2s;  // In which nodes find an embedded store that is back.
 constexpr int kUsageError = 2;
 
 bool is_dismissed(const JobState& state, const std::string& id) {
@@ -34,18 +36,41 @@ std::string disagreement(const Terms& node, const JobState& state) {
   return join(items, ", and ");
 }
 
+/// A node that has been in this job agreed with it, whatever `convoy scale` has done since.
+bool agrees(const NodeRecord& node, const JobState& state) {
+  return node.terms == state.terms || node.seat.run == state.run ||
+         disagreement(node.terms, state).empty();
+}
+
+bool is_welcome(const NodeRecord& node, const JobState& state) {
+  return node.leaving_with < 0 && agrees(node, state) && !is_dismissed(state, node.member.id);
+}
+
+/// Whether the node is about to be ready, or to turn out unhealthy.
+bool is_on_its_way(const NodeRecord& node, const JobState& state) {
+  const bool has_answered = node.activity == Activity::kUnhealthy ||
+                            (node.activity == Activity::kReady && node.prepared_late);
+  return is_welcome(node, state) && !(is_current(node, state) && has_answered);
+}
+
 void dismiss_strangers(JobState& state, const Inbox& inbox) {
   std::erase_if(state.dismissed, [&](const Dismissal& dismissal) {
     return !inbox.nodes.contains(dismissal.id) && rank_in(state.roster, dismissal.id) < 0;
   });
   for (const auto& [id, node] : inbox.nodes) {
-    // A node that has run in this job agreed with it, whatever `convoy scale` has done since.
-    if (node.terms == state.terms || node.seat.run == state.run || is_dismissed(state, id))
-      continue;
-    const std::string difference = disagreement(node.terms, state);
-    if (difference.empty()) continue;
-    state.dismissed.push_back({id, concat(label(node.member), " has ", difference), kUsageError});
+    if (agrees(node, state) || is_dismissed(state, id)) continue;
+    state.dismissed.push_back(
+        {id, concat(label(node.member), " has ", disagreement(node.terms, state)), kUsageError});
   }
+}
+
+/// What the nodes remember of the latest roster, if any does.
+const Seat* latest_seat(const Inbox& inbox) {
+  const Seat* latest = nullptr;
+  for (const auto& [id, node] : inbox.nodes) {
+    if (node.seat.generation > (latest != nullptr ? latest->generation : 0)) latest = &node.seat;
+  }
+  return latest;
 }
 
 void pronounce(JobState& state, const std::string& verdict) {
@@ -75,12 +100,6 @@ void obey(const Command& command, JobState& state, const Inbox& inbox) {
              node != inbox.nodes.end() && !is_dismissed(state, command.node_id)) {
     state.dismissed.push_back({command.node_id, label(node->second.member) + " was drained", 0});
   }
-}
-
-std::string report_of(const Failure& failure, const std::string& consequence) {
-  std::string text = concat(consequence, ": ", failure.summary);
-  if (!failure.evidence.empty()) text += "\n    " + replace_all(failure.evidence, "\n", "\n    ");
-  return text;
 }
 
 }  // namespace
@@ -115,19 +134,20 @@ struct Coordinator::Round {
   }
 };
 
-Coordinator::Coordinator(std::string id, Terms terms, const Policy& policy)
-    : id_(std::move(id)), terms_(std::move(terms)), policy_(policy) {}
+Coordinator::Coordinator(std::string id, Revision term, Terms terms, const Policy& policy)
+    : id_(std::move(id)), term_(term), terms_(std::move(terms)), policy_(policy) {}
 
 JobState Coordinator::decide(const JobState* current, const Inbox& inbox, bool trust_absence,
                              Alarm& alarm) {
   const bool goes_on = current != nullptr && !is_abandoned(*current, inbox, trust_absence);
   JobState state = goes_on ? *current : new_run(current);
+  if (!goes_on) run_since_ = alarm.now();
   Round round{state, inbox, trust_absence, alarm};
   if (state.phase == Phase::kFinished) return state;
   // Its members may all be gone for good, and then its terms bind nobody.
   if (!trust_absence && is_abandoned(state, inbox, true)) return state;
 
-  dismiss_strangers(state, inbox);
+  if (trust_absence || state.roster.empty()) dismiss_strangers(state, inbox);
   for (const auto& [name, command] : inbox.commands) obey(command, state, inbox);
 
   // One decision may pass through several phases, but a new roster has to be seen first.
@@ -138,6 +158,7 @@ JobState Coordinator::decide(const JobState* current, const Inbox& inbox, bool t
       if (phase == Phase::kRunning || state.run != std::get<0>(stage_)) {
         done_.clear();
         count_ = -1;
+        running_since_ = alarm.now();
       }
       stage_ = std::move(stage);
       short_since_.reset();
@@ -157,12 +178,13 @@ bool Coordinator::is_abandoned(const JobState& state, const Inbox& inbox, bool t
   return std::ranges::none_of(inbox.nodes, [&](const auto& entry) {
     const NodeRecord& node = entry.second;
     return node.run == state.run &&
-           (!has_run || node.seat.run == state.run || rank_in(state.roster, entry.first) >= 0);
+           (!has_run || node.seat.run == state.run || rank_in(state.roster, entry.first) >= 0 ||
+            std::ranges::count(state.spares, entry.first) != 0);
   });
 }
 
 JobState Coordinator::new_run(const JobState* old) {
-  own_run_ = concat(id_, '-', ++runs_begun_);
+  own_run_ = concat(id_, '-', term_, '-', ++runs_begun_);
   return {.run = own_run_,
           .terms = terms_,
           .nodes = terms_.nodes,
@@ -179,7 +201,11 @@ Coordinator::Losses Coordinator::find_losses(Round& round) {
     if (node != nullptr && is_current(*node, state) && node->activity == Activity::kDone) {
       done_.insert(member.id);
     }
-    if (node != nullptr && node->leaving_with < 0) continue;
+    // No other node would know that the leader had finished, so it says so before it can be lost.
+    if (node != nullptr && node->leaving_with < 0 &&
+        !(member.id == id_ && done_.contains(id_) && member.servers == 0 &&
+          state.phase == Phase::kRunning))
+      continue;
     if (std::ranges::count(state.completed, member.id) != 0 || is_dismissed(state, member.id))
       continue;
     if (done_.contains(member.id) && member.servers == 0 && state.phase == Phase::kRunning) {
@@ -221,8 +247,21 @@ void Coordinator::watch_running(Round& round) {
              size > state.nodes.max || size < state.nodes.min) {
     enter(state, Phase::kStopping, "the node count was set to " + to_string(state.nodes));
   } else if (done_.empty() && !losses.doubtful) {  // A job that is ending does not grow.
+    list_spares(round);
     consider_growing(round);
   }
+}
+
+void Coordinator::list_spares(Round& round) {
+  JobState& state = round.state;
+  state.spares.clear();
+  if (round.inbox.nodes.size() == state.roster.size()) return;
+  std::set<std::string> others;
+  for (const auto& [id, node] : round.inbox.nodes) {
+    if (agrees(node, state) && !is_dismissed(state, id)) others.insert(id);
+  }
+  for (const Member& member : state.roster) others.erase(member.id);
+  state.spares.assign(others.begin(), others.end());
 }
 
 void Coordinator::consider_growing(Round& round) {
@@ -260,6 +299,8 @@ void Coordinator::judge(Round& round) {
     enter(state, Phase::kForming, state.reason);
   } else if (failure->exit_code == kRelaunchCode) {
     enter(state, Phase::kForming, failure->summary + " to ask for a relaunch");
+    pronounce(state, state.reason);
+    start_no_sooner_ = running_since_ + kShortestRelaunch;
   } else if (state.restarts < state.max_restarts) {
     enter(state, Phase::kForming, failure->summary);
     pronounce(state, report_of(*failure,
@@ -274,14 +315,13 @@ void Coordinator::judge(Round& round) {
 Seating Coordinator::next_seating(const Round& round, bool with_members, int& last_count) const {
   const JobState& state = round.state;
   std::vector<const NodeRecord*> candidates;
-  const Seat* latest = nullptr;
+  const Seat* latest = state.roster.empty() ? latest_seat(round.inbox) : nullptr;
   for (const auto& [id, node] : round.inbox.nodes) {
-    const bool stays = with_members && node.activity == Activity::kRunning;
-    if (is_current(node, state) && (node.activity == Activity::kReady || stays) &&
-        node.leaving_with < 0 && !is_dismissed(state, id)) {
+    const bool ready = node.activity == Activity::kReady && (with_members || node.prepared_late);
+    if ((ready || (with_members && node.activity == Activity::kRunning)) &&
+        is_current(node, state) && is_welcome(node, state)) {
       candidates.push_back(&node);
     }
-    if (node.seat.generation > (latest != nullptr ? latest->generation : 0)) latest = &node.seat;
   }
 
   std::vector<std::string> previous;
@@ -307,32 +347,57 @@ bool Coordinator::may_start(Round& round, int count, int last_count) {
          (start == Start::kWhenSettled && round.alarm.reached(count_since_ + policy_.settle_time));
 }
 
+/// In a store that has lost the job's keys, takes them from the nodes. Returns whether the members
+/// of the last roster have had their chance to come back.
+bool Coordinator::recall(Round& round) {
+  JobState& state = round.state;
+  const Seat* latest = latest_seat(round.inbox);
+  if (latest == nullptr) return true;
+  state.restarts = std::max(state.restarts, latest->restarts);
+  if (state.nodes == state.terms.nodes) state.nodes = latest->nodes;
+  int back = 0;
+  for (const auto& [id, node] : round.inbox.nodes) {
+    const bool was_member = node.seat.generation == latest->generation && node.seat.rank >= 0;
+    if (was_member && is_on_its_way(node, state)) return false;
+    if (was_member || node.hosts_store) ++back;
+  }
+  return back >= latest->roster_size || round.alarm.reached(run_since_ + policy_.lease);
+}
+
 void Coordinator::form(Round& round) {
   JobState& state = round.state;
+  const bool is_first = state.roster.empty();
+  if (!round.alarm.reached(start_no_sooner_) || (is_first && !recall(round))) return;
   // A survivor that is still checking its health must not lose its rank to a spare.
-  const auto preparing = [](const NodeRecord* node) {
-    return node->activity == Activity::kPreparing && node->leaving_with < 0;
-  };
-  if (std::ranges::any_of(round.reports(), [&](const NodeRecord* node) {
-        return preparing(node) && !is_dismissed(state, node->member.id);
-      })) {
+  if (std::ranges::any_of(round.reports(), [&](auto* node) { return is_on_its_way(*node, state); }))
     return;
-  }
+
   int last_count = 0;
   const Seating seating = next_seating(round, false, last_count);
   const int count = static_cast<int>(seating.roster.size());
+  if (count >= state.nodes.min && count < state.nodes.max) {
+    const bool may_be_a_comeback =
+        is_first && count != last_count && round.inbox.nodes.at(id_).hosts_store;
+    if (may_be_a_comeback && !round.alarm.reached(run_since_ + kReconnectTime)) return;
+    if (std::ranges::any_of(round.inbox.nodes,
+                            [&](auto& entry) { return is_on_its_way(entry.second, state); }))
+      return;
+  }
 
   if (may_start(round, count, last_count)) {
-    std::vector<Member> roster;
-    for (const NodeRecord* node : seating.roster) {
-      roster.push_back(node->member);
-      state.generation = std::max(state.generation, node->seat.generation);
-      if (state.roster.empty()) state.restarts = std::max(state.restarts, node->seat.restarts);
-    }
-    state.roster = std::move(roster);
-    state.completed.clear();
+    for (const auto& [id, node] : round.inbox.nodes)
+      state.generation = std::max(state.generation, node.highest_generation);
     ++state.generation;
+    state.roster.clear();
+    for (const NodeRecord* node : seating.roster) state.roster.push_back(node->member);
+    state.completed.clear();
+    list_spares(round);
     enter(state, Phase::kRunning, state.reason);
+    if (std::ranges::all_of(state.roster,
+                            [](const Member& member) { return member.workers == 0; })) {
+      finish(state, kUsageError, "no node starts a trainer");
+      pronounce(state, "the job failed: " + state.reason);
+    }
   } else if (count >= state.nodes.min) {
     short_since_.reset();
     tell_waiting(round, concat(counted(count, "node"), " ready; starting unless more join within ",

@@ -4,8 +4,8 @@
 #include <set>
 #include <unordered_map>
 
+#include "membership/messages.h"
 #include "membership/policy.h"
-#include "membership/records.h"
 #include "membership/seating.h"
 
 namespace convoy::membership {
@@ -20,7 +20,7 @@ struct Inbox {
 /// node can take over.
 class Coordinator {
  public:
-  Coordinator(std::string id, Terms terms, const Policy& policy);
+  Coordinator(std::string id, Revision term, Terms terms, const Policy& policy);
 
   /// The state that should follow `current`, which is null in an empty store. It has carried out
   /// all the inbox's commands.
@@ -40,6 +40,8 @@ class Coordinator {
   [[nodiscard]] bool is_abandoned(const JobState& state, const Inbox& inbox, bool trust) const;
   JobState new_run(const JobState* old);
   void watch_running(Round& round);
+  static void list_spares(Round& round);
+  bool recall(Round& round);
   void consider_growing(Round& round);
   void judge(Round& round);
   void form(Round& round);
@@ -49,10 +51,14 @@ class Coordinator {
   void tell_waiting(Round& round, const std::string& text);
 
   std::string id_;
+  Revision term_;
   Terms terms_;
   Policy policy_;
   int runs_begun_ = 0;
   std::string own_run_;
+  TimePoint run_since_;
+  TimePoint running_since_;
+  TimePoint start_no_sooner_;
 
   // These refer to one phase of one generation.
   std::tuple<std::string, std::int64_t, Phase> stage_;

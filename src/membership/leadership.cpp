@@ -1,7 +1,5 @@
 #include "membership/leadership.h"
 
-#include "base/text.h"
-
 namespace convoy::membership {
 namespace {
 
@@ -45,7 +43,7 @@ void Leadership::poll(const std::optional<event::StateSeen>& seen, const Registr
   if (const Revision term = leader_->id == id_ ? leader_->revision : 0; term != term_) {
     term_ = term;
     inbox_.reset();
-    coordinator_.emplace(concat(id_, '-', term), terms_, policy_);
+    coordinator_.emplace(id_, term, terms_, policy_);
     effects.emplace_back(effect::WatchInbox{term != 0});
   }
   if (may_lead_ && !has_leader() && registration.is_registered() && campaign_turn_.take(alarm)) {

@@ -87,6 +87,7 @@ struct Answered {
 struct StateSeen {
   StatePtr state;
   Revision revision;
+  bool erased = false;  ///< It is absent from a store that has lost nothing: its job has ended.
 };
 struct LeaderSeen {
   std::string id;

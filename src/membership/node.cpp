@@ -13,6 +13,7 @@ namespace {
 /// How long a node that is leaving waits for the store, at each of two steps.
 constexpr Duration kFarewell = 2s;
 constexpr Duration kQuietStart = 2s;
+constexpr Duration kQuickStop = 2s;  // After it, a failure is shown ahead of its verdict.
 
 }  // namespace
 
@@ -43,10 +44,7 @@ void Node::handle(Event event, TimePoint now) {
                    if (!record_.failure) record_.failure = stopped.failure;
                    if (record_.activity != Activity::kDone) record_.activity = Activity::kPreparing;
                  },
-                 [&](event::Signalled signalled) {
-                   leave(128 + signalled.signal);
-                   stop_workers(signalled.signal);
-                 },
+                 [&](event::Signalled signalled) { on_signal(signalled.signal); },
              },
              std::move(event));
 }
@@ -67,12 +65,16 @@ void Node::on_answer(const event::Answered& answered, TimePoint now) {
 void Node::on_state(const event::StateSeen& seen) {
   seen_ = seen;
   if (seen.state && seen.state->roster.empty()) registration_.note_present_from_the_start();
+  if (seen.erased && !job_is_over_ && record_.seat.generation > 0) {
+    job_is_over_ = true;
+    give_up("the job has ended while this node was out of touch");
+  }
   if (!seen.state || job_is_over_) return;
   const JobState& state = *seen.state;
   rank_ = rank_in(state.roster, record_.member.id);
   // A finished run that this node never saw alive is an earlier job's, and is about to be replaced.
   if (state.phase == Phase::kFinished && state.run != record_.run) return;
-  tell_news(state);
+  if (!silent_) tell_news(state);
   told_ = seen.state;
 
   const auto dismissal = std::ranges::find(state.dismissed, record_.member.id, &Dismissal::id);
@@ -114,9 +116,11 @@ void Node::tell_news(const JobState& state) {
 
 void Node::on_trouble(const event::StoreTrouble& trouble) {
   trouble_ = trouble.reason;
-  if (trouble.fatal || (trouble.gone && !policy_.survives_node_loss && record_.generation > 0)) {
-    give_up(trouble.fatal ? "cannot use " + trouble.reason
-                          : "the launcher that hosted the store has ended; " + trouble.reason);
+  // A node that has been part of the job rides out a refusal as it would any outage.
+  const bool refused = trouble.fatal && record_.seat.generation == 0;
+  if (refused || (trouble.gone && !policy_.survives_node_loss && record_.generation > 0)) {
+    give_up(refused ? "cannot use " + trouble.reason
+                    : "the launcher that hosted the store has ended; " + trouble.reason);
   }
   // A host that is gone will not be back in time to hear a farewell.
   if (trouble.gone && record_.leaving_with >= 0) store_is_useless_ = true;
@@ -131,6 +135,7 @@ void Node::on_prepared(const event::Prepared& prepared, TimePoint now) {
   }
   record_.ailment = prepared.ailment;
   record_.member.ports = prepared.ports;
+  record_.prepared_late = preparing_late_;
   record_.activity = prepared.ailment.empty() ? Activity::kReady : Activity::kUnhealthy;
   recheck_at_ = now + policy_.recheck_time;
 }
@@ -141,10 +146,30 @@ void Node::on_failure(const Failure& failure) {
   record_.activity = Activity::kStopping;
   stop_workers(SIGTERM);
   if (policy_.resign_with != 0 && !failure.bystander && failure.exit_code != kRelaunchCode) {
-    say(concat("leaving with code ", policy_.resign_with, ": ", failure.summary, '\n',
-               failure.evidence));
+    say(report_of(failure, concat("leaving with code ", policy_.resign_with)));
     leave(policy_.resign_with);
   }
+}
+
+void Node::on_signal(int signal) {
+  // A signal while the other workers are being stopped must not hide why they are.
+  const std::optional<Failure> failure = known_failure();
+  if (failure && record_.leaving_with < 0) {
+    const bool is_final = seen_->state->restarts >= seen_->state->max_restarts;
+    say(report_of(*failure, is_final ? "the job failed" : "a worker had failed"));
+    if (is_final) leave(failure->exit_code);
+  }
+  silent_ = true;
+  leave(128 + signal);
+  stop_workers(signal);
+}
+
+/// The failure for which the workers are being stopped, while it awaits its verdict.
+std::optional<Failure> Node::known_failure() const {
+  if (!seen_ || !seen_->state || seen_->state->phase != Phase::kStopping) return std::nullopt;
+  const std::optional<Failure>& failure = seen_->state->failure;
+  return failure && !failure->bystander && failure->exit_code != kRelaunchCode ? failure
+                                                                               : std::nullopt;
 }
 
 Effects Node::poll(TimePoint now) {
@@ -165,6 +190,8 @@ Effects Node::poll(TimePoint now) {
 }
 
 void Node::follow(const JobState& state, Alarm& alarm) {
+  if (record_.seat.run == state.run || std::ranges::count(state.spares, record_.member.id) != 0)
+    remember(state);
   const bool is_news = state.run != record_.run || state.generation != record_.generation;
   if (is_news || state.phase != Phase::kRunning) {
     if (record_.activity == Activity::kDone) {
@@ -177,11 +204,11 @@ void Node::follow(const JobState& state, Alarm& alarm) {
     record_.run = state.run;
     record_.generation = state.generation;
     record_.failure.reset();
+    record_.prepared_late = false;
     const bool seated = rank_ >= 0 && state.phase == Phase::kRunning &&
                         state.roster[rank_].ports == record_.member.ports;
     if (seated && record_.activity == Activity::kReady) {
-      record_.seat = {state.run, state.generation, rank_, static_cast<int>(state.roster.size()),
-                      state.restarts};
+      remember(state);
       record_.activity = Activity::kRunning;
       workers_ = Workers::kRunning;
       effects_.emplace_back(effect::StartWorkers{seen_->state, rank_});
@@ -198,12 +225,23 @@ void Node::follow(const JobState& state, Alarm& alarm) {
   prepare(state, alarm);
 }
 
+void Node::remember(const JobState& state) {
+  record_.highest_generation = std::max(record_.highest_generation, state.generation);
+  record_.seat = {state.run,      state.generation, rank_, static_cast<int>(state.roster.size()),
+                  state.restarts, state.nodes};
+}
+
 void Node::prepare(const JobState& state, Alarm& alarm) {
+  const bool forming = state.phase == Phase::kForming;
   // A member waits for the verdict on its roster before it runs hooks for the next.
-  if (preparing_ || dismissed_ || (rank_ >= 0 && state.phase != Phase::kForming)) return;
+  if (preparing_ || dismissed_ || (rank_ >= 0 && !forming)) return;
+  // A spare's last health check may be days old.
+  if (forming && !record_.prepared_late && record_.activity == Activity::kReady)
+    record_.activity = Activity::kPreparing;
   if (record_.activity == Activity::kPreparing ||
       (record_.activity == Activity::kUnhealthy && alarm.reached(recheck_at_))) {
     preparing_ = true;
+    preparing_late_ = forming;
     effects_.emplace_back(effect::Prepare{});
   }
 }
@@ -223,6 +261,15 @@ void Node::watch_deadlines(Alarm& alarm) {
                            std::max(policy_.join_timeout, trouble_.empty() ? policy_.lease : 0s))) {
     give_up(concat("gave up after ", seconds_text(policy_.join_timeout), " of waiting for ",
                    trouble_.empty() ? "the job's leader" : trouble_));
+  }
+  const std::optional<Failure> failure = known_failure();
+  if (!failure) {
+    tell_failure_at_ = TimePoint();
+  } else if (tell_failure_at_ == TimePoint()) {
+    tell_failure_at_ = alarm.now() + kQuickStop;
+  } else if (alarm.reached(tell_failure_at_)) {
+    tell_failure_at_ = TimePoint::max();
+    say(report_of(*failure, "waiting for the other workers to stop"));
   }
   const bool needed = record_.hosts_store || record_.member.servers > 0;
   if (record_.activity == Activity::kDone && !needed &&
@@ -250,8 +297,9 @@ void Node::wind_up(Alarm& alarm) {
     const bool is_last = inbox != nullptr && inbox->nodes.size() <= 1;
     // The leader stays until the state shows that it is leaving, and until it is the last of those
     // who leave with it. The others only have to be sure that their record shows it.
-    const bool noticed = job_is_over_ || rank_ < 0 || record_.activity == Activity::kDone ||
-                         !seen_ || !seen_->state || seen_->state->phase != Phase::kRunning;
+    const bool noticed = job_is_over_ || rank_ < 0 || !seen_ || !seen_->state ||
+                         seen_->state->phase != Phase::kRunning ||
+                         std::ranges::count(seen_->state->completed, record_.member.id) != 0;
     const bool may_go = inbox != nullptr
                             ? is_last || (noticed && !others_are_leaving())
                             : job_is_over_ || (noticed && registration_.is_stored(record_));
@@ -289,7 +337,7 @@ void Node::give_up(const std::string& reason) {
   store_is_useless_ = true;
   if (record_.leaving_with >= 0) return;
   say(reason);
-  if (record_.failure) say(concat(record_.failure->summary, '\n', record_.failure->evidence));
+  if (record_.failure) say(report_of(*record_.failure, "a worker had failed"));
   const int code = record_.failure ? record_.failure->exit_code : 1;
   leave(record_.activity == Activity::kDone ? 0 : code);
 }

@@ -26,9 +26,12 @@ class Node {
   void on_trouble(const event::StoreTrouble& trouble);
   void on_prepared(const event::Prepared& prepared, TimePoint now);
   void on_failure(const Failure& failure);
+  void on_signal(int signal);
+  [[nodiscard]] std::optional<Failure> known_failure() const;
 
   void tell_news(const JobState& state);
   void follow(const JobState& state, Alarm& alarm);
+  void remember(const JobState& state);
   void prepare(const JobState& state, Alarm& alarm);
   void watch_deadlines(Alarm& alarm);
   void wind_up(Alarm& alarm);
@@ -50,6 +53,7 @@ class Node {
   int rank_ = -1;  ///< In the state's roster.
   Workers workers_ = Workers::kNone;
   bool preparing_ = false;
+  bool preparing_late_ = false;
   bool prepared_is_stale_ = false;
   TimePoint recheck_at_;
   TimePoint last_led_;  ///< When the job last had a store and a leader.
@@ -66,6 +70,8 @@ class Node {
   std::string trouble_;
   bool told_of_outage_ = false;
   bool told_of_being_spare_ = false;
+  bool silent_ = false;  ///< After a signal, the job's news is no longer this node's.
+  TimePoint tell_failure_at_;
   StatePtr told_;
 };
 

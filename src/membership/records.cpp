@@ -20,6 +20,12 @@ bool outranks(const Failure& a, const Failure& b) {
          std::tuple(b.exit_code != kRelaunchCode, b.bystander, b.time);
 }
 
+std::string report_of(const Failure& failure, const std::string& consequence) {
+  std::string text = concat(consequence, ": ", failure.summary);
+  if (!failure.evidence.empty()) text += "\n    " + replace_all(failure.evidence, "\n", "\n    ");
+  return text;
+}
+
 int rank_in(const std::vector<Member>& roster, const std::string& id) {
   const auto found = std::ranges::find(roster, id, &Member::id);
   return found == roster.end() ? -1 : static_cast<int>(found - roster.begin());

@@ -63,13 +63,15 @@ enum class Activity : std::uint8_t {
   kStopping,
 };
 
-/// The last roster that a node ran in. It carries the job over a store that has lost its keys.
+/// What a member or a spare knows of the last roster. It carries the job over a store that has lost
+/// its keys.
 struct Seat {
   std::string run;
   std::int64_t generation = 0;
   int rank = -1;
   int roster_size = 0;
   int restarts = 0;
+  NodeRange nodes;
 
   bool operator==(const Seat&) const = default;
 };
@@ -81,13 +83,15 @@ struct NodeRecord {
   bool hosts_store = false;
 
   std::string run;              ///< The run and the generation that the node last saw,
-  std::int64_t generation = 0;  ///< and to which the next three fields refer.
+  std::int64_t generation = 0;  ///< and to which the next four fields refer.
   Activity activity = Activity::kPreparing;
+  bool prepared_late = false;  ///< It began to prepare only once the next roster was forming.
   std::optional<Failure> failure;
   std::string ailment;  ///< Why it is unhealthy.
 
   int leaving_with = -1;  ///< The code that it is about to exit with.
   Seat seat;
+  std::int64_t highest_generation = 0;  ///< Of all its seats, in any run.
 
   bool operator==(const NodeRecord&) const = default;
 };
@@ -117,7 +121,8 @@ struct JobState {
   Phase phase = Phase::kForming;
   std::int64_t generation = 0;         ///< The roster's number; 0 before the first.
   std::vector<Member> roster;          ///< By node rank. Outside kRunning, the last one.
-  std::vector<std::string> completed;  ///< Members that left after their workers had succeeded.
+  std::vector<std::string> completed;  ///< Members that may go, their workers having succeeded.
+  std::vector<std::string> spares;     ///< Other nodes that were here while the whole roster was.
   int restarts = 0;
 
   std::string reason;              ///< For the last change of phase.
@@ -149,6 +154,9 @@ std::string label(const Member& member);
 
 /// A request to relaunch beats a failure, a cause beats a bystander, and then the earlier wins.
 bool outranks(const Failure& a, const Failure& b);
+
+/// The consequence and the summary on one line, and the evidence beneath.
+std::string report_of(const Failure& failure, const std::string& consequence);
 
 /// The member's node rank, or -1.
 int rank_in(const std::vector<Member>& roster, const std::string& id);

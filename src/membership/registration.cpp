@@ -5,7 +5,7 @@
 namespace convoy::membership {
 
 Registration::Registration(Duration ttl, TimePoint now)
-    : ttl_(ttl), last_contact_(now), newcomer_until_(now + ttl) {}
+    : ttl_(ttl), last_contact_(now), newcomer_until_(now + ttl + 1s) {}
 
 void Registration::handle(const event::Answered& answered, TimePoint now) {
   const auto [request, answer, value] = answered;

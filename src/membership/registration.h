@@ -61,7 +61,7 @@ class Registration {
   Revision revision_ = 0;
   TimePoint last_contact_;
   TimePoint trust_from_;
-  TimePoint newcomer_until_;  ///< An outage may have ended just before this node started.
+  TimePoint newcomer_until_;  ///< By then, nodes from before its start are back or gone.
 };
 
 }  // namespace convoy::membership

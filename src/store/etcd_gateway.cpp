@@ -136,11 +136,11 @@ void EtcdGateway::move_on_from(std::size_t endpoint) {
 }
 
 void EtcdGateway::give_up_endpoint(CallRef call, const std::string& cause) {
-  move_on_from(call->endpoint);
   fail(call, Trouble::Kind::kUnreachable, cause);
 }
 
 void EtcdGateway::fail(CallRef call, Trouble::Kind kind, const std::string& cause) {
+  move_on_from(call->endpoint);
   on_trouble_(
       {kind, concat("etcd at ", to_string(options_.endpoints[call->endpoint]), ": ", cause)});
   finish(call, {});

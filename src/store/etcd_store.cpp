@@ -2,6 +2,8 @@
 
 #include <openssl/evp.h>
 
+#include <utility>
+
 #include "base/text.h"
 #include "store/etcd_gateway.h"
 
@@ -26,7 +28,7 @@ std::string from_base64(std::string text) {
   std::string bytes(text.size(), '\0');
   const int size =
       ::EVP_DecodeBlock(bytes_of(bytes), bytes_of(text), static_cast<int>(text.size()));
-  const int padding = (text.ends_with("=") ? 1 : 0) + (text.ends_with("==") ? 1 : 0);
+  const int padding = (text.ends_with('=') ? 1 : 0) + (text.ends_with("==") ? 1 : 0);
   bytes.resize(std::max(size - padding, 0));
   return bytes;
 }
@@ -71,10 +73,16 @@ class EtcdWatch : public std::enable_shared_from_this<EtcdWatch> {
     Update update{.is_snapshot = true};
     for (const json& entry : answer.body.value("kvs", json::array()))
       update.changes.push_back(change_of(entry, false));
-    seen_ = number_in(answer.body.at("header"), "revision");
-    cluster_ = answer.body.at("header").value("cluster_id", "");
+    const json& header = answer.body.at("header");
+    update.continues = is_same_history(header) && !std::exchange(rewound_, false);
+    seen_ = number_in(header, "revision");
+    cluster_ = header.value("cluster_id", "");
     follow();
     watcher_(update);
+  }
+
+  [[nodiscard]] bool is_same_history(const json& header) const {
+    return header.value("cluster_id", "") == cluster_ && number_in(header, "revision") >= seen_;
   }
 
   void follow() {
@@ -107,8 +115,9 @@ class EtcdWatch : public std::enable_shared_from_this<EtcdWatch> {
       const json header = result.value("header", json::object());
       const bool compacted = number_in(result, "compact_revision") != 0;
       if (!compacted && result.value("canceled", false)) return resume_later();
-      if (compacted || header.value("cluster_id", "") != cluster_ ||
-          number_in(header, "revision") < seen_) {
+      // The header of a notice of compaction need not have a revision.
+      if (compacted || !is_same_history(header)) {
+        rewound_ = !compacted;
         stream_.reset();
         return retry_.after(kWatchRetry, [this] { read(); });
       }
@@ -130,6 +139,7 @@ class EtcdWatch : public std::enable_shared_from_this<EtcdWatch> {
   std::unique_ptr<net::HttpConnection> stream_;
   Revision seen_ = 0;
   std::string cluster_;
+  bool rewound_ = false;
 };
 
 class EtcdStore : public Store {

@@ -64,6 +64,8 @@ struct Change {
 struct Update {
   bool is_snapshot = false;
   std::vector<Change> changes;
+  /// Of a snapshot: the store is known to be the one of the updates before, with all its data.
+  bool continues = false;
 };
 
 struct Trouble {

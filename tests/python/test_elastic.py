@@ -121,6 +121,7 @@ def test_a_node_that_has_finished_and_left_is_no_loss(job, tmp_path):
 
 def test_an_unhealthy_node_stays_out_until_it_passes(job, tmp_path):
     job, a = job("1:2", "--elastic_timeout=0", "--elastic_pre_hook=echo hook; false")
+    job.runs_on(a)
     b = job.add("--health-check=test -f mended || { echo GPU 3 is off the bus; exit 4; }")
     b.wait_for("stays out of the job: its health check ended with code 4: GPU 3 is off the bus")
     wait_until(
@@ -214,3 +215,15 @@ def test_a_pause_of_the_embedded_store_restarts_nothing(embedded):
         launcher.wait_for("the store is back")
     job.finish(host, *others)
     assert [len(starts(launcher)) for launcher in (host, *others)] == [1, 1, 1]
+
+
+def test_a_spare_is_checked_again_before_it_is_seated(job, tmp_path):
+    job, a = job("1:2", "--elastic_timeout=0")
+    b = job.add()
+    generation, _ = job.runs_on(a, b)
+    spare = job.add("--health-check=test ! -f broken")
+    wait_until(lambda: job.status()["nodes"][-1]["status"] == "spare")
+    (tmp_path / "broken").touch()
+    b.signal(signal.SIGTERM)
+    job.runs_on(a, after=generation)
+    assert starts(spare.wait_for("stays out of the job")) == []

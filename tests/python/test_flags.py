@@ -313,3 +313,15 @@ def test_no_command_line_crashes_the_launcher(convoy, pairs):
     ]
     result = convoy(*(f"--{flag}={value}" for flag, value in pairs), "train.py")
     assert result.returncode in (0, 2), result.stderr
+
+
+def test_a_flag_beats_a_variable_of_another_name(plan):
+    variables = {
+        "PADDLE_MASTER": "a:1",
+        "PADDLE_NNODES": "1",
+        "PET_STANDALONE": "1",
+        "POD_IP": "192.0.2.9",
+    }
+    [worker] = plan("--ips 127.0.0.1,127.0.0.2 --rank 1 --start_port 7000", variables)
+    assert worker["PADDLE_CURRENT_ENDPOINT"] == "127.0.0.2:7000"
+    assert plan("--nnodes 2 --master a:1", {"PADDLE_TRAINER_ID": "1"})[0]["GROUP_RANK"] == "1"

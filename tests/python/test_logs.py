@@ -148,3 +148,27 @@ def test_a_progress_bar_is_redrawn_in_place(terminal):
     terminal.expect("\r\033[K[rank 0] 20%")
     terminal.type("\n")
     launcher.finish()
+
+
+def test_secrets_stay_hidden_when_quoted_cut_short_or_inside_a_url(run, tmp_path):
+    key = "\n".join(f"key-line-{n}" for n in range(28))
+    secrets = {"MY_PRIVATE_KEY": key, "DB_PASS": "it's-hidden", "DB_URL": "pg://me:url-hidden@db"}
+    script = sh('echo "$MY_PRIVATE_KEY"; exit 1')
+    run(
+        *script,
+        "it's-hidden",
+        secrets["DB_URL"],
+        "1000000",
+        env={**secrets, "MAX_TOKENS": "100000"},
+        code=1,
+    )
+    pod_log = next(tmp_path.glob("log/default.*")).read_text()
+    assert ("-hidden" in pod_log, "key-line" in pod_log, "1000000" in pod_log) == (
+        False,
+        False,
+        True,
+    )
+
+
+def test_dev_null_as_the_log_directory_means_no_logs(run):
+    assert run("--log-dir=/dev/null", "true").err == ""

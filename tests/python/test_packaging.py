@@ -24,10 +24,17 @@ def call(*command, **options):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """Built against the installed torch, and beside build/dev, so that ccache has its objects."""
+    """Built against the installed torch, and just like build/dev, so that ccache has its objects."""
     folder = tmp_path_factory.mktemp("wheel")
     pip = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation"]
-    call(*pip, f"-Cbuild-dir={ROOT}/build/wheel", "-w", folder, ROOT)
+    call(
+        *pip,
+        f"-Cbuild-dir={ROOT}/build/wheel",
+        "-Ccmake.define.CONVOY_WERROR=ON",
+        "-w",
+        folder,
+        ROOT,
+    )
     return next(folder.glob("*.whl"))
 
 
@@ -96,7 +103,7 @@ def test_a_missing_system_library_is_named_with_its_install_line(tmp_path):
 
 
 def test_the_launcher_alone_goes_into_a_tarball_that_needs_only_the_c_library(tmp_path):
-    call("cmake", "--preset", "launcher", cwd=ROOT)
+    call("cmake", "--preset", "launcher", "-DCONVOY_WERROR=ON", cwd=ROOT)
     call("cmake", "--build", "--preset", "launcher", cwd=ROOT)
     with tarfile.open(next(ROOT.glob("build/launcher/convoy-*.tar.gz"))) as archive:
         binary = tmp_path / "convoy"

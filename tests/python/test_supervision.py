@@ -77,7 +77,7 @@ def test_a_second_signal_ends_the_grace_period(launch):
 
 def test_a_worker_behind_a_wrapper_gets_the_whole_grace_period(launch):
     inner = "trap 'sleep 1.5; echo saved; exit' TERM; echo up; while :; do sleep 0.05; done"
-    launcher = launch(*sh(f'sh -c "{inner}"; true')).wait_for("up")
+    launcher = launch(*sh(f'setsid sh -c "{inner}"; true')).wait_for("up")
     assert "saved" in launcher.signal(signal.SIGTERM).finish(143).out
 
 
@@ -164,3 +164,24 @@ def test_an_out_of_memory_kill_is_named(run):
         wait_until(lambda: not (group / "cgroup.procs").read_text())
         group.rmdir()
     assert "was killed by SIGKILL. It probably ran out of memory" in report
+
+
+def test_the_cause_shows_while_others_are_slow_to_stop_and_a_signal_does_not_hide_it(launch):
+    script = f"if [ $RANK = 1 ]; then until [ -f up ]; do sleep 0.01; done; exit 7; fi; {DEAF[2]}"
+    launcher = launch("--nproc=2", "--shutdown-timeout=9999", *sh(script.replace("echo up", ">up")))
+    launcher.wait_for("waiting for the other workers to stop: rank 1").signal(signal.SIGTERM)
+    launcher.wait_for("the job failed: rank 1").signal(signal.SIGINT).finish(7)
+
+
+def test_a_crash_is_a_cause_whatever_was_printed_before(run):
+    script = """if [ $RANK = 0 ]; then echo Connection reset by peer; echo $$ >pid
+      kill -SEGV $$; fi
+    until [ -s pid ] && [ ! -d /proc/$(cat pid) ]; do sleep 0.01; done; exit 1"""
+    assert "rank 0" in run("--nproc=2", *sh(script), code=139).err
+
+
+def test_a_traceback_that_was_handled_does_not_hide_the_last_lines(run):
+    script = """echo 'Traceback (most recent call last):' >&2
+    until grep -q Traceback log/workerlog.0; do sleep 0.01; done
+    seq 500; echo loss is NaN; exit 4"""
+    assert run(*sh(script), code=4).err.endswith("    loss is NaN\n")

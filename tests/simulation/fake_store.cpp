@@ -62,7 +62,7 @@ Answered FakeStore::propose(const effect::Propose& propose) {
 
 void FakeStore::set_state(StatePtr next) {
   const Revision revision = next ? ++counter_ : 0;
-  shared_history.emplace_back(state = {std::move(next), revision});
+  shared_history.emplace_back(state = {std::move(next), revision, revision == 0});
 }
 
 void FakeStore::add_command(const Command& command) {

@@ -84,7 +84,7 @@ std::int64_t run_with_random_faults(std::uint64_t seed, bool trace) {
     inject_fault(world, setup, machines);
   }
 
-  world.calm_down();
+  world.set_unreliability(0);
   // Nodes that were on their way out are started again too, once they are gone.
   StatePtr state;
   for (int round = 0; round < 4 && (round < 2 || !state); ++round) {
@@ -165,18 +165,72 @@ TEST(Simulation, LosingAndAddingNodesCostsNoRestart) {
 }
 
 TEST(Simulation, ANodeThatHasFinishedIsNotMistakenForALoss) {
-  World world(1, {.nodes = {2, 2}, .policy = kElastic});
-  start_all(world, 2);
+  for (int seed = 0; seed < 40; ++seed) {
+    World world(seed, {.nodes = {2, 2}, .policy = kElastic});
+    start_all(world, 2);
+    world.run_for(5s);
+    const int early = seed % 2;  // The leader in some runs, and not in others.
+    world.send(early, event::WorkersSucceeded{});
+    world.run_for(1s);
+    seed % 4 < 2 ? world.crash(early) : world.send(early, event::Signalled{SIGTERM});
+    world.run_for(20s);
+    world.send(1 - early, event::WorkersSucceeded{});
+    world.run_for(5s);
+    ASSERT_EQ(world.process_on(1 - early)->exit_code, 0) << "seed " << seed;
+    ASSERT_EQ(world.process_on(1 - early)->last_generation, 1);
+  }
+}
+
+TEST(Simulation, ARestartedEmbeddedStoreKeepsNumbersRanksAndTheRange) {
+  for (int seed = 0; seed < CONVOY_SEEDS / 20; ++seed) {
+    Policy policy = kElastic;
+    policy.settle_time = 0s;
+    World world(seed, {.nodes = {1, 4}, .policy = policy, .embedded = true});
+    start_all(world, 4);
+    world.run_for(3s);
+    world.command({.kind = Command::Kind::kScale, .nodes = {1, 3}});
+    world.run_for(3s);
+    const StatePtr before = steady_state(world, 4);
+    world.crash(0);
+    world.run_for(world.up_to(8s));
+    world.start(0);
+    world.run_for(8s);
+    const StatePtr after = steady_state(world, 4);
+    ASSERT_TRUE(before && after && after->generation == before->generation + 1) << "seed " << seed;
+    ASSERT_EQ(after->nodes, (NodeRange{1, 3}));
+    for (const int rank : {1, 2}) ASSERT_EQ(after->roster[rank].id, before->roster[rank].id);
+  }
+}
+
+TEST(Simulation, AJobThatEndedIsNotBegunAgainByANodeThatWasCutOff) {
+  for (int seed = 0; seed < CONVOY_SEEDS / 20; ++seed) {
+    World world(seed, {.nodes = {1, 2}, .policy = kElastic});
+    start_all(world, 2);
+    world.run_for(5s);
+    world.cut_off(1, 20s);
+    world.run_for(8s);
+    world.command({.kind = Command::Kind::kStop});
+    world.run_for(5s);
+    world.set_unreliability(seed % 2);  // Its history is then compacted.
+    world.run_for(8s);
+    world.set_unreliability(0);
+    world.run_for(20s);
+    ASSERT_TRUE(world.process_on(1)->exit_code.has_value()) << "seed " << seed;
+    ASSERT_EQ(world.process_on(1)->last_generation, 1);
+  }
+}
+
+TEST(Simulation, SparesCarryTheJobOnWhenAllMembersAreLost) {
+  World world(1, {.nodes = {1, 1}, .policy = kElastic});
+  world.start(0);
   world.run_for(5s);
-  const int follower = world.store().leader.id == world.process_on(0)->id ? 1 : 0;
-  world.send(follower, event::WorkersSucceeded{});
-  world.run_for(1s);
-  world.crash(follower);
-  world.run_for(20s);
-  world.send(1 - follower, event::WorkersSucceeded{});
+  world.send(0, event::WorkersFailed{});
+  world.start(1);
   world.run_for(5s);
-  EXPECT_EQ(world.process_on(1 - follower)->exit_code, 0);
-  EXPECT_EQ(world.process_on(1 - follower)->last_generation, 1);
+  world.crash(0);
+  world.run_for(10s);
+  ASSERT_TRUE(steady_state(world, 2));
+  EXPECT_EQ(steady_state(world, 2)->restarts, 1);
 }
 
 /// The requests, apart from refreshes, that the loss of the leader and its replacement cost.

@@ -62,8 +62,7 @@ class World {
   /// The store answers nobody. Afterwards its leases are extended, as by an election, or run out.
   void stall_store(Duration duration, bool extend_leases);
   void command(Command command);
-  /// From now on no message is lost, late or doubled.
-  void calm_down() { setup_.unreliability = 0; }
+  void set_unreliability(double share) { setup_.unreliability = share; }
 
   /// The machine's last process, or null.
   [[nodiscard]] const Process* process_on(int machine) const;
@@ -91,7 +90,7 @@ class World {
 
   void deliver(Process& process, Event event);
   void poll(Process& process);
-  void perform(Process& process, const Effect& effect);
+  void perform(Process& process, const Effect& any);
   void request(Process& process, const Effect& effect, Request kind);
   void end(Process& process);
   void lose_workers(Process& process);

@@ -34,7 +34,7 @@ class EtcdWatcher : public testing::Test {
     }
   }
   void put(const std::string& key) {
-    persist([&](auto done) { writer_->commit({.puts = {{key, ""}}}, done); });
+    persist([&](const auto& done) { writer_->commit({.puts = {{key, ""}}}, done); });
   }
   void catch_up_to(const std::string& key) {
     run_until(reader_loop_, [&] { return !seen_.empty() && seen_.back() == key; });
@@ -68,7 +68,7 @@ TEST_F(EtcdWatcher, ReadsAfreshWhereItsHistoryWasCompacted) {
   put("job/c");
   put("job/d");
   EtcdGateway gateway(writer_loop_, options_, [](const Trouble&) {}, [] {});
-  persist([&](auto done) {
+  persist([&](const auto& done) {
     gateway.call("/v3/kv/compaction", {{"revision", concat(revision_)}},
                  [done](auto& answer) { done({answer.kind}); });
   });

@@ -73,7 +73,7 @@ TEST_P(AnyGroup, AllReduceGivesEveryRankTheSumInRankOrderAtAnyAlignment) {
   for_each_count([](Group& group, int member, std::size_t count) {
     auto values = values_of(member, count);
     std::vector<std::byte> odd(count * 4 + 8);
-    std::byte* const data = odd.data() + 4 * (member % 2);
+    std::byte* const data = odd.data() + (member % 2 == 0 ? 0 : 4);
     std::copy_n(bytes_of(values), count * 4, data);
     group.all_reduce(data, count, DataType::kFloat32, ReduceOp::kSum);
     std::copy_n(data, count * 4, bytes_of(values));

@@ -42,13 +42,13 @@ class AnyStore : public testing::TestWithParam<std::string> {
     return *answer;
   }
   Outcome commit(const Transaction& transaction) {
-    return ask([&](auto done) { store().commit(transaction, done); });
+    return ask([&](const auto& done) { store().commit(transaction, done); });
   }
   LeaseId grant(Duration ttl) {
-    return ask([&](auto done) { store().grant(ttl, done); }).value;
+    return ask([&](const auto& done) { store().grant(ttl, done); }).value;
   }
   Outcome::Kind refresh(LeaseId lease) {
-    return ask([&](auto done) { store().refresh(lease, done); }).kind;
+    return ask([&](const auto& done) { store().refresh(lease, done); }).kind;
   }
 
   Store::Watch mirror(const std::string& prefix, std::optional<Keys>& keys) {
@@ -122,7 +122,7 @@ TEST_P(AnyStore, RevokingALeaseErasesItsKeysAndEndsItsUse) {
   commit({.puts = {{key("leased"), "1", lease}, {key("freed"), "1", lease}}});
   commit({.puts = {{key("freed"), "2"}}});
   EXPECT_EQ(refresh(lease), kDone);
-  EXPECT_EQ(ask([&](auto done) { store().revoke(lease, done); }).kind, kDone);
+  EXPECT_EQ(ask([&](const auto& done) { store().revoke(lease, done); }).kind, kDone);
   EXPECT_EQ(read(), (Keys{{"freed", "2"}}));
   EXPECT_EQ(refresh(lease), kNoLease);
   EXPECT_EQ(commit({.puts = {{key("late"), "1", lease}}}).kind, kNoLease);

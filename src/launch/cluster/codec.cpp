@@ -19,13 +19,14 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NodeRange, min, max)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Terms, job_id, mode, nodes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, id, name, address, workers, servers, ports)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Failure, summary, evidence, exit_code, time, bystander)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Seat, run, generation, rank, roster_size, restarts)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Seat, run, generation, rank, roster_size, restarts, nodes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NodeRecord, member, terms, wanted_rank, hosts_store, run,
-                                   generation, activity, failure, ailment, leaving_with, seat)
+                                   generation, activity, prepared_late, failure, ailment,
+                                   leaving_with, seat, highest_generation)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dismissal, id, reason, exit_code)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(JobState, run, terms, nodes, max_restarts, phase, generation,
-                                   roster, completed, restarts, reason, failure, verdicts, verdict,
-                                   exit_code, waiting, dismissed)
+                                   roster, completed, spares, restarts, reason, failure, verdicts,
+                                   verdict, exit_code, waiting, dismissed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Command, kind, run, nodes, node_id)
 
 }  // namespace convoy::membership
@@ -91,7 +92,7 @@ membership::NodeRecord decode_record(const std::string& text) {
   auto record = parse<membership::NodeRecord>(text);
   require(is_sound(record.member, record.activity == membership::Activity::kReady) &&
           record.activity <= membership::Activity::kStopping &&
-          record.seat.generation < kMaxGeneration);
+          record.highest_generation < kMaxGeneration && is_sound(record.seat.nodes));
   return record;
 }
 

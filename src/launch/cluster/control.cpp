@@ -1,5 +1,7 @@
 #include "launch/cluster/control.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/system.h"
 #include "launch/cluster/codec.h"
@@ -8,6 +10,19 @@
 namespace convoy::launch {
 
 using store::Outcome;
+
+namespace {
+
+bool shows(const membership::JobState& state, const membership::Command& command,
+           bool node_is_there) {
+  using Kind = membership::Command::Kind;
+  if (command.kind == Kind::kStop) return state.phase == membership::Phase::kFinished;
+  if (command.kind == Kind::kScale) return state.nodes == command.nodes;
+  return !node_is_there ||
+         std::ranges::count(state.dismissed, command.node_id, &membership::Dismissal::id) != 0;
+}
+
+}  // namespace
 
 Control::Control(const StoreSpec& store, const std::string& job_id, Duration timeout)
     : keys_(store, job_id.empty() ? "default" : job_id),
@@ -84,15 +99,23 @@ void Control::send(membership::Command command) {
   command.run = view_.state.run;
   const std::string key = concat(keys_.commands, wall_microseconds(), '-', random_hex(6));
   // Under a lease, so that a command which was given up on is not carried out much later.
-  const Outcome lease = ask([&](auto done) { store_->grant(timeout_, done); });
+  const Outcome lease = ask([&](const auto& done) { store_->grant(timeout_, done); });
   if (lease.kind != Outcome::Kind::kDone) {
     fail(ErrorKind::kSystem, "cannot send the command to ",
          trouble_ ? trouble_->reason : "the store");
   }
   const TimePoint lease_end = Clock::now() + timeout_;
   deadline_ = std::min(deadline_, lease_end - timeout_ / 10);
-  ask([&](auto done) { store_->commit({.puts = {{key, encode(command), lease.value}}}, done); });
+  ask([&](const auto& done) {
+    store_->commit({.puts = {{key, encode(command), lease.value}}}, done);
+  });
   wait_until([&] { return erased_.contains(key); }, "the job's leader");
+  if (!entries_->contains(keys_.state)) return;  // The job has ended.
+  const membership::JobState state = decode_state(entries_->at(keys_.state));
+  if (!shows(state, command, entries_->contains(keys_.nodes + command.node_id))) {
+    fail(ErrorKind::kSystem,
+         "the job was just starting or ending, and did not take the command. Try again");
+  }
 }
 
 std::string Control::find_node(const std::string& name) const {

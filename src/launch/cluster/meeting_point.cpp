@@ -31,6 +31,8 @@ std::vector<std::string> resolve_patiently(const std::vector<net::Endpoint>& end
   }
 }
 
+bool is_wildcard(const std::string& address) { return address == "0.0.0.0" || address == "::"; }
+
 /// Debian gives a machine's own name the address 127.0.1.1, which other machines do not see.
 bool hides_behind_loopback(const std::string& host, const std::vector<std::string>& addresses) {
   return !net::is_loopback(host) && std::ranges::all_of(addresses, net::is_loopback);
@@ -56,6 +58,8 @@ MeetingPoint::MeetingPoint(net::Loop& loop, const JobSpec& spec, Logs& logs)
         given.empty() || net::is_loopback(given[0]) ? net::outward_address() : given[0];
     if (outward) addresses.insert(addresses.begin(), *outward);
   }
+  if (is_wildcard(addresses[0]) && address_.empty())
+    address_ = net::outward_address().value_or("127.0.0.1");
   advertise_route_to(addresses[0]);
   if (spec.store.token.empty() && !net::is_loopback(addresses[0])) {
     logs.say(LogLevel::kWarning, "warning: without a token, anyone who can reach " + master.host +
@@ -108,7 +112,8 @@ bool MeetingPoint::try_to_host(const std::vector<std::string>& addresses) {
   std::optional<int> port;
   const net::Endpoint& master = spec_.store.endpoints[0];
   for (const auto& address : addresses) {
-    if (!net::is_own_address(address) || (port && address == "::1")) continue;
+    if (!(net::is_own_address(address) || is_wildcard(address)) || (port && address == "::1"))
+      continue;
     const auto bound = server->listen({address, port.value_or(master.port)});
     if (!bound && !port) return false;
     if (!port) port = bound;

@@ -1,5 +1,7 @@
 #include "launch/cluster/store_link.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "launch/cluster/codec.h"
 
@@ -98,7 +100,9 @@ void StoreLink::perform(const effect::WatchInbox& watch) {
 void StoreLink::on_shared(const store::Update& update) {
   // The node decides only after a whole update, so a snapshot can begin by forgetting.
   if (update.is_snapshot) {
-    listener_(event::StateSeen{});
+    const bool has_state =
+        std::ranges::count(update.changes, keys_.state, &store::Change::key) != 0;
+    listener_(event::StateSeen{.erased = update.continues && !has_state});
     listener_(event::LeaderSeen{});
   }
   for (const store::Change& change : update.changes) {
@@ -106,7 +110,7 @@ void StoreLink::on_shared(const store::Update& update) {
     if (change.key == keys_.leader)
       listener_(event::LeaderSeen{change.value.value_or(""), revision});
     if (change.key != keys_.state) continue;
-    event::StateSeen seen{.revision = revision};
+    event::StateSeen seen{.revision = revision, .erased = !change.value};
     try {
       if (change.value)
         seen.state = std::make_shared<const membership::JobState>(decode_state(*change.value));

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "events/channel.h"
 #include "launch/options/describe.h"
 #include "launch/options/hosts.h"
 
@@ -47,7 +48,9 @@ void read_identity(const Settings& settings, JobSpec& spec) {
 
 void adopt(const KnownNodes& known, bool is_binding, const Setting* nnodes, JobSpec& spec) {
   membership::NodeRange& range = spec.terms.nodes;
-  if (nnodes == nullptr) range = read_node_range({concat(known.count), "the number of nodes"});
+  // The lists are binding, and a count in a variable must not overrule them.
+  if (nnodes == nullptr || (is_binding && nnodes->source == Setting::Source::kEnvironment))
+    range = read_node_range({concat(known.count), "the number of nodes"});
   if (known.count < range.min || known.count > range.max) {
     if (!is_binding) return;
     nnodes->reject("in accord with the ", counted(known.count, "listed node"));
@@ -122,10 +125,13 @@ void describe_nodes(const Settings& settings, JobSpec& spec) {
     spec.notes.push_back(idle->origin + " has no effect beside --standalone");
   }
   choose_store(settings, spec);
-  // The pod of an indexed Kubernetes Job.
-  const auto index = lookup_integer(spec.environment, "JOB_COMPLETION_INDEX");
-  if (index && spec.wanted_rank < 0 && *index < spec.terms.nodes.max)
-    spec.wanted_rank = std::max(*index, -1);
+  // What Paddle's clusters and Kubernetes' indexed Jobs call this node.
+  for (const char* name : {"PADDLE_TRAINER_ID", "JOB_COMPLETION_INDEX"}) {
+    const int index = lookup_integer(spec.environment, name).value_or(-1);
+    const bool is_a_workers = spec.environment.contains(events::kChannelVariable);
+    if (spec.wanted_rank < 0 && index >= 0 && index < spec.terms.nodes.max && !is_a_workers)
+      spec.wanted_rank = index;
+  }
   if (spec.terms.job_id.empty()) spec.terms.job_id = "default";
   if (spec.wanted_rank >= spec.terms.nodes.max) {
     settings.find("node-rank")->reject("below the number of nodes, ", spec.terms.nodes.max);

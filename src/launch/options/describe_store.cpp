@@ -71,6 +71,7 @@ void read_address(const Settings& settings, bool& wants_tls, JobSpec& spec) {
       spec.master_port = port->integer(0, UINT16_MAX);
     spec.store.endpoints = {(host != nullptr ? *host : chosen->with("127.0.0.1"))
                                 .endpoint(spec.master_port.value_or(kTorchrunPort))};
+    if (host != nullptr && host->endpoint(0).port != 0) spec.master_port = host->endpoint(0).port;
     return;
   }
   for (const auto& name : spellings) {

@@ -24,7 +24,7 @@ std::optional<std::string> find_program(const std::string& name, const Environme
     return is_program(name) ? std::optional(name) : std::nullopt;
   for (const auto& directory :
        split(lookup(environment, "PATH").value_or("/usr/bin:/bin") + ":.", ':')) {
-    const std::string path = concat(directory.empty() ? "." : directory, '/', name);
+    std::string path = concat(directory.empty() ? "." : directory, '/', name);
     if (is_program(path)) return path;
   }
   return std::nullopt;
@@ -156,6 +156,7 @@ void describe_tuner(const Settings& settings, JobSpec& spec) {
   const std::string mode =
       Setting{read_tuner_mode(config->text), "tuner_run_mode in " + config->text}.one_of(
           {"tuner_and_run", "tuner_only", "run_only"});
+  if (mode == "tuner_only") spec.terms.mode = mode;
   if (mode != "run_only") spec.tuner = mode == "tuner_only" ? Tuner::kOnly : Tuner::kThenRun;
 }
 

@@ -103,6 +103,9 @@ KnownNodes nodes_from_ips(const Setting& ips, const Settings& settings, JobSpec&
       start != nullptr ? start->integer(2, UINT16_MAX - spec.workers) : kPaddleStartPort;
   KnownNodes known{.count = static_cast<int>(hosts.size()), .master = {hosts[0], first_port - 1}};
 
+  const Setting* host = settings.find("host");
+  if (host != nullptr && host->source < ips.source && own_indices(hosts, spec.address).empty())
+    spec.address.clear();
   const std::vector<int> own = own_indices(hosts, spec.address);
   if (spec.wanted_rank >= 0 && spec.wanted_rank < known.count) {
     known.rank = spec.wanted_rank;

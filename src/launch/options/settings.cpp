@@ -120,6 +120,15 @@ const Setting* Settings::strongest(const std::vector<std::string>& names) const 
   return best;
 }
 
+void Settings::overrule(const std::vector<std::string>& winners,
+                        const std::vector<std::string>& losers) {
+  const Setting* winner = strongest(winners);
+  for (const auto& name : losers) {
+    if (winner != nullptr && find(name) != nullptr && find(name)->source < winner->source)
+      values_.erase(name);
+  }
+}
+
 bool Settings::is_on(const std::string& name) const {
   const Setting* setting = find(name);
   return setting != nullptr && setting->boolean();
@@ -136,6 +145,11 @@ Settings read_settings(std::span<const std::string> words, const Environment& en
   read_command_line(words, where, settings);
   read_environment(environment, settings);
   if (const Setting* config = settings.find("config")) read_config_file(config->text, settings);
+  // Flags of different names can answer one question, and the stronger source must win there too.
+  settings.overrule({"master", "rdzv-endpoint", "nnodes", "ips"}, {"standalone"});
+  if (settings.text("master").find("etcd") != 0) {
+    settings.overrule({"ips"}, {"master", "master-addr", "master-port"});
+  }
   return settings;
 }
 

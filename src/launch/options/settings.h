@@ -53,6 +53,9 @@ class Settings {
   /// Keeps the value unless a stronger source has given one.
   void set(const Flag& flag, Setting setting);
 
+  /// Forgets those of `losers` that come from a weaker source than one of `winners`.
+  void overrule(const std::vector<std::string>& winners, const std::vector<std::string>& losers);
+
   [[nodiscard]] const Setting* find(const std::string& name) const;
   /// Of several flags that say the same, the one from the strongest source, and then the first.
   [[nodiscard]] const Setting* strongest(const std::vector<std::string>& names) const;

@@ -46,6 +46,8 @@ Console::Console(net::Loop& loop)
 
 Console::~Console() {
   send(*out_, "", true);
+  if (out_ != err_ && out_->writer.close() > 0)
+    say("stdout was not read to its end. The log files have all output");
   send(*err_, "", true);
 }
 

@@ -23,6 +23,8 @@ std::string timestamp() {
 
 Logs::Logs(net::Loop& loop, const JobSpec& spec, const std::string& pod_name)
     : spec_(spec.logs), secrets_(spec.environment, spec.store), console_(loop), writer_(0.9) {
+  usable_ = spec_.directory != "/dev/null";  // As in torchrun.
+  if (!usable_) return;
   std::error_code error;
   std::filesystem::create_directories(spec_.directory + "/convoy", error);
   if (error) {

@@ -13,7 +13,8 @@ namespace convoy::launch {
 namespace {
 
 constexpr std::size_t kTailBytes = std::size_t{32} << 10;
-constexpr int kMostReadsToCatchUp = 32;  // A child of the process may write on for ever.
+constexpr std::size_t kOutputThatOutdates = 1024;  // A process that printed on had handled it.
+constexpr int kMostReadsToCatchUp = 32;            // A child of the process may write on for ever.
 
 void keep_tail(std::string& tail, std::string_view bytes) {
   tail += bytes.substr(bytes.size() - std::min(bytes.size(), kTailBytes));
@@ -88,7 +89,12 @@ bool Relay::read_once(Side& side) {
   logs_.write(side.own_file, bytes);
   if (side.voice) logs_.console().write(*side.voice, side.stream, bytes);
   keep_tail(tail_, bytes);
-  if (side.stream == Stream::kErr) keep_tail(error_tail_, bytes);
+  if (side.stream == Stream::kErr) {
+    keep_tail(error_tail_, bytes);
+    output_since_error_ = 0;
+  } else {
+    output_since_error_ += bytes.size();
+  }
   return true;
 }
 
@@ -101,7 +107,9 @@ void Relay::catch_up() {
 
 std::string Relay::last_words() const {
   std::string errors = events::last_words(error_tail_);
-  return errors.find("Traceback") != std::string::npos ? errors : events::last_words(tail_);
+  return errors.find("Traceback") != std::string::npos && output_since_error_ < kOutputThatOutdates
+             ? errors
+             : events::last_words(tail_);
 }
 
 }  // namespace convoy::launch

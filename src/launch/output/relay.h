@@ -41,6 +41,7 @@ class Relay {
   Side err_{Stream::kErr};
   std::string tail_;
   std::string error_tail_;
+  std::size_t output_since_error_ = 0;
 };
 
 }  // namespace convoy::launch

@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <utility>
 
 namespace convoy::launch {
 namespace {
@@ -11,7 +12,7 @@ namespace {
 constexpr std::size_t kReserve = std::size_t{1} << 20;
 constexpr std::size_t kEntryOverhead = 128;  // So that many tiny entries also fill the queue.
 constexpr Duration kMostPatience = 1s;
-constexpr Duration kStuckAfter = 3s;
+constexpr Duration kStuckAfter = 10s;
 constexpr Duration kLongestDrain = 30s;
 
 }  // namespace
@@ -32,17 +33,20 @@ Writer::Writer(double waiting_share)
       patience_as_of_(Clock::now()),
       thread_([queue = queue_] { serve(*queue); }) {}
 
-Writer::~Writer() {
+std::size_t Writer::close() {
   std::unique_lock lock(queue_->mutex);
-  queue_->closing = true;
-  queue_->filled.notify_one();
   const TimePoint deadline = Clock::now() + kLongestDrain;
-  for (bool moving = true; moving && queue_->bytes > 0 && Clock::now() < deadline;) {
+  bool moving = !std::exchange(queue_->closing, true);
+  queue_->filled.notify_one();
+  while (moving && queue_->bytes > 0 && Clock::now() < deadline) {
     moving = queue_->drained.wait_for(
         lock, kStuckAfter, [&, before = queue_->bytes] { return queue_->bytes < before; });
   }
-  const bool stuck = queue_->bytes > 0;
-  lock.unlock();
+  return queue_->bytes;
+}
+
+Writer::~Writer() {
+  const bool stuck = close() > 0;
   if (stuck) {
     thread_.detach();  // Nothing interrupts a write to a hung disk. The thread owns its queue.
   } else {

@@ -28,9 +28,11 @@ class Writer {
   explicit Writer(double waiting_share);
   Writer(const Writer&) = delete;
   Writer& operator=(const Writer&) = delete;
-
-  /// Waits for what is queued for as long as the target keeps taking it, up to 30 s.
   ~Writer();
+
+  /// Waits for what is queued for as long as the target keeps taking it, up to 30 s. Returns about
+  /// how many bytes are left.
+  std::size_t close();
 
   /// Returns false if the bytes were dropped. Urgent ones may use a reserve of 1 MiB.
   bool write(const std::shared_ptr<Target>& target, std::string bytes, bool urgent = false);

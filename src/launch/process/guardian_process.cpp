@@ -98,7 +98,7 @@ class GuardianProcess {
   struct Stop {
     int signal;
     TimePoint kill_at;
-    std::set<pid_t> worker_groups;  ///< Of the workers that were alive when the stop began.
+    std::set<pid_t> stray_groups;  ///< Of the orphans from before the stop.
     std::set<pid_t> signalled_groups;
   };
 
@@ -113,7 +113,13 @@ class GuardianProcess {
       return;
     }
     const TimePoint kill_at = Clock::now() + Duration(reader.integer());
-    if (!stop_) stop_ = Stop{signal, kill_at, workers_};
+    if (!stop_) {
+      stop_ = Stop{signal, kill_at};
+      for (const pid_t child : children()) {
+        if (!workers_.contains(child) && !workers_.contains(::getpgid(child)))
+          stop_->stray_groups.insert(::getpgid(child));
+      }
+    }
     stop_->kill_at = std::min(stop_->kill_at, kill_at);
   }
 
@@ -151,7 +157,7 @@ class GuardianProcess {
       // One that was only just forked still has the guardian's group.
       const pid_t group = ::getpgid(child) == ::getpid() ? child : ::getpgid(child);
       if (group <= 1) continue;
-      workers_remain |= stop.worker_groups.contains(group);
+      workers_remain |= !stop.stray_groups.contains(group);
       if (now >= stop.kill_at) {
         ::kill(-group, SIGKILL);
         ::kill(child, SIGKILL);
@@ -160,7 +166,8 @@ class GuardianProcess {
         stop.signalled_groups.insert(group);
       }
     }
-    // A worker's group has the whole grace period: its leader may be a wrapper that ends at once.
+    // All that was under a live worker has the whole grace period: the worker may be a mere
+    // wrapper.
     if (!workers_remain) stop.kill_at = std::min(stop.kill_at, now + kGraceForStrays);
   }
 

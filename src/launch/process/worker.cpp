@@ -91,7 +91,9 @@ membership::Failure Worker::failure(const std::string& where) const {
                            end_ ? describe_exit(end_->wait_status) : "raised an exception");
   failure.exit_code = end_ ? shell_exit_code(end_->wait_status) : 1;
   const bool killed = failure.exit_code == 128 + SIGKILL;
-  failure.bystander = !killed && failure.exit_code != membership::kRelaunchCode &&
+  // A lost peer shows as an exception or an abort. Any other signal is a failure of its own.
+  const bool crashed = failure.exit_code > 128 && failure.exit_code != 128 + SIGABRT;
+  failure.bystander = !crashed && failure.exit_code != membership::kRelaunchCode &&
                       events::blames_a_peer(failure.evidence);
   if (const OomKills now = killed ? read_oom_kills() : oom_before_;
       end_ && now.count > oom_before_.count) {
