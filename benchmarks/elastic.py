@@ -25,7 +25,7 @@ WORKER = [
 
 
 def wait_until(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + 180
+    deadline = time.monotonic() + 90
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError("the job did not regroup")
@@ -102,8 +102,8 @@ def main() -> None:
         return recover([*convoy, f"--master=127.0.0.1:{free_port()}"], 3, ["--node-rank=0"])[0]
 
     def torchrun() -> float:
-        # Its heartbeats are set to Convoy's lease, and its own settling time to 0.
-        times = f"last_call_timeout=0,keep_alive_interval=1,keep_alive_max_attempt={LEASE}"
+        # Its heartbeats are set to Convoy's lease, and its settling time to the least it takes.
+        times = f"last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt={LEASE}"
         flags = [
             "--rdzv-backend=c10d",
             f"--rdzv-endpoint=127.0.0.1:{free_port()}",
@@ -118,7 +118,7 @@ def main() -> None:
             flags = [f"--master=etcd://{address}", f"--job-id={time.time_ns()}"]
             return recover([*convoy, *flags], nodes, [], lambda: requests_at(address))
 
-        rounds = [(embedded(), on_etcd(3)[0], torchrun()) for _ in range(5)]
+        rounds = [(embedded(), on_etcd(3)[0], torchrun()) for _ in range(3)]
         counts = [(nodes, on_etcd(nodes)[1]) for nodes in (4, 16, 64)]
 
     names = [
