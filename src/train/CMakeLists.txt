@@ -11,7 +11,7 @@ add_library(convoy SHARED
 add_library(Convoy::convoy ALIAS convoy)
 target_include_directories(convoy PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(convoy PUBLIC Convoy::torch
-                             PRIVATE convoy_collective convoy_events ${CMAKE_DL_LIBS})
+                             PRIVATE convoy_collective convoy_events convoy_fs ${CMAKE_DL_LIBS})
 set_source_files_properties(backend/gloo.cpp PROPERTIES COMPILE_DEFINITIONS USE_C10D_GLOO)
 set(libraries convoy)
 

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "fs/disk.h"
+#include "fs/storage.h"
+
+namespace convoy::fs {
+
+/// A file is written as `.convoy-<hex>.tmp` beside its place, so a crash can leave one of those.
+bool is_temporary_name(std::string_view name);
+
+std::shared_ptr<Storage> local_storage(std::shared_ptr<Disk> disk = std::make_shared<Disk>());
+
+}  // namespace convoy::fs
