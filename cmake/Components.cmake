@@ -22,11 +22,27 @@ function(convoy_require)
   endif()
 endfunction()
 
+# Compiles the files of each folder as one. The headers of torch, JSON and Asio take far longer
+# than Convoy's own code, in the compiler and in clang-tidy. So file-local names in one folder must
+# differ.
+function(convoy_compile_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source ${sources})
+    get_filename_component(folder ${source} DIRECTORY)
+    string(MAKE_C_IDENTIFIER "of_${folder}" group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
 # One folder of src/ as the static library convoy_<name>. It links only what USES names.
 function(convoy_component name)
-  cmake_parse_arguments(arg "" "" "SOURCES;USES" ${ARGN})
+  cmake_parse_arguments(arg "FILE_BY_FILE" "" "SOURCES;USES" ${ARGN})
   add_library(convoy_${name} STATIC ${arg_SOURCES})
   target_include_directories(convoy_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src
                                                    ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(convoy_${name} PUBLIC ${arg_USES})
+  if(NOT arg_FILE_BY_FILE)
+    convoy_compile_by_folder(convoy_${name})
+  endif()
 endfunction()

@@ -1,36 +1,22 @@
 // convoy._native: the C++ core as the Python package sees it. Nothing here is public.
 
-#include <pybind11/chrono.h>
-#include <pybind11/stl.h>
-#include <torch/csrc/utils/pybind.h>
 #include <unistd.h>
 
 #include "base/error.h"
 #include "base/interrupt.h"
 #include "base/system.h"
+#include "bind.h"
 #include "events/cause.h"
 #include "train/job/join.h"
 #include "train/parallel/optimizer_reduction.h"
 #include "train/parallel/reducer.h"
 
-namespace py = pybind11;
+#include "train/state/stop_signals.h"
 
 namespace convoy::train {
 namespace {
 
-using NoGil = py::call_guard<py::gil_scoped_release>;
 using Described = std::vector<std::tuple<std::string, at::Tensor, bool>>;
-
-/// A process group's threads may need the lock to finish, so it is never destroyed under it.
-template <typename T>
-struct DeleteWithoutGil {
-  void operator()(T* object) const {
-    const py::gil_scoped_release release;
-    delete object;
-  }
-};
-template <typename T>
-using Owner = std::unique_ptr<T, DeleteWithoutGil<T>>;
 
 std::vector<NamedTensor> named(const Described& described) {
   std::vector<NamedTensor> tensors;
@@ -49,6 +35,8 @@ void run_signal_handlers() {
 void translate(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(std::move(thrown));
+  } catch (const AgreedStop& stop) {
+    py::set_error(PyExc_SystemExit, py::int_(128 + stop.signal));
   } catch (const Error& error) {
     const py::object types = py::module_::import("convoy._errors").attr("BY_KIND");
     py::set_error(types[py::int_(static_cast<int>(error.kind()))], error.what());
@@ -109,4 +97,5 @@ PYBIND11_MODULE(_native, module) {
   convoy::train::bind_job(module);
   convoy::train::bind_spawn(module);
   convoy::train::bind_parallel(module);
+  convoy::train::bind_state(module);
 }

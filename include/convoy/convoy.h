@@ -1,5 +1,6 @@
 #pragma once
 
+#include <convoy/checkpointer.h>
 #include <convoy/data_parallel.h>
 #include <convoy/error.h>
 #include <convoy/job.h>

@@ -5,19 +5,25 @@ from . import _install_check as _install_check  # First: it explains what would 
 # isort: split
 from . import _backend
 from ._build import VERSION as _VERSION
+from ._checkpointer import Checkpointer
 from ._data_parallel import DataParallel
+from ._epochs import ActiveRange
 from ._errors import WorkerError
 from ._install_check import cmake_prefix_path
 from ._job import Job, init
 from ._optimizer import DistributedOptimizer
+from ._per_rank import PerRank
 from ._spawn import SpawnContext, spawn
 from ._strategy import Strategy
 
 __version__ = _VERSION
 __all__ = [
+    "ActiveRange",
+    "Checkpointer",
     "DataParallel",
     "DistributedOptimizer",
     "Job",
+    "PerRank",
     "SpawnContext",
     "Strategy",
     "WorkerError",

@@ -1,3 +1,4 @@
-convoy_component(base SOURCES clock.cpp environment.cpp fd.cpp interrupt.cpp local_socket.cpp
-                              system.cpp text.cpp
+convoy_require(HEADER xxhash.h PACKAGE libxxhash-dev)
+convoy_component(base SOURCES checksum.cpp clock.cpp environment.cpp fd.cpp interrupt.cpp
+                              local_socket.cpp memory.cpp system.cpp text.cpp
                  USES Threads::Threads)

@@ -60,6 +60,12 @@ Fd accept_local(int listener) {
   return socket ? with_send_deadline(std::move(socket)) : Fd();
 }
 
+int process_behind(int socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer.pid : 0;
+}
+
 std::pair<Fd, Fd> local_socket_pair() {
   std::array<int, 2> ends{};
   if (::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {

@@ -32,6 +32,9 @@ Fd connect_local(const std::string& name);
 /// Empty if nobody waits, or another user does. Root and the owner may connect to each other.
 Fd accept_local(int listener);
 
+/// The process that made the other end of a connection. 0 if this process cannot see it.
+int process_behind(int socket);
+
 std::pair<Fd, Fd> local_socket_pair();
 
 /// `bytes` must not be empty. Returns false if the peer is gone or has read nothing for 5 s.

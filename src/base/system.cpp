@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <array>
+#include <csignal>
 #include <cstring>
 
 #include "base/error.h"
@@ -98,6 +99,15 @@ int usable_cpu_count(const std::string& root) {
 std::string signal_name(int signal) {
   const char* name = ::sigabbrev_np(signal);
   return name != nullptr ? concat("SIG", name) : concat("signal ", signal);
+}
+
+std::optional<int> catchable_signal(const std::string& name) {
+  for (int signal = 1; signal < SIGRTMIN; ++signal) {
+    if (signal == SIGKILL || signal == SIGSTOP || signal == SIGCHLD) continue;
+    const std::string known = signal_name(signal);
+    if (known == upper_case(name) || known == "SIG" + upper_case(name)) return signal;
+  }
+  return std::nullopt;
 }
 
 std::string describe_exit(int wait_status) {

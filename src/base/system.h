@@ -3,6 +3,7 @@
 // Facts about this process and this machine.
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,9 @@ int usable_cpu_count(const std::string& root = "");
 
 /// "SIGKILL".
 std::string signal_name(int signal);
+
+/// The signal that a process can catch and that "SIGUSR1" or "usr1" names, if there is one.
+std::optional<int> catchable_signal(const std::string& name);
 
 /// "exited with code 3" or "was killed by SIGSEGV", from a status that `waitpid` gave.
 std::string describe_exit(int wait_status);

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/fd.h"
+#include "cli/checkpoint_commands.h"
 #include "cli/job_commands.h"
 #include "launch/dry_run.h"
 #include "launch/launcher.h"
@@ -24,6 +25,7 @@ Usage:
   convoy scale MIN:MAX                        change its node count
   convoy drain NODE                           take a node out of it
   convoy stop                                 end it
+  convoy checkpoint list|show|verify|prune|export DIR
   convoy COMMAND --help
   convoy --version
 )";
@@ -56,7 +58,8 @@ int dispatch(std::span<const std::string> words) {
   if (command == "--help" || command == "-h" || command == "help") return print(kUsage);
   if (command == "--version") return print("convoy " CONVOY_VERSION "\n");
   if (command == "run") return run(words.subspan(1));
-  const std::vector<std::string> commands{"run", "status", "scale", "drain", "stop"};
+  if (command == "checkpoint") return run_checkpoint_command(words.subspan(1));
+  const std::vector<std::string> commands{"run", "status", "scale", "drain", "stop", "checkpoint"};
   if (std::ranges::count(commands, command) != 0)
     return print(run_job_command(command, words.subspan(1)));
   fail_invalid("there is no command '", command, "'. Did you mean `convoy ",

@@ -4,10 +4,20 @@
 
 #include "base/environment.h"
 #include "base/local_socket.h"
+#include "base/text.h"
 
 namespace convoy::events {
 namespace {
 constexpr int kVersion = 1;
+}
+
+std::string Event::text(const std::string& name) const {
+  const auto found = fields.find(name);
+  return found == fields.end() ? "" : found->second;
+}
+
+std::int64_t Event::integer(const std::string& name) const {
+  return parse_integer(text(name)).value_or(0);
 }
 
 std::string encode(const Event& event) {
@@ -29,11 +39,14 @@ std::optional<Event> decode(std::string_view message) {
   }
 }
 
-bool report(const Event& event) {
+bool report(const Event& event, const std::vector<int>& descriptors) {
+  return static_cast<bool>(ask(event, descriptors));
+}
+
+Fd ask(const Event& event, const std::vector<int>& descriptors) {
   const auto name = lookup(current_environment(), kChannelVariable);
-  if (!name) return false;
-  const Fd socket = connect_local(*name);
-  return socket && send_local(socket.get(), encode(event));
+  Fd socket = name ? connect_local(*name) : Fd();
+  return socket && send_local(socket.get(), encode(event), descriptors) ? std::move(socket) : Fd();
 }
 
 }  // namespace convoy::events

@@ -7,6 +7,9 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
+
+#include "base/fd.h"
 
 namespace convoy::events {
 
@@ -20,9 +23,28 @@ inline constexpr const char* kJoined = "joined";
 /// The worker is about to end with an error. Field: traceback.
 inline constexpr const char* kFailing = "failing";
 
+/// The worker has named a checkpoint directory.
+inline constexpr const char* kCheckpointing = "checkpointing";
+/// With a snapshot's descriptor: from the worker for safe keeping, or in answer to the next.
+inline constexpr const char* kSnapshot = "snapshot";
+/// Asks for the snapshots of earlier workers. Field: settled, 1 to wait until they are stored.
+inline constexpr const char* kWantSnapshots = "want_snapshots";
+/// The worker has no more use for those. Fields, if it loaded a checkpoint: step, from.
+inline constexpr const char* kRestored = "restored";
+/// A checkpoint is committed. Fields: directory, step, microseconds.
+inline constexpr const char* kStored = "stored";
+/// Whether the worker saves on a stop signal, which its children must then be spared. Field: on.
+inline constexpr const char* kHandlesSignals = "handles_signals";
+/// The ranks have agreed to stop. Fields: signal; own, 1 if this worker got it.
+inline constexpr const char* kStopping = "stopping";
+
 struct Event {
   std::string type;
   std::map<std::string, std::string> fields;
+
+  /// A field, or nothing or 0 where it is missing.
+  [[nodiscard]] std::string text(const std::string& name) const;
+  [[nodiscard]] std::int64_t integer(const std::string& name) const;
 
   bool operator==(const Event&) const = default;
 };
@@ -33,6 +55,9 @@ std::string encode(const Event& event);
 std::optional<Event> decode(std::string_view message);
 
 /// Sends the event to this process's launcher. Returns false where there is none to take it.
-bool report(const Event& event);
+bool report(const Event& event, const std::vector<int>& descriptors = {});
+
+/// The same, for an event that is answered: returns the connection, or none.
+Fd ask(const Event& event, const std::vector<int>& descriptors = {});
 
 }  // namespace convoy::events

@@ -12,4 +12,5 @@ convoy_component(launch
           output/writer.cpp
           process/descendants.cpp process/guardian.cpp process/guardian_process.cpp
           process/health_check.cpp process/supervisor.cpp process/worker.cpp process/worker_plan.cpp
-  USES convoy_events convoy_membership convoy_store)
+          snapshots/keeper.cpp
+  USES convoy_checkpoint convoy_events convoy_membership convoy_store)

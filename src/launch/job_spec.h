@@ -108,6 +108,7 @@ struct JobSpec {
   NumaBinding numa = NumaBinding::kNone;
 
   std::vector<int> stop_signals;
+  std::vector<int> preempt_signals;  ///< Those of them on which workers save, beside SIGTERM.
   Duration grace = 30s;
   LogSpec logs;
 };

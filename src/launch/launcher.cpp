@@ -50,7 +50,8 @@ class Launcher {
         id_(new_node_id()),
         logs_(loop_, spec, id_),
         meeting_point_(loop_, spec, logs_),
-        supervisor_(loop_, guardian, logs_, spec),
+        keeper_(loop_, logs_, spec),
+        supervisor_(loop_, guardian, logs_, keeper_, spec),
         health_check_(loop_, supervisor_, spec),
         node_(first_record(), spec.policy, meeting_point_.may_lead(), Clock::now()),
         link_(meeting_point_.store(), JobKeys(spec.store, spec.terms.job_id), id_,
@@ -96,12 +97,13 @@ class Launcher {
               },
               [&](const effect::Exit& exit) {
                 exit_code_ = exit.code;
-                loop_.stop();
+                has_exited_ = true;
+                keeper_.when_idle([this] { loop_.stop(); });
               },
               [&](const auto& request) { link_.perform(request); }},
           effect);
     }
-    alarm_.at(node_.wake_time(), [this] { poll(); });
+    if (!has_exited_) alarm_.at(node_.wake_time(), [this] { poll(); });
   }
 
   void prepare() {
@@ -151,6 +153,7 @@ class Launcher {
     } else if (signal != first_signal_ || now - signalled_at_ > kOneSignal) {
       logs_.say(LogLevel::kInfo, "killing the workers on a second signal, " + signal_name(signal));
       loop_.post([this] { supervisor_.hurry(); });  // After the poll that begins the stop.
+      keeper_.give_up();
     }
   }
 
@@ -163,6 +166,7 @@ class Launcher {
   net::Loop loop_;
   Logs logs_;
   MeetingPoint meeting_point_;
+  Keeper keeper_;
   Supervisor supervisor_;
   HealthCheck health_check_;
   membership::Node node_;
@@ -173,6 +177,7 @@ class Launcher {
   bool poll_is_due_ = false;
   int first_signal_ = 0;
   TimePoint signalled_at_;
+  bool has_exited_ = false;  ///< From the job. Snapshots may still be on their way to storage.
   int exit_code_ = 1;
 };
 

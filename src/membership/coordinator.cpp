@@ -89,6 +89,19 @@ void finish(JobState& state, int exit_code, const std::string& reason) {
   state.exit_code = exit_code;
 }
 
+void resume_or_give_up(JobState& state, const Failure& failure) {
+  if (failure.stored_step > state.stored_step) state.futile_failures = 0;
+  state.stored_step = std::max(state.stored_step, failure.stored_step);
+  if (++state.futile_failures < kMaxFutileFailures) {
+    enter(state, Phase::kForming, failure.summary);
+    pronounce(state, report_of(failure, concat("restart ", ++state.restarts, ", to resume")));
+    return;
+  }
+  finish(state, failure.exit_code, failure.summary);
+  pronounce(state, report_of(failure, concat("the job failed ", kMaxFutileFailures,
+                                             " times in a row without a new checkpoint")));
+}
+
 void obey(const Command& command, JobState& state, const Inbox& inbox) {
   if (command.run != state.run || state.phase == Phase::kFinished) return;
   if (command.kind == Command::Kind::kScale) {
@@ -301,6 +314,8 @@ void Coordinator::judge(Round& round) {
     enter(state, Phase::kForming, failure->summary + " to ask for a relaunch");
     pronounce(state, state.reason);
     start_no_sooner_ = running_since_ + kShortestRelaunch;
+  } else if (failure->resumable && policy_.restarts_are_default) {
+    resume_or_give_up(state, *failure);
   } else if (state.restarts < state.max_restarts) {
     enter(state, Phase::kForming, failure->summary);
     pronounce(state, report_of(*failure,

@@ -155,7 +155,10 @@ void Node::on_signal(int signal) {
   // A signal while the other workers are being stopped must not hide why they are.
   const std::optional<Failure> failure = known_failure();
   if (failure && record_.leaving_with < 0) {
-    const bool is_final = seen_->state->restarts >= seen_->state->max_restarts;
+    const bool is_final = failure->resumable && policy_.restarts_are_default
+                              ? seen_->state->futile_failures + 1 >= kMaxFutileFailures &&
+                                    failure->stored_step <= seen_->state->stored_step
+                              : seen_->state->restarts >= seen_->state->max_restarts;
     say(report_of(*failure, is_final ? "the job failed" : "a worker had failed"));
     if (is_final) leave(failure->exit_code);
   }

@@ -4,8 +4,13 @@
 
 namespace convoy::membership {
 
+/// A job that recovers by itself gives up after this many failures in a row with no progress.
+inline constexpr int kMaxFutileFailures = 3;
+
 struct Policy {
-  int max_restarts = 0;             ///< For the whole job.
+  int max_restarts = 0;  ///< For the whole job.
+  /// No flag has set that limit, so a job with checkpoints goes on for as long as it gets further.
+  bool restarts_are_default = false;
   bool survives_node_loss = false;  ///< Otherwise a node that dies or leaves ends the job.
   /// If not 0, a node whose own worker fails exits with this code, for its scheduler to replace it.
   int resign_with = 0;

@@ -48,8 +48,10 @@ struct Failure {
   std::string summary;   ///< One line: who, where, and how it ended.
   std::string evidence;  ///< Its traceback or last lines.
   int exit_code = 1;
-  std::int64_t time = 0;   ///< Wall clock, in microseconds.
-  bool bystander = false;  ///< It failed because a peer went away.
+  std::int64_t time = 0;          ///< Wall clock, in microseconds.
+  bool bystander = false;         ///< It failed because a peer went away.
+  bool resumable = false;         ///< The workers had named a checkpoint directory.
+  std::int64_t stored_step = -1;  ///< The highest that its node knows to be in a checkpoint.
 
   bool operator==(const Failure&) const = default;
 };
@@ -124,6 +126,8 @@ struct JobState {
   std::vector<std::string> completed;  ///< Members that may go, their workers having succeeded.
   std::vector<std::string> spares;     ///< Other nodes that were here while the whole roster was.
   int restarts = 0;
+  std::int64_t stored_step = -1;  ///< The highest that a failure has told of,
+  int futile_failures = 0;        ///< and the failures since it last rose.
 
   std::string reason;              ///< For the last change of phase.
   std::optional<Failure> failure;  ///< What set off the stop, if a worker did.

@@ -4,14 +4,20 @@ convoy_require(HEADER gloo/algorithm.h PACKAGE libgloo-dev)
 add_library(convoy SHARED
   backend/backend.cpp backend/gloo.cpp backend/process_group.cpp backend/team.cpp
   backend/work_queue.cpp
-  job/job.cpp job/join.cpp job/placement.cpp job/spawn.cpp
+  job/cpp_checkpoints.cpp job/job.cpp job/join.cpp job/placement.cpp job/spawn.cpp
   parallel/autograd_hooks.cpp parallel/bucket_plan.cpp parallel/buckets.cpp parallel/cpp_front.cpp
   parallel/exchange.cpp parallel/gradient_loan.cpp
-  parallel/optimizer_reduction.cpp parallel/reducer.cpp parallel/replica.cpp)
+  parallel/optimizer_reduction.cpp parallel/reducer.cpp parallel/replica.cpp
+  state/captured.cpp state/checkpoints.cpp state/cpp_libtorch.cpp
+  state/cpp_state.cpp state/epoch_loop.cpp state/launcher_link.cpp state/position.cpp state/random.cpp
+  state/save_policy.cpp state/stop_signals.cpp state/team_peers.cpp)
+convoy_compile_by_folder(convoy)
+# The loops over data are in torch and in the other components. This code only calls them.
+target_compile_options(convoy PRIVATE $<$<CONFIG:Release>:-O1>)
 add_library(Convoy::convoy ALIAS convoy)
 target_include_directories(convoy PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(convoy PUBLIC Convoy::torch
-                             PRIVATE convoy_collective convoy_events convoy_fs ${CMAKE_DL_LIBS})
+                             PRIVATE convoy_checkpoint convoy_collective convoy_events convoy_fs ${CMAKE_DL_LIBS})
 set_source_files_properties(backend/gloo.cpp PROPERTIES COMPILE_DEFINITIONS USE_C10D_GLOO)
 set(libraries convoy)
 

@@ -24,7 +24,7 @@ def call(*command, **options):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """Built against the installed torch, and just like build/dev, so that ccache has its objects."""
+    """Built against the installed torch, just like build/dev, so that ccache has its objects."""
     folder = tmp_path_factory.mktemp("wheel")
     pip = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation"]
     call(

@@ -1,6 +1,8 @@
+#include <algorithm>
 #include <csignal>
 
 #include "base/system.h"
+#include "checkpoint/directory.h"
 #include "launch/options/describe.h"
 
 namespace convoy::launch {
@@ -12,15 +14,10 @@ constexpr int kPaddleRestartCode = 101;
 std::vector<int> read_signals(const Setting& setting) {
   std::vector<int> signals;
   for (const auto& word : split(upper_case(setting.text), ',')) {
-    int signal = 1;
-    while (signal < SIGRTMIN && signal_name(signal) != word &&
-           signal_name(signal) != "SIG" + word) {
-      ++signal;
-    }
-    if (signal == SIGRTMIN || signal == SIGKILL || signal == SIGSTOP || signal == SIGCHLD) {
+    const std::optional<int> signal = catchable_signal(word);
+    if (!signal)
       setting.with(word).reject("a list of signals that can be caught, like SIGTERM,SIGUSR1");
-    }
-    signals.push_back(signal);
+    signals.push_back(*signal);
   }
   return signals;
 }
@@ -42,6 +39,25 @@ void read_rendezvous_times(const Settings& settings, JobSpec& spec) {
   }
 }
 
+void describe_checkpoints(const Settings& settings, JobSpec& spec) {
+  if (const Setting* directory = settings.find("checkpoint-dir")) {
+    // A local path becomes absolute, since a worker may change its directory.
+    spec.extra["CONVOY_CHECKPOINT_DIR"] = directory->parsed(
+        [&](const std::string& url) { return checkpoint::Directory(url, spec.environment).url(); });
+  }
+  if (const Setting* interval = settings.find("save-interval")) {
+    spec.extra["CONVOY_SAVE_INTERVAL"] =
+        std::to_string(std::chrono::duration<double>(interval->seconds()).count());
+  }
+  if (const Setting* signals = settings.find("preempt-signal")) {
+    spec.preempt_signals = read_signals(*signals);
+    for (const int signal : spec.preempt_signals) {
+      if (std::ranges::count(spec.stop_signals, signal) == 0) spec.stop_signals.push_back(signal);
+    }
+    spec.extra["CONVOY_PREEMPT_SIGNAL"] = signals->text;
+  }
+}
+
 }  // namespace
 
 void describe_recovery(const Settings& settings, JobSpec& spec) {
@@ -59,10 +75,11 @@ void describe_recovery(const Settings& settings, JobSpec& spec) {
     if (level == nullptr && policy.max_restarts > 0) policy.survives_node_loss = true;
   }
 
+  policy.restarts_are_default = settings.strongest({"elastic-level", "max-restarts"}) == nullptr;
+
   // With a fixed count, Paddle leaves the restart of a failed node to the scheduler above it.
   const bool fixed = spec.terms.nodes.min == spec.terms.nodes.max;
-  if (spec.store.is_paddle_elastic && fixed &&
-      settings.strongest({"elastic-level", "max-restarts"}) == nullptr &&
+  if (spec.store.is_paddle_elastic && fixed && policy.restarts_are_default &&
       lookup_integer(spec.environment, "PADDLE_ELASTIC_FAULT_TOLERANC_LEVEL").value_or(1) == 1) {
     policy.resign_with = kPaddleRestartCode;
   }
@@ -83,6 +100,7 @@ void describe_recovery(const Settings& settings, JobSpec& spec) {
   const Setting* signals = settings.find("signals-to-handle");
   spec.stop_signals = signals != nullptr ? read_signals(*signals)
                                          : std::vector{SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGABRT};
+  describe_checkpoints(settings, spec);
 }
 
 }  // namespace convoy::launch

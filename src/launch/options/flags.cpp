@@ -82,6 +82,12 @@ constexpr std::array kFlags = std::to_array<Flag>({
   {"signals-to-handle", kValue, "PET_SIGNALS_TO_HANDLE", "", "LIST",
    "the signals that stop the job (SIGTERM,SIGINT,SIGHUP,SIGQUIT)"},
 
+  {"checkpoint-dir", kValue, "CONVOY_CHECKPOINT_DIR", "Checkpoints", "DIR",
+   "where job.epochs and job.steps save; also s3:// or hdfs://"},
+  {"save-interval", kValue, "CONVOY_SAVE_INTERVAL", "Checkpoints", "SECONDS", "between saves (300)"},
+  {"preempt-signal", kValue, "CONVOY_PREEMPT_SIGNAL", "Checkpoints", "LIST",
+   "save and stop on these, as on SIGTERM"},
+
   {"server-num", kValue, "PADDLE_SERVER_NUM", "Parameter servers", "N", "servers on this node"},
   {"trainer-num worker-num", kValue, "PADDLE_TRAINER_NUM", "Parameter servers", "N",
    "trainers on this node"},

@@ -78,8 +78,10 @@ void Guardian::signal_workers(int signal) {
   if (!send_local(orders_.get(), order(Order::kSignal).integer(signal).bytes())) fail_gone();
 }
 
-void Guardian::stop_all(int signal, Duration grace) {
-  const WireWriter message = order(Order::kStop).integer(signal).integer(grace.count());
+void Guardian::stop_all(int signal, Duration grace, const std::vector<pid_t>& spared) {
+  WireWriter message =
+      order(Order::kStop).integer(signal).integer(grace.count()).count(spared.size());
+  for (const pid_t worker : spared) message.integer(worker);
   if (!send_local(orders_.get(), message.bytes())) fail_gone();
 }
 

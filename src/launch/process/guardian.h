@@ -28,7 +28,8 @@ class Guardian {
   void signal_workers(int signal);
 
   /// Ends all descendants: `signal` now, SIGKILL after `grace`. A later call can shorten the grace.
-  void stop_all(int signal, Duration grace);
+  /// The process groups of the `spared` workers get `signal` only once those have ended.
+  void stop_all(int signal, Duration grace, const std::vector<pid_t>& spared = {});
 
   /// Readable when `next_tidings` has something.
   [[nodiscard]] int tidings_fd() const { return tidings_.get(); }

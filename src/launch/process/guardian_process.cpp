@@ -100,6 +100,7 @@ class GuardianProcess {
     TimePoint kill_at;
     std::set<pid_t> stray_groups;  ///< Of the orphans from before the stop.
     std::set<pid_t> signalled_groups;
+    std::set<pid_t> spared;
   };
 
   void obey(const LocalMessage& order) {
@@ -115,6 +116,8 @@ class GuardianProcess {
     const TimePoint kill_at = Clock::now() + Duration(reader.integer());
     if (!stop_) {
       stop_ = Stop{signal, kill_at};
+      for (auto left = reader.count(); left > 0; --left)
+        stop_->spared.insert(static_cast<pid_t>(reader.integer()));
       for (const pid_t child : children()) {
         if (!workers_.contains(child) && !workers_.contains(::getpgid(child)))
           stop_->stray_groups.insert(::getpgid(child));
@@ -161,6 +164,8 @@ class GuardianProcess {
       if (now >= stop.kill_at) {
         ::kill(-group, SIGKILL);
         ::kill(child, SIGKILL);
+      } else if (stop.spared.contains(group) && workers_.contains(group)) {
+        ::kill(-group, SIGCONT);
       } else if (!stop.signalled_groups.contains(group) && ::kill(-group, stop.signal) == 0) {
         ::kill(-group, SIGCONT);
         stop.signalled_groups.insert(group);

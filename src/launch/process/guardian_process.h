@@ -11,7 +11,9 @@ namespace convoy::launch {
 enum class Order : std::uint8_t {
   kSpawn,   ///< With three descriptors: the description, stdout, stderr. Answered by pid or -errno.
   kSignal,  ///< A signal for each worker's process group.
-  kStop,    ///< A signal, and the nanoseconds until SIGKILL. Ends with a Tidings of pid 0.
+  /// A signal, the nanoseconds until SIGKILL, and the workers whose groups get no signal while they
+  /// live. Ends with a Tidings of pid 0.
+  kStop,
 };
 
 /// What the guardian writes to its pipe, each in one piece.

@@ -13,10 +13,12 @@ namespace convoy::launch {
 namespace event = membership::event;
 using membership::Failure;
 
-Supervisor::Supervisor(net::Loop& loop, Guardian& guardian, Logs& logs, const JobSpec& spec)
+Supervisor::Supervisor(net::Loop& loop, Guardian& guardian, Logs& logs, Keeper& keeper,
+                       const JobSpec& spec)
     : loop_(loop),
       guardian_(guardian),
       logs_(logs),
+      keeper_(keeper),
       spec_(spec),
       tidings_watch_(loop, guardian.tidings_fd(), [this] { read_tidings(); }),
       wait_for_cause_(loop) {}
@@ -38,7 +40,8 @@ void Supervisor::start_stage() {
     const std::string label = plan.label;
     try {
       const Worker& worker =
-          workers_.emplace_back(loop_, guardian_, logs_, std::move(plan), spec_.environment);
+          workers_.emplace_back(loop_, guardian_, logs_, std::move(plan), spec_.environment,
+                                [this](Worker& from, Report& report) { hear(from, report); });
       logs_.say(LogLevel::kDebug, concat("started ", label, " as process ", worker.pid()));
     } catch (const Error& error) {
       return report(
@@ -48,10 +51,23 @@ void Supervisor::start_stage() {
   }
 }
 
+void Supervisor::hear(Worker& worker, Report& report) {
+  const events::Event& event = report.event;
+  resumable_ |= event.type == events::kCheckpointing;
+  keeper_.hear(worker.pid(), report);
+  if (event.type == events::kStopping && event.integer("own") != 0 && state_ == State::kRunning) {
+    if (const auto signal =
+            catchable_signal(signal_name(static_cast<int>(event.integer("signal"))))) {
+      tell(event::Signalled{*signal});
+    }
+  }
+}
+
 void Supervisor::read_tidings() {
   while (const auto tidings = guardian_.next_tidings()) {
     if (tidings->pid == 0 && state_ == State::kStopping) {
       for (Worker& worker : workers_) worker.catch_up();
+      keeper_.inherit_all();
       workers_.clear();
       state_ = State::kIdle;
       tell(event::WorkersStopped{std::exchange(unreported_, std::nullopt)});
@@ -101,6 +117,8 @@ std::optional<Failure> Supervisor::first_failure(bool only_ended) const {
     if (worker.plan().role == Role::kPreHook) continue;
     if (!worker.has_failed() && (only_ended || !worker.failing_since())) continue;
     Failure failure = worker.failure(where_);
+    failure.resumable = resumable_;
+    failure.stored_step = keeper_.stored_step();
     if (!first || membership::outranks(failure, *first)) first = std::move(failure);
   }
   return first;
@@ -118,7 +136,15 @@ void Supervisor::stop(int signal, Duration grace) {
   state_ = State::kStopping;
   for (Worker& worker : workers_) worker.catch_up();
   if (!told_failure_) unreported_ = first_failure(false);
-  guardian_.stop_all(signal, grace);
+  // A data loader's processes would die of the signal, and take their worker down before its save.
+  std::vector<pid_t> spared;
+  for (const Worker& worker : workers_) {
+    if (signal == SIGTERM || std::ranges::count(spec_.preempt_signals, signal) != 0 ||
+        signal == worker.agreed_signal()) {
+      if (worker.signal_alone(signal)) spared.push_back(worker.pid());
+    }
+  }
+  guardian_.stop_all(signal, grace, spared);
 }
 
 void Supervisor::hurry() {

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "launch/process/worker.h"
+#include "launch/snapshots/keeper.h"
 #include "membership/messages.h"
 
 namespace convoy::launch {
@@ -13,10 +14,11 @@ namespace convoy::launch {
 /// moment, for the true cause to show here or on another node.
 class Supervisor {
  public:
-  /// Hears WorkersSucceeded, WorkersFailed and WorkersStopped, never inside a call to this class.
+  /// Hears the events that begin with Workers, and Signalled where a worker got the signal. Never
+  /// inside a call to this class.
   using Listener = std::function<void(membership::Event)>;
 
-  Supervisor(net::Loop& loop, Guardian& guardian, Logs& logs, const JobSpec& spec);
+  Supervisor(net::Loop& loop, Guardian& guardian, Logs& logs, Keeper& keeper, const JobSpec& spec);
 
   /// `where` names this node in reports.
   void start(std::vector<Stage> stages, std::string where, Listener listener);
@@ -30,6 +32,7 @@ class Supervisor {
 
   void read_tidings();
   void start_stage();
+  void hear(Worker& worker, Report& report);
   void review();
   void report(membership::Failure failure);
   [[nodiscard]] std::optional<membership::Failure> first_failure(bool only_ended) const;
@@ -38,6 +41,7 @@ class Supervisor {
   net::Loop& loop_;
   Guardian& guardian_;
   Logs& logs_;
+  Keeper& keeper_;
   const JobSpec& spec_;
   net::ReadWatch tidings_watch_;
   net::Timer wait_for_cause_;
@@ -50,6 +54,7 @@ class Supervisor {
   bool told_success_ = false;
   bool told_failure_ = false;
   bool tuned_ = false;
+  bool resumable_ = false;
   std::optional<membership::Failure> unreported_;
 };
 

@@ -1,6 +1,7 @@
 #include "launch/process/worker.h"
 
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <fstream>
@@ -10,7 +11,6 @@
 #include "base/local_socket.h"
 #include "base/system.h"
 #include "events/cause.h"
-#include "events/channel.h"
 
 namespace convoy::launch {
 namespace {
@@ -25,10 +25,11 @@ void write_overflow(const WorkerPlan& plan) {
 }  // namespace
 
 Worker::Worker(net::Loop& loop, Guardian& guardian, Logs& logs, WorkerPlan plan,
-               Environment environment)
+               Environment environment, Hearer hearer)
     : loop_(loop),
       logs_(logs),
       plan_(std::move(plan)),
+      hearer_(std::move(hearer)),
       relay_(loop, logs, plan_),
       oom_before_(read_oom_kills()) {
   const std::string channel_name = "convoy-channel-" + random_hex(24);
@@ -52,27 +53,48 @@ void Worker::accept_callers() {
     const auto caller = callers_.emplace(callers_.end());
     caller->socket = std::move(socket);
     caller->watch.emplace(loop_, caller->socket.get(), [this, caller] { listen_to(caller); });
+    listen_to(caller);  // Reports that are already here are heard in the order of their calls.
   }
 }
 
 void Worker::listen_to(std::list<Caller>::iterator caller) {
   if (!wait_readable(caller->socket.get(), Clock::now())) return;
-  const auto message = receive_local(caller->socket.get());
-  const auto event = message ? events::decode(message->bytes) : std::nullopt;
-  if (!event) {
-    callers_.erase(caller);
-  } else if (event->type == events::kFailing && event->fields.contains("traceback")) {
+  auto message = receive_local(caller->socket.get());
+  auto event = message ? events::decode(message->bytes) : std::nullopt;
+  // A connection carries one report. Whoever takes the socket reads what follows.
+  caller->watch.reset();
+  Fd socket = std::move(caller->socket);
+  callers_.erase(caller);
+  if (!event) return;
+  Report report{std::move(*event), std::move(message->descriptors), socket};
+  hear(report);
+}
+
+void Worker::hear(Report& report) {
+  const events::Event& event = report.event;
+  if (event.type == events::kFailing) {
     announced_at_ = wall_microseconds();
-    traceback_ = events::last_words(event->fields.at("traceback"));
-  } else {
-    logs_.say(LogLevel::kDebug, concat(plan_.label, " reports ", events::encode(*event)));
+    traceback_ = events::last_words(event.text("traceback"));
+    return;
   }
+  logs_.say(LogLevel::kDebug, concat(plan_.label, " reports ", events::encode(event)));
+  if (event.type == events::kHandlesSignals) {
+    signal_handler_ = event.integer("on") != 0 ? process_behind(report.socket.get()) : 0;
+  }
+  if (event.type == events::kStopping) agreed_signal_ = static_cast<int>(event.integer("signal"));
+  hearer_(*this, report);
+}
+
+bool Worker::signal_alone(int signal) const {
+  // The session shows that the id is still that of a process under this worker.
+  return !has_ended() && signal_handler_ > 0 && signal != SIGKILL &&
+         ::getsid(signal_handler_) == pid_ && ::kill(signal_handler_, signal) == 0;
 }
 
 void Worker::catch_up() {
   relay_.catch_up();
-  accept_callers();
   for (auto caller = callers_.begin(); caller != callers_.end();) listen_to(caller++);
+  accept_callers();
 }
 
 void Worker::note_end(const Tidings& tidings) {
@@ -90,6 +112,12 @@ membership::Failure Worker::failure(const std::string& where) const {
   failure.summary = concat(plan_.label, " on ", where, ' ',
                            end_ ? describe_exit(end_->wait_status) : "raised an exception");
   failure.exit_code = end_ ? shell_exit_code(end_->wait_status) : 1;
+  if (agreed_signal_ != 0 && failure.exit_code == 128 + agreed_signal_) {
+    return {.summary = concat(plan_.label, " on ", where, " saved and stopped"),
+            .exit_code = membership::kRelaunchCode,
+            .time = failure.time,
+            .bystander = true};
+  }
   const bool killed = failure.exit_code == 128 + SIGKILL;
   // A lost peer shows as an exception or an abort. Any other signal is a failure of its own.
   const bool crashed = failure.exit_code > 128 && failure.exit_code != 128 + SIGABRT;

@@ -80,6 +80,7 @@ class Planner {
     WorkerPlan plan{role, index, std::move(label), std::move(log), spec_.command, spec_.extra};
     for (auto& word : plan.command) word = replace_all(word, "${local_rank}", concat(index));
     plan.variables.insert({{"CONVOY_JOB_ID", state_.terms.job_id},
+                           {"CONVOY_RUN_ID", state_.run},
                            {"CONVOY_GENERATION", concat(state_.generation)},
                            {"CONVOY_NODE_RANK", concat(node_rank_)},
                            {"CONVOY_NNODES", concat(state_.roster.size())},

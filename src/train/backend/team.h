@@ -26,6 +26,9 @@ class Team {
 
   [[nodiscard]] bool on_one_machine() const { return leaders_.size() == 1; }
 
+  /// How many ranks share this machine.
+  [[nodiscard]] int neighbours() const { return static_cast<int>(neighbours_.size()); }
+
   /// A Gloo group of all ranks, for the operations that are not here.
   [[nodiscard]] c10d::Backend& gloo() const { return *everyone_; }
 

@@ -3,9 +3,10 @@
 #include <atomic>
 
 #include "base/error.h"
-#include "train/backend/backend.h"
+#include "train/job/job_state.h"
 #include "train/job/join.h"
 #include "train/parallel/exchange.h"
+#include "train/state/launcher_link.h"
 
 namespace convoy {
 namespace {
@@ -14,30 +15,33 @@ std::atomic<bool> joined = false;
 
 bool train::has_joined() { return joined; }
 
-struct Job::State {
-  int local_rank;
-  at::Device device;
-  train::GroupPtr group;
-  train::Backend* backend = dynamic_cast<train::Backend*>(group->getBackend(at::kCPU).get());
-};
-
-int Job::rank() const { return state_->group->getRank(); }
-int Job::world_size() const { return state_->group->getSize(); }
-int Job::local_rank() const { return state_->local_rank; }
-at::Device Job::device() const { return state_->device; }
-train::GroupPtr Job::process_group() const { return state_->group; }
+int Job::rank() const { return shared_->group->getRank(); }
+int Job::world_size() const { return shared_->group->getSize(); }
+int Job::local_rank() const { return shared_->local_rank; }
+at::Device Job::device() const { return shared_->device; }
+train::GroupPtr Job::process_group() const { return shared_->group; }
 
 at::Tensor Job::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
-  if (state_->backend->all_reduce_now(tensor, op)) return tensor;
+  if (shared_->backend->all_reduce_now(tensor, op)) return tensor;
   std::vector tensors{tensor.detach()};
-  train::Exchange::finish(state_->group->allreduce(tensors, {.reduceOp = op, .asyncOp = false}),
+  train::Exchange::finish(shared_->group->allreduce(tensors, {.reduceOp = op, .asyncOp = false}),
                           tensor.device());
   return tensor;
 }
 
-void Job::barrier() const { train::await(state_->backend->barrier({.asyncOp = false})); }
+void Job::barrier() const { train::await(shared_->backend->barrier({.asyncOp = false})); }
 
 Job init(const InitOptions& options) {
+  const bool is_first = !joined;
+  std::optional<train::SavePolicy> policy;
+  if (is_first || !options.checkpoint_dir.empty()) {
+    const auto interval =
+        options.save_interval ? std::optional(options.save_interval->count()) : std::nullopt;
+    policy = train::read_save_policy(
+        {options.checkpoint_dir, interval, options.keep, options.preempt_signal},
+        current_environment());
+    if (!policy->directory.empty()) train::report_checkpointing();
+  }
   // Never destroyed: torch's own static objects may go first, and peers notice the exit anyway.
   static const Job* const job = [&] {
     const train::Placement placement = train::read_placement(current_environment());
@@ -47,8 +51,9 @@ Job init(const InitOptions& options) {
     if (device.is_cuda()) train::add_nccl(*group, options.timeout);
     train::report_joined(placement.rank, placement.world_size, device);
     joined = true;
-    return new Job(std::make_shared<Job::State>(Job::State{placement.local_rank, device, group}));
+    return new Job(std::make_shared<Job::Shared>(Job::Shared{placement.local_rank, device, group}));
   }();
+  if (policy) job->shared_->policy = *policy;
   return *job;
 }
 

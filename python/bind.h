@@ -1,0 +1,28 @@
+#pragma once
+
+#include <pybind11/chrono.h>
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+namespace py = pybind11;
+
+namespace convoy::train {
+
+using NoGil = py::call_guard<py::gil_scoped_release>;
+
+/// An object's threads may need the lock to finish, so it is never destroyed under it.
+template <typename T>
+struct DeleteWithoutGil {
+  void operator()(T* object) const {
+    if (PyGILState_Check() == 0) return delete object;
+    const py::gil_scoped_release release;
+    delete object;
+  }
+};
+template <typename T>
+using Owner = std::unique_ptr<T, DeleteWithoutGil<T>>;
+
+void bind_state(py::module_& module);
+
+}  // namespace convoy::train

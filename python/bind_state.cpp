@@ -1,0 +1,111 @@
+#include "base/system.h"
+#include "bind.h"
+#include "train/state/epoch_loop.h"
+#include "train/state/launcher_link.h"
+
+namespace convoy::train {
+namespace {
+
+using checkpoint::Shape;
+using checkpoint::Sharing;
+using Wanted = std::vector<std::pair<std::string, std::optional<std::pair<Shape, Shape>>>>;
+
+void bind_front(py::module_& module) {
+  py::enum_<Sharing>(module, "Sharing")
+      .value("REPLICATED", Sharing::kReplicated)
+      .value("BUFFER", Sharing::kBuffer)
+      .value("OWN", Sharing::kOwn)
+      .value("SHARD", Sharing::kShard)
+      .value("SHARD_COPY", Sharing::kShardCopy);
+  py::class_<Captured>(module, "Captured")
+      .def("add", &Captured::add)
+      .def("set_values", [](Captured& self, std::string state, std::string own) {
+        self.values.state = std::move(state);
+        self.values.own = std::move(own);
+      });
+  py::class_<Stored>(module, "Stored")
+      .def_property_readonly("state", [](const Stored& self) { return self.manifest().state; })
+      .def_property_readonly("own", &Stored::own)
+      .def("resolve", &Stored::resolve)
+      .def("shape_of", &Stored::shape_of)
+      .def("check_fits", &Stored::check_fits)
+      .def(
+          "fetch",
+          [](const Stored& self, const Wanted& wanted) {
+            std::vector<checkpoint::Request> requests;
+            for (const auto& [name, box] : wanted) {
+              requests.push_back({name});
+              if (box) requests.back().box = {box->first, box->second};
+            }
+            return self.fetch(std::move(requests));
+          },
+          NoGil());
+  py::class_<Front>(module, "Front")
+      .def(py::init<>())
+      .def_readwrite("capture", &Front::capture)
+      .def_readwrite("stage", &Front::stage)
+      .def_readwrite("get_random", &Front::get_random)
+      .def_readwrite("set_random", &Front::set_random)
+      .def_readwrite("is_settled", &Front::is_settled);
+}
+
+void bind_checkpoints(py::module_& module) {
+  py::class_<SavePolicy>(module, "SavePolicy")
+      .def(py::init([](std::string directory, std::optional<double> interval,
+                       std::optional<int> keep, std::optional<int> signal) {
+        SavePolicy policy =
+            read_save_policy({std::move(directory), interval, keep, signal}, current_environment());
+        if (!policy.directory.empty()) report_checkpointing();
+        return policy;
+      }))
+      .def_readonly("directory", &SavePolicy::directory)
+      .def_property_readonly("keep", [](const SavePolicy& self) { return self.options.keep; });
+  py::class_<Checkpoints, std::shared_ptr<Checkpoints>>(module, "Checkpoints")
+      .def(py::init([](const std::string& url, int keep, std::optional<std::uint64_t> limit,
+                       const std::optional<GroupPtr>& group) {
+        return std::shared_ptr<Checkpoints>(
+            new Checkpoints(url, {keep, limit}, group.value_or(GroupPtr())),
+            DeleteWithoutGil<Checkpoints>());
+      }))
+      .def_property_readonly("url", &Checkpoints::url)
+      .def("prepare", &Checkpoints::prepare, NoGil())
+      .def("save", &Checkpoints::save, NoGil())
+      .def("wait", &Checkpoints::wait, NoGil())
+      .def("close", &Checkpoints::close, NoGil())
+      .def(
+          "load",
+          [](Checkpoints& self, const Front& front, std::optional<std::int64_t> step) {
+            const checkpoint::Loaded loaded = self.load(front, step);
+            return loaded.id ? std::optional(loaded.id->step) : std::nullopt;
+          },
+          NoGil());
+  py::class_<EpochLoop, Owner<EpochLoop>>(module, "EpochLoop")
+      .def(py::init([](std::int64_t index, std::int64_t epochs, std::optional<double> interval,
+                       at::Device device, const SavePolicy& policy,
+                       const std::shared_ptr<Checkpoints>& checkpoints, const Front& front) {
+        const py::gil_scoped_release release;
+        return new EpochLoop({index, epochs, interval, device}, policy, checkpoints, front);
+      }))
+      .def("next_epoch", &EpochLoop::next_epoch, NoGil())
+      .def("begin_pass", &EpochLoop::begin_pass, NoGil())
+      .def("skipped", &EpochLoop::skipped, NoGil())
+      .def("finish_batch", &EpochLoop::finish_batch, NoGil())
+      .def("prepare", &EpochLoop::prepare, NoGil())
+      .def("close", &EpochLoop::close, NoGil())
+      .def_property_readonly("epochs", &EpochLoop::epochs)
+      .def_property_readonly("first_epoch", &EpochLoop::first_epoch)
+      .def_property_readonly("epoch", &EpochLoop::epoch)
+      .def_property_readonly("pass_index", &EpochLoop::pass)
+      .def_property_readonly("batches", &EpochLoop::batches)
+      .def_property_readonly("is_resuming", &EpochLoop::is_resuming);
+  module.def("catchable_signal", catchable_signal);
+}
+
+}  // namespace
+
+void bind_state(py::module_& module) {
+  bind_front(module);
+  bind_checkpoints(module);
+}
+
+}  // namespace convoy::train

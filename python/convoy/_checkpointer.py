@@ -1,0 +1,93 @@
+"""Saving and loading by hand."""
+
+import os
+import weakref
+from collections.abc import MutableMapping
+from typing import Any
+
+import torch.distributed as dist
+
+from . import _native
+from ._front import front_of
+from ._job import default_group
+from ._state_kinds import RESERVED_PREFIX
+
+
+class Checkpointer:
+    """Saves a state for the price of a copy in memory, and loads the newest that is whole.
+
+    A state is a dict of tensors, plain values, and objects with ``state_dict`` and
+    ``load_state_dict``. It is taken to be equal on all ranks, apart from DTensors and what is in a
+    :class:`PerRank`. All ranks call ``save``, ``load`` and ``prepare`` together.
+
+    Args:
+        directory: A local path, or an s3://, hdfs:// or webhdfs:// URL.
+        keep: How many checkpoints stay. Older ones are deleted after each save.
+        memory_limit: The bytes that this rank's two snapshots may take. By default the ranks of a
+            machine share half of its free memory.
+        process_group: The ranks that save together; by default the job's.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        keep: int = 3,
+        memory_limit: int | None = None,
+        process_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        if memory_limit is not None and memory_limit < 0:
+            raise ValueError(f"memory_limit must be 0 or more bytes, not {memory_limit}")
+        if process_group is None and (dist.is_initialized() or _native.Placement().world_size > 1):
+            process_group = default_group()
+        self._core = _native.Checkpoints(os.fspath(directory), keep, memory_limit, process_group)
+        weakref.finalize(self, self._core.close)  # Also when the program ends.
+
+    def save(self, step: int, state: MutableMapping[str, Any]) -> None:
+        """Returns once the state is copied. Also raises if an earlier save could not be stored."""
+        if isinstance(step, bool) or not hasattr(step, "__index__"):
+            raise ValueError(f"the step must be a whole number, not {step!r}")
+        self._core.save(step.__index__(), _front(state))
+
+    def wait(self) -> None:
+        """Returns once the last save is committed, or raises why it is not."""
+        self._core.wait()
+
+    def load(self, state: MutableMapping[str, Any], *, step: int | None = None) -> int | None:
+        """Fills ``state`` and returns the step, or None where there is no checkpoint.
+
+        Tensors and objects are filled in place, and plain values are replaced. An empty ``state``
+        gets all that was saved. On a mismatch this raises, and has changed nothing.
+        """
+        return self._core.load(_front(state), step)
+
+    def prepare(self, state: MutableMapping[str, Any]) -> None:
+        """Readies memory in the background, so that the first save is as quick as the later ones.
+
+        Call it once the optimizer has made its first step, and so has its state.
+        """
+        self._core.prepare(_front(state))
+
+    def close(self) -> None:
+        """Waits, and leaves the directory to other jobs."""
+        try:
+            self.wait()
+        finally:
+            self._core.close()
+
+    def __enter__(self) -> "Checkpointer":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close() if kind is None else self._core.close()
+
+    def __repr__(self) -> str:
+        return f"Checkpointer({self._core.url!r})"
+
+
+def _front(state: MutableMapping[str, Any]) -> _native.Front:
+    if not isinstance(state, MutableMapping):
+        raise ValueError(f"the state must be a dict, not {type(state).__name__}")
+    if any(str(key).startswith(RESERVED_PREFIX) for key in state):
+        raise ValueError(f"names that begin with '{RESERVED_PREFIX}' are Convoy's own")
+    return front_of(state, refuse_extras=False)

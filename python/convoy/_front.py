@@ -1,0 +1,35 @@
+"""How the core reaches a Python state."""
+
+import json
+import random
+from collections.abc import MutableMapping
+from typing import Any
+
+from . import _native
+from ._capture import capture
+from ._restore import stage
+from ._state_kinds import numpy
+
+
+def front_of(state: MutableMapping[str, Any], *, refuse_extras: bool) -> _native.Front:
+    front = _native.Front()
+    front.capture = lambda captured: capture(state, captured)
+    front.stage = lambda stored: stage(state, stored, refuse_extras=refuse_extras)
+    front.get_random = _get_random
+    front.set_random = _set_random
+    return front
+
+
+def _get_random() -> str:
+    state: dict[str, Any] = {"python": random.getstate()}
+    if np := numpy():
+        state["numpy"] = np.random.get_state(legacy=False)
+    return json.dumps(state, default=lambda array: array.tolist())
+
+
+def _set_random(text: str) -> None:
+    state = json.loads(text)
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(words), gauss))
+    if "numpy" in state and (np := numpy()):
+        np.random.set_state(state["numpy"])

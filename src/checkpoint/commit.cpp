@@ -1,0 +1,154 @@
+#include "checkpoint/commit.h"
+
+#include <algorithm>
+#include <future>
+
+#include "base/checksum.h"
+#include "base/error.h"
+
+namespace convoy::checkpoint {
+namespace {
+
+std::uint64_t checksum_of_range(fs::Source& source, std::uint64_t offset, std::uint64_t length) {
+  Checksum checksum;
+  while (length > 0) {
+    const std::string_view bytes = source.read(offset).substr(0, length);
+    checksum.add(bytes);
+    offset += bytes.size();
+    length -= bytes.size();
+  }
+  return checksum.value();
+}
+
+Manifest write_part(const Directory& directory, const Label& label, const Header& header,
+                    fs::Source& source, bool is_in_memory) {
+  Manifest receipt = receipt_for(label, header);
+  auto summed = std::async(is_in_memory ? std::launch::async : std::launch::deferred, [&] {
+    Part& part = receipt.parts[0];
+    part.header_checksum = checksum_of_range(source, 0, header.size);
+    for (Piece& piece : part.pieces) {
+      piece.checksum = checksum_of_range(source, header.size + piece.begin, piece.bytes());
+    }
+  });
+  directory.storage().write(directory.path_of(label.id.name(), part_name(label.rank)), source);
+  summed.get();
+  return receipt;
+}
+
+/// Deleting is no part of a save: what stays is deleted after the next.
+void try_to_erase(const Directory& directory, const Listing& listing, const std::vector<Id>& ids,
+                  const Notes& notes) {
+  try {
+    directory.erase(listing, ids);
+  } catch (const Error& error) {
+    notes(concat("warning: an old checkpoint stays for now: ", error.what()));
+  }
+}
+
+void commit(const Directory& directory, const Listing& listing, const Label& label,
+            std::vector<Manifest> receipts, const std::set<Id>& damaged, const Notes& notes) {
+  const auto folder = listing.folders.find(label.id);
+  for (int rank = 0; rank < label.world_size; ++rank) {
+    if (folder != listing.folders.end() && folder->second.contains(part_name(rank))) continue;
+    fail(ErrorKind::kSystem, "rank ", rank, " wrote its part, but this node does not see it. All ",
+         "nodes need the same checkpoint directory, on shared storage");
+  }
+  const std::string path = directory.path_of(label.id.name(), kManifestName);
+  if (!directory.storage().publish(path, encode_manifest(merge_receipts(std::move(receipts))))) {
+    fail(ErrorKind::kSystem, path, " was written by another job");
+  }
+  try_to_erase(directory, listing, surplus(listing, label.id, label.keep, damaged), notes);
+}
+
+/// On a full disk, the parts of a failed save would take the room that the next one needs.
+void take_back(const Directory& directory, const Id& id, const Notes& notes) {
+  try {
+    const Listing listing = directory.list();
+    if (listing.folders.contains(id) && !listing.is_committed(id)) {
+      try_to_erase(directory, listing, {id}, notes);
+    }
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the save's own error is the news.
+  }
+}
+
+}  // namespace
+
+Manifest receipt_for(const Label& label, const Header& header) {
+  return {.step = label.id.step,
+          .time = label.time,
+          .world_size = label.world_size,
+          .state = label.values.state,
+          .position = label.values.position,
+          .ties = header.ties,
+          .parts = {{.rank = label.rank,
+                     .size = header.file_size(),
+                     .header_size = header.size,
+                     .own = label.values.own,
+                     .pieces = header.pieces}}};
+}
+
+void store_together(Peers& peers, const Directory& directory, const Label& label,
+                    const Header& header, fs::Source& source, bool is_in_memory,
+                    const std::set<Id>& damaged, const Notes& notes) {
+  try {
+    std::string receipt;
+    peers.together([&] {
+      receipt = encode_manifest(write_part(directory, label, header, source, is_in_memory));
+      return "";
+    });
+    const std::vector<std::string> texts = peers.collect(receipt);
+    peers.together([&] {
+      if (label.rank != 0) return "";
+      std::vector<Manifest> receipts;
+      std::ranges::transform(texts, std::back_inserter(receipts), decode_manifest);
+      const Listing listing = directory.list();
+      check_claim(directory, listing, label.id.claim);
+      commit(directory, listing, label, std::move(receipts), damaged, notes);
+      return "";
+    });
+  } catch (const Error& error) {
+    // After the loss of a peer, the launchers finish this very checkpoint.
+    const bool is_local_fault =
+        error.kind() == ErrorKind::kSystem && directory.storage().is_local();
+    if (label.rank == 0 && is_local_fault) take_back(directory, label.id, notes);
+    fail(error.kind(), "the checkpoint of step ", label.id.step, " was not stored: ", error.what());
+  }
+}
+
+Salvage salvage(const Directory& directory, const std::vector<Image>& images, const Notes& notes) {
+  const Label& label = images.at(0).label;
+  Listing listing;
+  const auto is_needed = [&] {
+    listing = directory.list();
+    const std::vector<Id> committed = listing.committed();
+    if (!committed.empty() && committed[0] >= label.id) return false;
+    // A later generation may have the directory by now. What it saves sorts after this.
+    check_claim(directory, listing, label.id.claim, label.run);
+    return true;
+  };
+  if (!is_needed()) return Salvage::kNotNeeded;
+
+  std::vector<Manifest> receipts(label.world_size);
+  for (const Image& image : images) {
+    fs::MemorySource source(image.bytes());
+    Manifest& receipt = receipts.at(image.label.rank);
+    receipt = write_part(directory, image.label, decode_header(image.bytes()), source, true);
+    if (images.size() == receipts.size()) continue;
+    directory.storage().publish(directory.path_of(label.id.name(), receipt_name(image.label.rank)),
+                                encode_manifest(receipt));
+  }
+  if (!is_needed()) return Salvage::kNotNeeded;
+  for (int rank = 0; rank < label.world_size; ++rank) {
+    const bool is_known = !receipts[rank].parts.empty();
+    if (!is_known && !listing.folders[label.id].contains(receipt_name(rank)))
+      return Salvage::kIncomplete;
+  }
+  for (int rank = 0; rank < label.world_size; ++rank) {
+    if (receipts[rank].parts.empty())
+      receipts[rank] = directory.read_manifest(label.id, receipt_name(rank));
+  }
+  commit(directory, listing, label, std::move(receipts), {}, notes);
+  return Salvage::kCommitted;
+}
+
+}  // namespace convoy::checkpoint

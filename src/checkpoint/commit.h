@@ -1,0 +1,30 @@
+#pragma once
+
+// From parts to a checkpoint, by the ranks that made them or by whoever has their snapshots.
+
+#include "checkpoint/claim.h"
+#include "checkpoint/header.h"
+#include "checkpoint/peers.h"
+#include "checkpoint/snapshot.h"
+
+namespace convoy::checkpoint {
+
+/// A part's receipt, without checksums.
+Manifest receipt_for(const Label& label, const Header& header);
+
+/// Stores each rank's part, and then rank 0 commits the checkpoint and deletes what is surplus.
+/// Throws on all ranks or on none. `source` may be read from two threads if `is_in_memory`.
+void store_together(Peers& peers, const Directory& directory, const Label& label,
+                    const Header& header, fs::Source& source, bool is_in_memory,
+                    const std::set<Id>& damaged, const Notes& notes);
+
+enum class Salvage : std::uint8_t {
+  kCommitted,
+  kNotNeeded,   ///< It is there already, or a later one is.
+  kIncomplete,  ///< These parts are stored. The node that brings the last one commits.
+};
+
+/// Stores parts of one checkpoint whose workers have ended.
+Salvage salvage(const Directory& directory, const std::vector<Image>& images, const Notes& notes);
+
+}  // namespace convoy::checkpoint

@@ -1,0 +1,149 @@
+#include "checkpoint/directory.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "fs/local.h"
+
+namespace convoy::checkpoint {
+namespace {
+
+constexpr std::string_view kStepPrefix = "step-";
+constexpr std::string_view kPartPrefix = "part-";
+constexpr std::size_t kStepDigits = 8;
+constexpr std::size_t kRankDigits = 5;
+
+std::string padded(std::int64_t number, std::size_t digits) {
+  const std::string text = concat(number);
+  return std::string(digits - std::min(digits, text.size()), '0') + text;
+}
+
+bool is_ours(std::string file) {
+  // `hadoop fs -put` writes under this name first.
+  if (file.ends_with("._COPYING_")) file.resize(file.rfind('.'));
+  if (file == kManifestName || fs::is_temporary_name(file)) return true;
+  if (!file.starts_with(kPartPrefix)) return false;
+  const auto rank = parse_integer(file.substr(kPartPrefix.size(), kRankDigits)).value_or(0);
+  return file == part_name(static_cast<int>(rank)) || file == receipt_name(static_cast<int>(rank));
+}
+
+}  // namespace
+
+std::string Id::name() const {
+  return concat(kStepPrefix, padded(step, kStepDigits), '.', claim, '.', sequence);
+}
+
+std::optional<Id> Id::parse(const std::string& name) {
+  if (!name.starts_with(kStepPrefix)) return std::nullopt;
+  const std::vector<std::string> fields = split(name.substr(kStepPrefix.size()), '.');
+  if (fields.size() != 3) return std::nullopt;
+  const auto number = [&](int index) { return parse_integer(fields[index]).value_or(0); };
+  const Id id{number(1), number(2), number(0)};
+  const bool in_range = std::min({id.claim, id.sequence, id.step}) >= 0 && id.claim < INT64_MAX;
+  return in_range && id.name() == name ? std::optional(id) : std::nullopt;
+}
+
+std::string part_name(int rank) {
+  return concat(kPartPrefix, padded(rank, kRankDigits), ".safetensors");
+}
+
+std::string receipt_name(int rank) {
+  return concat(kPartPrefix, padded(rank, kRankDigits), ".json");
+}
+
+bool Listing::is_committed(const Id& id) const {
+  const auto folder = folders.find(id);
+  return folder != folders.end() && folder->second.contains(kManifestName);
+}
+
+std::vector<Id> Listing::committed() const {
+  std::vector<Id> ids;
+  for (auto folder = folders.rbegin(); folder != folders.rend(); ++folder) {
+    if (is_committed(folder->first)) ids.push_back(folder->first);
+  }
+  return ids;
+}
+
+Directory::Directory(const std::string& url, const Environment& environment)
+    : Directory(url, fs::open_location(url, environment)) {}
+
+Directory::Directory(std::string url, fs::Location location)
+    : location_(std::move(location)), url_(std::move(url)) {
+  if (storage().is_local()) url_ = location_.path;
+}
+
+std::string Directory::path_of(const std::string& folder, const std::string& file) const {
+  const std::string path = fs::join_path(location_.path, folder);
+  return file.empty() ? path : fs::join_path(path, file);
+}
+
+Listing Directory::list() const {
+  Listing listing;
+  const auto note = [&](const std::string& folder, const std::string& file) {
+    if (folder == kClaimsFolder && !file.empty()) listing.claim_files.push_back(file);
+    if (const std::optional<Id> id = Id::parse(folder)) {
+      std::set<std::string>& files = listing.folders[*id];
+      if (!file.empty()) files.insert(file);
+    }
+  };
+  // A remote service is asked once. A local directory may be the user's, with a data set in it.
+  const bool local = storage().is_local();
+  for (const fs::Entry& entry : storage().list(location_.path, !local)) {
+    const std::size_t slash = entry.path.find('/');
+    const std::string folder = entry.path.substr(0, slash);
+    if (slash != std::string::npos) {
+      note(folder, entry.path.substr(slash + 1));
+    } else if (entry.is_directory && (folder == kClaimsFolder || Id::parse(folder))) {
+      note(folder, "");
+      if (!local) continue;
+      for (const auto& file : storage().list(path_of(folder, ""), false)) note(folder, file.path);
+    }
+  }
+  return listing;
+}
+
+Manifest Directory::read_manifest(const Id& id, const std::string& file) const {
+  std::string text;
+  if (!storage().read(path_of(id.name(), file), {0, kMaxManifestBytes + 1},
+                      [&](std::string_view more) { text += more; })) {
+    throw Damage(file + " is missing");
+  }
+  if (text.size() > kMaxManifestBytes) throw Damage(file + " is larger than a manifest can be");
+  Manifest manifest = decode_manifest(text);
+  if (manifest.step != id.step) throw Damage(concat(file, " is that of step ", manifest.step));
+  return manifest;
+}
+
+void Directory::erase(const Listing& listing, const std::vector<Id>& ids) const {
+  std::vector<std::string> manifests;
+  std::vector<std::string> others;
+  std::vector<std::string> folders;
+  for (const Id& id : ids) {
+    folders.push_back(path_of(id.name(), ""));
+    for (const std::string& file : listing.folders.at(id)) {
+      if (is_ours(file))
+        (file == kManifestName ? manifests : others).push_back(path_of(id.name(), file));
+    }
+  }
+  if (!manifests.empty()) storage().remove(manifests);
+  if (!others.empty()) storage().remove(others);
+  if (!folders.empty()) storage().remove_if_empty(folders);
+}
+
+std::vector<Id> surplus(const Listing& listing, const Id& good, int keep,
+                        const std::set<Id>& damaged) {
+  std::vector<Id> ids;
+  int kept = 1;
+  for (auto folder = listing.folders.rbegin(); folder != listing.folders.rend(); ++folder) {
+    const auto& [id, files] = *folder;
+    if (id >= good) continue;
+    if (listing.is_committed(id) && kept < keep) {
+      if (!damaged.contains(id)) ++kept;
+    } else if (files.empty() || std::ranges::any_of(files, is_ours)) {
+      ids.push_back(id);
+    }
+  }
+  return ids;
+}
+
+}  // namespace convoy::checkpoint

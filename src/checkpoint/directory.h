@@ -1,0 +1,68 @@
+#pragma once
+
+#include <set>
+
+#include "checkpoint/manifest.h"
+#include "fs/storage.h"
+
+namespace convoy::checkpoint {
+
+/// Checkpoints sort by when they were saved, which need not be the order of their steps.
+struct Id {
+  std::int64_t claim = 0;     ///< The number of the claim under which it was saved.
+  std::int64_t sequence = 0;  ///< Counts the saves under that claim.
+  std::int64_t step = 0;
+
+  /// "step-00000120.3.7".
+  [[nodiscard]] std::string name() const;
+  static std::optional<Id> parse(const std::string& name);
+
+  auto operator<=>(const Id&) const = default;
+};
+
+inline constexpr const char* kManifestName = "manifest.json";
+inline constexpr const char* kClaimsFolder = ".convoy";
+std::string part_name(int rank);
+std::string receipt_name(int rank);
+
+/// What a directory held at one time.
+struct Listing {
+  std::map<Id, std::set<std::string>> folders;  ///< With their files.
+  std::vector<std::string> claim_files;
+
+  [[nodiscard]] bool is_committed(const Id& id) const;
+  /// The newest first.
+  [[nodiscard]] std::vector<Id> committed() const;
+};
+
+/// A directory of checkpoints, on any storage. Other files may lie in it.
+class Directory {
+ public:
+  Directory(const std::string& url, const Environment& environment);
+  Directory(std::string url, fs::Location location);
+
+  /// With a local path made absolute, so that another process can open it.
+  [[nodiscard]] const std::string& url() const { return url_; }
+  [[nodiscard]] fs::Storage& storage() const { return *location_.storage; }
+  [[nodiscard]] std::string path_of(const std::string& folder, const std::string& file) const;
+
+  [[nodiscard]] Listing list() const;
+
+  /// Throws Damage if it is missing or damaged.
+  [[nodiscard]] Manifest read_manifest(const Id& id, const std::string& file = kManifestName) const;
+
+  /// Deletes the files that Convoy wrote there, the manifests first, so that a crash leaves no
+  /// checkpoint that seems damaged.
+  void erase(const Listing& listing, const std::vector<Id>& ids) const;
+
+ private:
+  fs::Location location_;
+  std::string url_;
+};
+
+/// What retention deletes: all that is older than the last `keep` checkpoints up to `good`, which
+/// is known to be whole, and the unfinished ones before `good`. A damaged one does not count.
+std::vector<Id> surplus(const Listing& listing, const Id& good, int keep,
+                        const std::set<Id>& damaged);
+
+}  // namespace convoy::checkpoint

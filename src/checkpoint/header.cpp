@@ -1,0 +1,98 @@
+#include "checkpoint/header.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "base/error.h"
+#include "checkpoint/json.h"
+
+namespace convoy::checkpoint {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
+
+constexpr std::size_t kLengthBytes = 8;
+constexpr std::size_t kAlignment = 64;
+constexpr const char* kMetadata = "__metadata__";
+constexpr const char* kBoxes = "convoy.boxes";
+constexpr const char* kTies = "convoy.ties";
+
+/// Metadata is text, so structured values are JSON inside JSON.
+Json inner_json(const Json& header, const char* key) {
+  if (!header.contains(kMetadata) || !header.at(kMetadata).contains(key)) return Json::object();
+  return read_json(header.at(kMetadata).at(key).get<std::string>(), key,
+                   [](Json value) { return value; });
+}
+
+Piece read_piece(const std::string& name, const Json& entry, const Json& boxes) {
+  Piece piece{.name = name, .dtype = entry.at("dtype"), .whole = shape_of(entry.at("shape"))};
+  piece.box = Box::all_of(piece.whole);
+  if (boxes.contains(name)) {
+    piece.whole = shape_of(boxes.at(name).at("whole"));
+    piece.box.offsets = shape_of(boxes.at(name).at("offsets"));
+  }
+  piece.begin = static_cast<std::uint64_t>(integer_of(entry.at("data_offsets").at(0)));
+  check_sound(piece);
+  if (std::cmp_not_equal(integer_of(entry.at("data_offsets").at(1)), piece.begin + piece.bytes())) {
+    throw Damage(concat("the tensor '", name, "' has not the size that its shape needs"));
+  }
+  return piece;
+}
+
+}  // namespace
+
+void pack(std::vector<Piece>& pieces) {
+  std::ranges::stable_sort(pieces, std::greater(), [](const Piece& p) { return size_of(p.dtype); });
+  std::uint64_t end = 0;
+  for (Piece& piece : pieces) piece.begin = std::exchange(end, end + piece.bytes());
+}
+
+std::string encode_header(const std::vector<Piece>& packed, const Ties& ties) {
+  Json header{{kMetadata, {{"format", "pt"}}}};
+  Json boxes;
+  for (const Piece& piece : packed) {
+    header[piece.name] = {{"dtype", piece.dtype},
+                          {"shape", piece.box.shape},
+                          {"data_offsets", {piece.begin, piece.begin + piece.bytes()}}};
+    if (piece.box.shape == piece.whole) continue;
+    boxes[piece.name] = {{"whole", piece.whole}, {"offsets", piece.box.offsets}};
+  }
+  if (!boxes.is_null()) header[kMetadata][kBoxes] = text_of(boxes);
+  if (!ties.empty()) header[kMetadata][kTies] = text_of(ties);
+
+  std::string bytes = std::string(kLengthBytes, '\0') + text_of(header);
+  bytes.resize((bytes.size() + kAlignment - 1) / kAlignment * kAlignment, ' ');
+  const std::uint64_t length = bytes.size() - kLengthBytes;
+  if (length > kMaxHeaderBytes) {
+    fail_invalid("a rank has ", packed.size(), " tensors, more than a safetensors header can name");
+  }
+  std::memcpy(bytes.data(), &length, kLengthBytes);
+  return bytes;
+}
+
+Header decode_header(std::string_view file) {
+  std::uint64_t length = 0;
+  if (file.size() >= kLengthBytes) std::memcpy(&length, file.data(), kLengthBytes);
+  if (length == 0 || length > kMaxHeaderBytes || length > file.size() - kLengthBytes) {
+    throw Damage("the header is cut short, or claims an impossible length");
+  }
+  return read_json(file.substr(kLengthBytes, length), "the header", [&](const Json& json) {
+    Header header{.ties = inner_json(json, kTies), .size = kLengthBytes + length};
+    const Json boxes = inner_json(json, kBoxes);
+    for (const auto& [name, entry] : json.get_ref<const Json::object_t&>()) {
+      if (name != kMetadata) header.pieces.push_back(read_piece(name, entry, boxes));
+    }
+    std::ranges::stable_sort(header.pieces, {},
+                             [](const Piece& p) { return std::pair(p.begin, p.bytes()); });
+    std::uint64_t end = 0;
+    for (const Piece& piece : header.pieces) {
+      if (piece.begin != std::exchange(end, end + piece.bytes())) {
+        throw Damage(concat("the tensor '", piece.name, "' does not begin where the last ends"));
+      }
+    }
+    return header;
+  });
+}
+
+}  // namespace convoy::checkpoint

@@ -1,0 +1,32 @@
+#pragma once
+
+// The header of a safetensors file: its length in 8 bytes, then JSON.
+
+#include <string_view>
+
+#include "checkpoint/piece.h"
+
+namespace convoy::checkpoint {
+
+/// The safetensors package reads no longer one.
+inline constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;
+
+struct Header {
+  std::vector<Piece> pieces;  ///< In the order of their bytes, with no gap. They have no checksums.
+  Ties ties;
+  std::uint64_t size = 0;  ///< With the length in front of it.
+
+  [[nodiscard]] std::uint64_t file_size() const {
+    return size + (pieces.empty() ? 0 : pieces.back().begin + pieces.back().bytes());
+  }
+};
+
+/// Orders the pieces so that each is aligned for its type, and sets their `begin`.
+void pack(std::vector<Piece>& pieces);
+
+std::string encode_header(const std::vector<Piece>& packed, const Ties& ties);
+
+/// Reads the header at the start of `file`. Throws Damage.
+Header decode_header(std::string_view file);
+
+}  // namespace convoy::checkpoint

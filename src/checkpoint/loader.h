@@ -1,0 +1,36 @@
+#pragma once
+
+#include "checkpoint/claim.h"
+#include "checkpoint/peers.h"
+#include "checkpoint/reading.h"
+
+namespace convoy::checkpoint {
+
+/// Reads and checks what a rank needs, and changes nothing. It returns the action that does.
+using Stage = std::function<std::function<void()>(const Reading&)>;
+
+struct LoadOptions {
+  std::optional<std::int64_t> step;  ///< By default, the newest whole checkpoint.
+  Notes notes = [](const std::string&) {};
+  /// The snapshots that earlier workers left on this node. Given true, it first waits until they
+  /// are as stored as they will be.
+  std::function<std::vector<Snapshot>(bool)> snapshots = [](bool) {
+    return std::vector<Snapshot>();
+  };
+};
+
+struct Loaded {
+  std::optional<Id> id;  ///< Nothing if there is no checkpoint.
+  bool from_memory = false;
+  std::set<Id> damaged;  ///< Those that were passed over.
+};
+
+/// All ranks load the newest checkpoint that is whole for all of them, or else all throw.
+Loaded load_newest(Peers& peers, const Directory& directory, const LoadOptions& options,
+                   const Stage& stage);
+
+/// The sealed ones, by checkpoint and then by rank.
+std::map<Id, std::vector<Image>> images_of(const std::vector<Snapshot>& snapshots,
+                                           const std::string& directory);
+
+}  // namespace convoy::checkpoint

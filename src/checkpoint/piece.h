@@ -1,0 +1,62 @@
+#pragma once
+
+// A checkpoint has one *part* for each rank that wrote it: a safetensors file. A part holds
+// *pieces*, each a box out of a named tensor. Most pieces are the whole of theirs.
+
+#include <convoy/error.h>
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace convoy::checkpoint {
+
+inline constexpr std::size_t kMaxDimensions = 64;
+inline constexpr std::uint64_t kMaxTensorBytes = std::uint64_t{1} << 48;
+
+using Shape = std::vector<std::int64_t>;
+
+struct Box {
+  Shape offsets;
+  Shape shape;
+
+  static Box all_of(const Shape& whole) { return {Shape(whole.size(), 0), whole}; }
+  bool operator==(const Box&) const = default;
+};
+
+struct Piece {
+  std::string name;
+  std::string dtype;  ///< As safetensors spells it: "F32".
+  Shape whole;
+  Box box;
+  std::uint64_t begin = 0;  ///< From the end of the part's header.
+  std::uint64_t checksum = 0;
+
+  [[nodiscard]] std::uint64_t bytes() const;
+  bool operator==(const Piece&) const = default;
+};
+
+/// From the name of a tied tensor to the name under which it is stored.
+using Ties = std::map<std::string, std::string>;
+
+/// Stored bytes are not what was written. An earlier checkpoint may still be whole.
+class Damage : public Error {
+ public:
+  explicit Damage(const std::string& message) : Error(ErrorKind::kSystem, message) {}
+};
+
+/// 0 for a type that is unknown.
+std::size_t size_of(const std::string& dtype);
+std::uint64_t volume_of(const Shape& shape);
+
+/// Empty in some dimension if the boxes do not meet.
+Box overlap_of(const Box& a, const Box& b);
+
+/// "[3, 4]".
+std::string shape_text(const Shape& shape);
+
+/// Throws Damage unless the piece has a known type, is within the limits and lies in its tensor.
+void check_sound(const Piece& piece);
+
+}  // namespace convoy::checkpoint

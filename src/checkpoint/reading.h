@@ -1,0 +1,61 @@
+#pragma once
+
+#include "checkpoint/snapshot.h"
+
+namespace convoy::checkpoint {
+
+struct Request {
+  std::string name;
+  std::optional<Box> box;  ///< By default, all of the tensor.
+};
+
+/// One checkpoint, open for reading. Its methods throw Damage.
+class Reading {
+ public:
+  /// From storage. The parts among `images` are not read again.
+  Reading(const Directory& directory, const Id& id, const std::vector<Image>& images = {});
+  /// From memory alone: all parts, by rank.
+  explicit Reading(const std::vector<Image>& images);
+  Reading(const Reading&) = delete;
+  Reading& operator=(const Reading&) = delete;
+
+  [[nodiscard]] const Manifest& manifest() const { return manifest_; }
+  [[nodiscard]] bool is_from_memory() const { return images_.size() == manifest_.parts.size(); }
+
+  /// The name under which `rank` finds a tensor: that of its tie, or of the rank's own value.
+  [[nodiscard]] std::string resolve(const std::string& name, int rank) const;
+
+  /// Any piece of a tensor, for its type and its whole shape.
+  [[nodiscard]] const Piece& about(const std::string& name) const;
+  [[nodiscard]] std::vector<std::string> names() const;
+
+  /// The checked bytes of each request, in row-major order. They may be the mapped file or
+  /// snapshot itself, so copy what is to be kept or changed.
+  [[nodiscard]] std::vector<Memory> fetch(const std::vector<Request>& requests) const;
+
+  /// Checks every byte in bounded memory, and tells `progress` of each few that it has read.
+  void verify(const std::function<void(std::uint64_t)>& progress) const;
+
+ private:
+  struct Place {
+    std::size_t part;
+    const Piece* piece;
+  };
+  using Fetched = std::map<const Piece*, Memory>;
+
+  void index();
+  [[nodiscard]] const std::vector<Place>& places_of(const std::string& name) const;
+  [[nodiscard]] std::string path_of(std::size_t part) const;
+  void map_part(std::size_t part, const std::vector<const Piece*>& pieces, Fetched& fetched) const;
+  void download(std::size_t part, const std::vector<const Piece*>& pieces,
+                const Fetched& fetched) const;
+  [[nodiscard]] Memory assemble(const Request& request, const Fetched& fetched) const;
+
+  std::optional<Directory> directory_;
+  Id id_;
+  Manifest manifest_;
+  std::map<std::size_t, Image> images_;
+  std::map<std::string, std::vector<Place>> places_;
+};
+
+}  // namespace convoy::checkpoint

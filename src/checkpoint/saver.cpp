@@ -1,0 +1,296 @@
+#include "checkpoint/saver.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/checksum.h"
+#include "base/error.h"
+#include "base/interrupt.h"
+
+namespace convoy::checkpoint {
+namespace {
+
+constexpr std::uint64_t kLabelAllowance = std::uint64_t{256} << 10;
+
+std::int64_t rows_of(const Piece& piece) {
+  return piece.box.shape.empty() ? 1 : piece.box.shape[0];
+}
+
+/// A part read straight from the tensors, a few rows at a time.
+class LiveSource : public fs::Source {
+ public:
+  LiveSource(std::shared_ptr<const Layout> layout, std::shared_ptr<Contents> contents,
+             std::shared_ptr<std::atomic<bool>> moved_on)
+      : layout_(std::move(layout)),
+        contents_(std::move(contents)),
+        moved_on_(std::move(moved_on)) {}
+
+  [[nodiscard]] std::uint64_t size() const override { return layout_->header.file_size(); }
+
+  std::string_view read(std::uint64_t offset) override {
+    constexpr std::uint64_t kBlock = std::uint64_t{4} << 20;
+    const Header& header = layout_->header;
+    if (offset < header.size) return std::string_view(layout_->header_bytes).substr(offset);
+    const auto piece =
+        std::ranges::upper_bound(header.pieces, offset - header.size, {}, &Piece::begin) - 1;
+    const Layout::Origin origin = layout_->origins[piece - header.pieces.begin()];
+    const std::uint64_t inside = offset - header.size - piece->begin;
+    const std::uint64_t row_bytes = piece->bytes() / rows_of(*piece);
+    const auto row = static_cast<std::int64_t>(inside / row_bytes);
+    const auto rows = std::clamp<std::int64_t>(kBlock / row_bytes, 1, rows_of(*piece) - row);
+    block_.resize(rows * row_bytes);
+    contents_->copy(origin.tensor, origin.first_row + row, rows,
+                    reinterpret_cast<std::byte*>(block_.data()));
+    if (*moved_on_) fail(ErrorKind::kSystem, "the save was interrupted");
+    return std::string_view(block_).substr(inside % row_bytes);
+  }
+
+ private:
+  std::shared_ptr<const Layout> layout_;
+  std::shared_ptr<Contents> contents_;
+  std::shared_ptr<std::atomic<bool>> moved_on_;
+  std::string block_;
+};
+
+}  // namespace
+
+Saver::Saver(Directory directory, SaverOptions options, std::shared_ptr<Peers> callers,
+             std::shared_ptr<Peers> writers)
+    : directory_(std::move(directory)),
+      options_(std::move(options)),
+      callers_(std::move(callers)),
+      writers_(std::move(writers)),
+      slots_(options_.memory_limit, options_.neighbours) {
+  const auto numbers = callers_->together([&] {
+    if (callers_->rank() != 0) return std::string();
+    claim_.emplace(directory_, Holder::self(options_.run, options_.generation), options_.notes);
+    return concat(claim_->number());
+  });
+  last_.claim = parse_integer(numbers[0]).value_or(0);
+  writer_ = std::thread([this] { write_in_turn(); });
+}
+
+Saver::~Saver() {
+  {
+    const std::scoped_lock lock(mutex_);
+    closing_ = true;
+  }
+  changed_.notify_all();
+  writer_.join();
+  try {
+    rethrow_failure();
+  } catch (const std::exception& error) {
+    options_.notes(error.what());
+  }
+  // The launcher holds the descriptors until the job ends, but needs only what is not stored.
+  if (!slots_.at(0).is_stored() && !slots_.at(1).is_stored()) return;
+  for (const std::size_t slot : {0, 1}) {
+    if (slots_.at(slot).is_stored() || !slots_.at(slot).image()) slots_.at(slot).release();
+  }
+}
+
+void Saver::follow_layout(const std::vector<TensorInfo>& tensors) {
+  if (layout_ && tensors == tensors_) return;
+  layout_ = std::make_shared<Layout>(plan_layout(tensors, callers_->rank(), callers_->size()));
+  tensors_ = tensors;
+}
+
+void Saver::prepare(const std::vector<TensorInfo>& tensors, std::uint64_t more) {
+  follow_layout(tensors);
+  const std::uint64_t bytes =
+      layout_->header.file_size() + more / callers_->size() + kLabelAllowance;
+  const std::scoped_lock lock(mutex_);
+  for (const std::size_t slot : {0, 1}) {
+    if (slot_in_use_ != slot && !(waiting_ && waiting_->slot == slot)) slots_.warm(slot, bytes);
+  }
+}
+
+void Saver::save(std::int64_t step, const std::function<std::shared_ptr<Contents>()>& capture) {
+  std::shared_ptr<Contents> contents;
+  check_alike(callers_->together([&] {
+    rethrow_failure();
+    if (step < 0) fail_invalid("a checkpoint's step must be 0 or more, not ", step);
+    contents = capture();
+    follow_layout(contents->tensors);
+    return concat(step, ' ', checksum_text(checksum_of(layout_->common)));
+  }));
+  last_ = {last_.claim, last_.sequence + 1, step};
+  auto task = std::make_unique<Task>();
+  task->layout = layout_;
+  task->label = {directory_.url(),    options_.run,     last_,
+                 callers_->rank(),    callers_->size(), options_.keep,
+                 wall_microseconds(), contents->values};
+  if (callers_->rank() != 0) task->label.values = {.own = contents->values.own};
+
+  // The other ranks' threads wait for this number, so even a task that has failed is handed over.
+  std::exception_ptr failure;
+  try {
+    fill(*task, contents);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  const bool is_live = task->source && !task->slot;
+  {
+    const std::scoped_lock lock(mutex_);
+    waiting_ = std::move(task);
+  }
+  changed_.notify_all();
+  if (failure) std::rethrow_exception(failure);
+  if (!is_live) return;
+  std::unique_lock lock(mutex_);
+  try {
+    wait_until(lock, [&] { return finished_ >= last_.sequence; });
+  } catch (...) {
+    *state_moved_on_ = true;
+    throw;
+  }
+}
+
+void Saver::check_alike(const std::vector<std::string>& summaries) {
+  const auto other =
+      std::ranges::find_if(summaries, [&](auto& text) { return text != summaries[0]; });
+  if (other == summaries.end()) return;
+  const auto rank = other - summaries.begin();
+  const auto step_in = [](const std::string& summary) {
+    return summary.substr(0, summary.find(' '));
+  };
+  if (step_in(*other) != step_in(summaries[0])) {
+    fail(ErrorKind::kMismatch, "rank 0 saves step ", step_in(summaries[0]), ", but rank ", rank,
+         " step ", step_in(*other));
+  }
+  const bool is_compared = callers_->rank() == 0 || callers_->rank() == rank;
+  const std::vector<std::string> lists = callers_->gather(is_compared ? layout_->common : "");
+  const std::vector<std::string> first = split(lists[0], '\n');
+  const std::vector<std::string> second = split(lists[rank], '\n');
+  const auto [a, b] = std::ranges::mismatch(first, second);
+  fail(ErrorKind::kMismatch, "the ranks save different states: rank 0 has ",
+       a == first.end() ? "nothing more" : *a, " where rank ", rank, " has ",
+       b == second.end() ? "nothing more" : *b, ". Put what differs between ranks in a PerRank");
+}
+
+void Saver::fill(Task& task, const std::shared_ptr<Contents>& contents) {
+  const Header& header = layout_->header;
+  const std::string label = task.label.encode();
+  const std::uint64_t bytes = header.file_size() + label.size();
+  std::size_t slot = 0;
+  while (task.snapshot == nullptr && slots_.count_for(bytes) > 0) {
+    {
+      std::unique_lock lock(mutex_);
+      const bool has_two = slots_.count_for(bytes) > 1;
+      if (!has_two) wait_until(lock, [&] { return !is_writing_; });
+      // What is being stored, or else is next, stays whole in case this process dies in the copy.
+      const auto spared = is_writing_ || !waiting_ ? slot_in_use_ : waiting_->slot;
+      slot = has_two && spared == 0 ? 1 : 0;
+      if (waiting_ && waiting_->slot == slot) waiting_.reset();
+    }
+    task.snapshot = slots_.take(slot, bytes);
+  }
+  if (task.snapshot == nullptr) {
+    if (!std::exchange(told_of_shortage_, true)) {
+      options_.notes(concat("there is too little memory for a snapshot of ", size_text(bytes),
+                            ", so training waits while each checkpoint is stored"));
+    }
+    state_moved_on_ = std::make_shared<std::atomic<bool>>(false);
+    task.source = std::make_unique<LiveSource>(layout_, contents, state_moved_on_);
+    return;
+  }
+
+  task.slot = slot;
+  if (!std::exchange(announced_.at(slot), true)) options_.on_snapshot(task.snapshot->descriptor());
+  std::byte* out = task.snapshot->begin_filling();
+  std::memcpy(out, layout_->header_bytes.data(), header.size);
+  for (std::size_t index = 0; index < header.pieces.size(); ++index) {
+    const Piece& piece = header.pieces[index];
+    const auto [tensor, first_row] = layout_->origins[index];
+    if (piece.bytes() > 0)
+      contents->copy(tensor, first_row, rows_of(piece), out + header.size + piece.begin);
+  }
+  task.snapshot->seal(header.file_size(), label);
+  task.source = std::make_unique<fs::MemorySource>(
+      std::string_view(reinterpret_cast<const char*>(out), header.file_size()));
+  if (last_.sequence == 1) slots_.warm(1 - slot, bytes);
+}
+
+void Saver::wait() {
+  {
+    std::unique_lock lock(mutex_);
+    wait_until(lock, [&] { return finished_ >= last_.sequence; });
+  }
+  rethrow_failure();
+}
+
+bool Saver::has_failed() {
+  const std::scoped_lock lock(mutex_);
+  return failure_ != nullptr;
+}
+
+void Saver::rethrow_failure() {
+  const std::scoped_lock lock(mutex_);
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+/// The storage's operations and the link among the threads have the deadlines.
+void Saver::wait_until(std::unique_lock<std::mutex>& lock, const std::function<bool()>& condition) {
+  while (!changed_.wait_for(lock, kWaitSlice, condition)) {
+    lock.unlock();
+    check_interrupt();
+    lock.lock();
+  }
+}
+
+void Saver::write_in_turn() {
+  std::int64_t wanted = 0;
+  std::unique_lock lock(mutex_);
+  while (true) {
+    const auto has_task = [&] { return waiting_ && waiting_->label.id.sequence >= wanted; };
+    changed_.wait(lock, [&] { return closing_ || has_task(); });
+    if (!has_task()) return;
+    std::unique_ptr<Task> task = std::move(waiting_);
+    const std::int64_t sequence = task->label.id.sequence;
+    is_writing_ = true;
+    slot_in_use_ = task->slot;
+    lock.unlock();
+
+    std::exception_ptr failure;
+    try {
+      std::int64_t lowest = sequence;
+      for (const std::string& text : writers_->gather(concat(sequence))) {
+        wanted = std::max(wanted, parse_integer(text).value_or(0));
+        lowest = std::min(lowest, parse_integer(text).value_or(0));
+      }
+      if (lowest == wanted) {
+        store(*task);
+        task.reset();
+      }
+    } catch (...) {
+      failure = std::current_exception();
+      task.reset();
+    }
+
+    lock.lock();
+    // Where the ranks differed, those that are behind wait for their save of the highest number.
+    if (task && !waiting_ && sequence == wanted)
+      waiting_ = std::move(task);
+    else if (!task)
+      finished_ = sequence;
+    if (failure && !failure_) failure_ = failure;
+    is_writing_ = false;
+    slot_in_use_.reset();
+    changed_.notify_all();
+  }
+}
+
+void Saver::store(Task& task) {
+  const TimePoint start = Clock::now();
+  writers_->together([&] {
+    if (!task.source)
+      fail(ErrorKind::kSystem, "the state of step ", task.label.id.step, " could not be copied");
+    return "";
+  });
+  store_together(*writers_, directory_, task.label, task.layout->header, *task.source,
+                 task.snapshot != nullptr, damaged_, options_.notes);
+  if (task.snapshot != nullptr) task.snapshot->mark_stored();
+  options_.on_stored(task.label.id.step, Clock::now() - start);
+}
+
+}  // namespace convoy::checkpoint

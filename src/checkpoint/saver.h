@@ -1,0 +1,109 @@
+#pragma once
+
+#include "checkpoint/commit.h"
+#include "checkpoint/layout.h"
+#include "checkpoint/slots.h"
+
+namespace convoy::checkpoint {
+
+/// A state at one moment.
+class Contents {
+ public:
+  virtual ~Contents() = default;
+
+  /// Copies rows of a tensor to `out`, in row-major order. A scalar has one row.
+  virtual void copy(std::size_t tensor, std::int64_t first_row, std::int64_t rows,
+                    std::byte* out) = 0;
+
+  Values values;
+  std::vector<TensorInfo> tensors;
+};
+
+struct SaverOptions {
+  int keep = 3;
+  std::optional<std::uint64_t> memory_limit;
+  int neighbours = 1;  ///< How many ranks share this machine's memory.
+  std::string run;
+  std::int64_t generation = 0;
+
+  Notes notes = [](const std::string&) {};
+  /// Hears the descriptor of each snapshot, before its first use.
+  std::function<void(int)> on_snapshot = [](int) {};
+  /// Hears, on another thread, each step that is committed and how long storing it took.
+  std::function<void(std::int64_t, Duration)> on_stored = [](std::int64_t, Duration) {};
+};
+
+/// Copies a state into a snapshot, and stores it on a thread of its own.
+///
+/// One snapshot is being stored while the other takes the saves, each in place of the one before.
+/// The ranks' threads agree on which to store next, or else each might finish a different one.
+class Saver {
+ public:
+  /// All ranks construct it together, which claims the directory. `writers` is a second link among
+  /// the same ranks, for the thread.
+  Saver(Directory directory, SaverOptions options, std::shared_ptr<Peers> callers,
+        std::shared_ptr<Peers> writers);
+  Saver(const Saver&) = delete;
+  Saver& operator=(const Saver&) = delete;
+  /// Finishes storing. A failure that nobody has heard of goes to the notes.
+  ~Saver();
+
+  /// Readies memory for such a state, and `more` bytes of it that do not exist yet.
+  void prepare(const std::vector<TensorInfo>& tensors, std::uint64_t more = 0);
+
+  /// All ranks call it together. Throws on all if `capture` throws on one, or if an earlier save
+  /// has failed since; the next call then tries again.
+  void save(std::int64_t step, const std::function<std::shared_ptr<Contents>()>& capture);
+
+  /// Checkpoints that retention must not count. Call it while nothing is being stored.
+  void note_damaged(const std::set<Id>& ids) { damaged_ = ids; }
+
+  /// Whether the next `save` or `wait` will throw for an earlier save.
+  bool has_failed();
+
+  /// Returns once the last save is committed, or throws why it is not.
+  void wait();
+
+ private:
+  struct Task {
+    Label label;
+    std::shared_ptr<const Layout> layout;
+    std::optional<std::size_t> slot;
+    Snapshot* snapshot = nullptr;
+    std::unique_ptr<fs::Source> source;
+  };
+
+  void follow_layout(const std::vector<TensorInfo>& tensors);
+  void check_alike(const std::vector<std::string>& summaries);
+  void fill(Task& task, const std::shared_ptr<Contents>& contents);
+  void rethrow_failure();
+  void wait_until(std::unique_lock<std::mutex>& lock, const std::function<bool()>& condition);
+  void write_in_turn();
+  void store(Task& task);
+
+  Directory directory_;
+  SaverOptions options_;
+  std::shared_ptr<Peers> callers_;
+  std::shared_ptr<Peers> writers_;
+  std::optional<Claim> claim_;
+  std::set<Id> damaged_;
+  Id last_;
+  std::vector<TensorInfo> tensors_;
+  std::shared_ptr<const Layout> layout_;
+  Slots slots_;
+  std::array<bool, 2> announced_{};
+  bool told_of_shortage_ = false;
+  std::shared_ptr<std::atomic<bool>> state_moved_on_;  ///< For a save that has no snapshot.
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::unique_ptr<Task> waiting_;
+  bool is_writing_ = false;
+  std::optional<std::size_t> slot_in_use_;
+  std::int64_t finished_ = 0;  ///< The sequence number of the last save that is over.
+  std::exception_ptr failure_;
+  bool closing_ = false;
+  std::thread writer_;
+};
+
+}  // namespace convoy::checkpoint

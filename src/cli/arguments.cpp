@@ -1,0 +1,55 @@
+#include "cli/arguments.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace convoy {
+
+Arguments::Arguments(const std::string& command, std::span<const std::string> words,
+                     const std::vector<std::string>& known) {
+  for (auto word = words.begin(); word != words.end(); ++word) {
+    if (*word == "--") {
+      positional.insert(positional.end(), word + 1, words.end());
+      return;
+    }
+    if (*word == "-h" || *word == "--help") {
+      flags_["help"] = "";
+      continue;
+    }
+    if (!word->starts_with("--")) {
+      positional.push_back(*word);
+      continue;
+    }
+    const std::size_t equals = word->find('=');
+    const std::string name = replace_all(word->substr(0, equals).substr(2), "_", "-");
+    if (std::ranges::count(known, name + '=') != 0) {
+      if (equals == std::string::npos && word + 1 == words.end())
+        fail_invalid("--", name, " needs a value");
+      flags_[name] = equals == std::string::npos ? *++word : word->substr(equals + 1);
+    } else if (equals == std::string::npos && std::ranges::count(known, name) != 0) {
+      flags_[name] = "";
+    } else {
+      const auto near = closest(name, known);
+      fail_invalid("convoy ", command, " has no flag ", *word, ". ",
+                   near ? concat("Did you mean --", replace_all(*near, "=", ""), '?')
+                        : concat("See `convoy ", command, " --help`"));
+    }
+  }
+}
+
+std::optional<std::string> Arguments::text(const std::string& name) const {
+  return has(name) ? std::optional(flags_.at(name)) : std::nullopt;
+}
+
+std::optional<std::int64_t> Arguments::integer(const std::string& name, std::int64_t low) const {
+  if (!has(name)) return std::nullopt;
+  const auto value = parse_integer(flags_.at(name));
+  if (!value || *value < low) {
+    fail_invalid("--", name, " must be a whole number from ", low, ", not '", flags_.at(name),
+                 '\'');
+  }
+  return value;
+}
+
+}  // namespace convoy

@@ -1,0 +1,200 @@
+#include "cli/checkpoint_commands.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <ctime>
+
+#include "base/error.h"
+#include "checkpoint/export.h"
+#include "checkpoint/loader.h"
+#include "cli/arguments.h"
+#include "cli/meter.h"
+
+namespace convoy {
+namespace {
+
+using checkpoint::Damage;
+using checkpoint::Directory;
+using checkpoint::Id;
+using checkpoint::Manifest;
+using checkpoint::Reading;
+
+constexpr std::string_view kCheckpointHelp = R"(Usage:
+  convoy checkpoint list DIR                 the checkpoints, the newest first
+  convoy checkpoint show DIR [--step N]      the tensors of the newest, or of one step
+  convoy checkpoint verify DIR [--step N]    check every byte; exits with 1 if any is damaged
+  convoy checkpoint prune DIR --keep N [--dry-run]
+                                             delete all but the last N; one that is whole stays
+  convoy checkpoint export DIR [OUTPUT] [--step N] [--key NAME]
+                                             write the model as OUTPUT/model.safetensors
+
+DIR and OUTPUT are local paths or s3://, hdfs:// or webhdfs:// URLs. OUTPUT is the current
+directory by default, and may also be a file whose name ends in .safetensors. --key names the
+model in the saved state ("model").
+)";
+
+void print_line(const std::string& line) { write_all(STDOUT_FILENO, line + '\n'); }
+
+std::string time_text(std::int64_t microseconds) {
+  const std::time_t seconds = microseconds / 1'000'000;
+  std::tm parts{};
+  std::array<char, 32> text{};
+  std::strftime(text.data(), text.size(), "%F %T UTC", ::gmtime_r(&seconds, &parts));
+  return text.data();
+}
+
+std::string summary_of(const Id& id, const Manifest& manifest) {
+  return concat(id.name(), "  step ", id.step, "  ", time_text(manifest.time), "  ",
+                size_text(manifest.bytes()), "  ", counted(manifest.world_size, "rank"));
+}
+
+class Inspection {
+ public:
+  explicit Inspection(const Arguments& arguments)
+      : arguments_(arguments),
+        directory_(arguments.positional[0], current_environment()),
+        listing_(directory_.list()) {
+    if (listing_.folders.empty() && !directory_.storage().stat(directory_.path_of("", ""))) {
+      fail(ErrorKind::kSystem, directory_.url(), " does not exist");
+    }
+  }
+
+  [[nodiscard]] int list() const {
+    for (auto folder = listing_.folders.rbegin(); folder != listing_.folders.rend(); ++folder) {
+      const Id& id = folder->first;
+      try {
+        print_line(listing_.is_committed(id) ? summary_of(id, directory_.read_manifest(id))
+                                             : id.name() + "  unfinished");
+      } catch (const Damage& damage) {
+        print_line(concat(id.name(), "  damaged: ", damage.what()));
+      }
+    }
+    if (listing_.folders.empty()) print_line(directory_.url() + " has no checkpoint");
+    return 0;
+  }
+
+  [[nodiscard]] int show() const {
+    const Id id = chosen()[0];
+    const Reading reading(directory_, id);
+    print_line(summary_of(id, reading.manifest()));
+    if (reading.manifest().position != "null")
+      print_line("position: " + reading.manifest().position);
+    for (const std::string& name : reading.names()) {
+      const checkpoint::Piece& piece = reading.about(name);
+      print_line(concat("  ", name, "  ", piece.dtype, ' ', checkpoint::shape_text(piece.whole)));
+    }
+    for (const auto& [name, other] : reading.manifest().ties)
+      print_line(concat("  ", name, "  tied to ", other));
+    return 0;
+  }
+
+  [[nodiscard]] int verify() const {
+    int code = 0;
+    for (const Id& id : chosen()) {
+      if (is_whole(id)) {
+        print_line(id.name() + "  whole");
+      } else {
+        code = 1;
+      }
+    }
+    return code;
+  }
+
+  [[nodiscard]] int prune() const {
+    const auto keep = arguments_.integer("keep", 1);
+    if (!keep) fail_invalid("convoy checkpoint prune needs --keep N");
+    const std::vector<Id> ids = chosen();
+    const auto good = std::ranges::find_if(ids, [this](const Id& id) { return is_whole(id); });
+    if (good == ids.end()) fail(ErrorKind::kSystem, "no checkpoint is whole, so none is deleted");
+    const auto surplus = checkpoint::surplus(
+        listing_, *good, static_cast<int>(std::min<std::int64_t>(*keep, INT32_MAX)), {});
+    if (!arguments_.has("dry-run")) directory_.erase(listing_, surplus);
+    for (const Id& id : surplus)
+      print_line((arguments_.has("dry-run") ? "would delete " : "deleted ") + id.name());
+    return 0;
+  }
+
+  [[nodiscard]] int export_model() const {
+    std::string output = arguments_.positional.size() > 1 ? arguments_.positional[1] : "";
+    if (!output.ends_with(".safetensors")) output = fs::join_path(output, "model.safetensors");
+    const fs::Location file = fs::open_location(output, current_environment());
+    const checkpoint::LoadOptions options{
+        .step = arguments_.integer("step", 0), .notes = [](const std::string& note) {
+          write_all(STDERR_FILENO, concat("convoy: ", note, '\n'));
+        }};
+    checkpoint::Peers alone;
+    const auto loaded = load_newest(alone, directory_, options, [&](const Reading& reading) {
+      Meter meter("exporting");
+      checkpoint::export_model(
+          reading, arguments_.text("key").value_or(""), file,
+          [&](std::uint64_t bytes, std::uint64_t total) { meter.show(bytes, total); });
+      return [] {};
+    });
+    if (!loaded.id) fail(ErrorKind::kSystem, directory_.url(), " has no checkpoint");
+    print_line(concat("wrote step ", loaded.id->step, " to ", output));
+    return 0;
+  }
+
+ private:
+  /// The newest first, and at least one.
+  [[nodiscard]] std::vector<Id> chosen() const {
+    std::vector<Id> ids = listing_.committed();
+    const auto step = arguments_.integer("step", 0);
+    std::erase_if(ids, [&](const Id& id) { return step.value_or(id.step) != id.step; });
+    if (ids.empty())
+      fail(ErrorKind::kSystem, directory_.url(), " has no checkpoint",
+           step ? concat(" of step ", *step) : "");
+    return ids;
+  }
+
+  [[nodiscard]] bool is_whole(const Id& id) const {
+    try {
+      const Reading reading(directory_, id);
+      Meter meter("verifying " + id.name());
+      const std::uint64_t total = reading.manifest().bytes();
+      std::uint64_t done = 0;
+      reading.verify([&](std::uint64_t bytes) { meter.show(done += bytes, total); });
+      return true;
+    } catch (const Damage& damage) {
+      print_line(concat(id.name(), "  damaged: ", damage.what()));
+      return false;
+    }
+  }
+
+  const Arguments& arguments_;
+  Directory directory_;
+  checkpoint::Listing listing_;
+};
+
+struct Verb {
+  std::vector<std::string> flags;
+  std::size_t most_paths;
+  int (Inspection::*run)() const;
+};
+
+}  // namespace
+
+int run_checkpoint_command(std::span<const std::string> words) {
+  const std::map<std::string, Verb> verbs{
+      {"list", {{}, 1, &Inspection::list}},
+      {"show", {{"step="}, 1, &Inspection::show}},
+      {"verify", {{"step="}, 1, &Inspection::verify}},
+      {"prune", {{"keep=", "dry-run"}, 1, &Inspection::prune}},
+      {"export", {{"step=", "key="}, 2, &Inspection::export_model}}};
+  const auto help = [] { return write_all(STDOUT_FILENO, kCheckpointHelp) ? 0 : 1; };
+  if (!words.empty() && (words[0] == "--help" || words[0] == "-h")) return help();
+  const auto verb = words.empty() ? verbs.end() : verbs.find(words[0]);
+  if (verb == verbs.end())
+    fail_invalid("convoy checkpoint needs one of its five verbs\n\n", kCheckpointHelp);
+  const Arguments arguments("checkpoint " + words[0], words.subspan(1), verb->second.flags);
+  if (arguments.has("help")) return help();
+  if (arguments.positional.empty() || arguments.positional.size() > verb->second.most_paths) {
+    fail_invalid("convoy checkpoint ", words[0], " needs the directory of the checkpoints\n\n",
+                 kCheckpointHelp);
+  }
+  return (Inspection(arguments).*verb->second.run)();
+}
+
+}  // namespace convoy

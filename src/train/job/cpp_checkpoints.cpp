@@ -1,0 +1,107 @@
+// Checkpointer, `job.epochs` and `job.batches` for C++.
+
+#include <convoy/checkpointer.h>
+
+#include "base/error.h"
+#include "train/job/job_state.h"
+#include "train/state/cpp_state.h"
+
+namespace convoy {
+namespace {
+
+using train::Extras;
+using train::front_of;
+
+/// An exception would be taken for a crash, and one that is caught would let the program go on.
+template <typename Action>
+auto or_exit(const Action& action) {
+  try {
+    return action();
+  } catch (const train::AgreedStop& stop) {
+    std::exit(128 + stop.signal);
+  }
+}
+
+std::optional<double> seconds_of(const SaveOptions& options) {
+  return options.save_interval ? std::optional(options.save_interval->count()) : std::nullopt;
+}
+
+}  // namespace
+
+Checkpointer::Checkpointer(const std::string& directory, const CheckpointOptions& options)
+    : core_(std::make_shared<train::Checkpoints>(directory, options, init().process_group())) {}
+
+void Checkpointer::save(std::int64_t step, const State& state) {
+  core_->save(step, front_of(state, Extras::kIgnored));
+}
+void Checkpointer::prepare(const State& state) {
+  core_->prepare(front_of(state, Extras::kIgnored));
+}
+void Checkpointer::wait() { core_->wait(); }
+
+std::optional<std::int64_t> Checkpointer::load(const State& state,
+                                               std::optional<std::int64_t> step) {
+  const checkpoint::Loaded loaded = core_->load(front_of(state, Extras::kIgnored), step);
+  return loaded.id ? std::optional(loaded.id->step) : std::nullopt;
+}
+
+void Checkpointer::close() {
+  core_->wait();
+  core_->close();
+}
+
+void Job::track(const State& state) const {
+  if (active_range())
+    fail_invalid("job.track must come before the loop, which has already loaded the state");
+  for (const auto& [name, value] : state) shared_->tracked.insert_or_assign(name, value);
+}
+
+Epochs Job::epochs(std::int64_t count, const SaveOptions& options) const {
+  Shared& job = *shared_;
+  if (active_range()) fail_invalid("another loop of this job is still running");
+  if (options.save_every) fail_invalid("save_every counts batches. Give it to job.batches");
+  if (job.policy.directory.empty()) {
+    job.checkpoints.reset();
+  } else if (!job.checkpoints || job.checkpoints->url() != job.policy.directory) {
+    job.checkpoints =
+        std::make_shared<train::Checkpoints>(job.policy.directory, job.policy.options, job.group);
+  }
+  auto loop = std::make_shared<train::EpochLoop>(
+      train::EpochLoop::Options{job.loops_begun++, count, seconds_of(options), job.device},
+      job.policy, job.checkpoints, front_of(job.tracked, Extras::kRefused));
+  job.epochs = loop;
+  return Epochs(std::move(loop));
+}
+
+detail::Pass Job::pass(const SaveOptions& options) const {
+  const bool is_alone = !active_range();
+  return {is_alone ? epochs(1).loop_ : shared_->epochs.lock(), is_alone, options};
+}
+
+std::optional<ActiveRange> Job::active_range() const {
+  const std::shared_ptr<train::EpochLoop> loop = shared_->epochs.lock();
+  if (!loop || loop->is_closed()) return std::nullopt;
+  return ActiveRange{loop->epochs(), loop->first_epoch(), loop->epoch(), loop->batches()};
+}
+
+Epochs::Iterator& Epochs::Iterator::operator++() {
+  epoch_ = or_exit([this] { return loop_->next_epoch(); });
+  return *this;
+}
+
+std::optional<std::int64_t> detail::Pass::begin() {
+  if (owns_loop_ && !loop_->next_epoch()) return std::nullopt;
+  return loop_->begin_pass(seconds_of(options_), options_.save_every);
+}
+
+void detail::Pass::skipped() { loop_->skipped(); }
+
+void detail::Pass::finish_batch() {
+  or_exit([this] { loop_->finish_batch(); });
+}
+
+void detail::Pass::finish() {
+  if (owns_loop_) or_exit([this] { loop_->next_epoch(); });
+}
+
+}  // namespace convoy

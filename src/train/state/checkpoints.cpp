@@ -1,0 +1,80 @@
+#include "train/state/checkpoints.h"
+
+#include <unistd.h>
+
+#include "base/error.h"
+#include "train/state/launcher_link.h"
+
+namespace convoy::train {
+
+Checkpoints::Checkpoints(const std::string& url, const CheckpointOptions& options, GroupPtr group)
+    : directory_(url, current_environment()),
+      options_(options),
+      group_(std::move(group)),
+      owner_(::getpid()) {
+  if (options.keep < 1) fail_invalid("keep must be at least 1, not ", options.keep);
+  report_checkpointing();
+}
+
+Checkpoints::~Checkpoints() { close(); }
+
+PeerLinks& Checkpoints::links() {
+  if (!links_) links_ = link_peers(std::exchange(group_, {}));
+  return *links_;
+}
+
+void Checkpoints::claim(std::int64_t generation) {
+  if (saver_) return;
+  checkpoint::SaverOptions options = linked_saver_options(url());
+  options.keep = options_.keep;
+  options.memory_limit = options_.memory_limit;
+  options.neighbours = links().neighbours;
+  options.generation = std::max(options.generation, generation);
+  saver_ = std::make_unique<checkpoint::Saver>(directory_, std::move(options), links().callers,
+                                               links().writers);
+  saver_->note_damaged(damaged_);
+}
+
+void Checkpoints::prepare(const Front& front) {
+  claim();
+  Captured captured(peers().rank());
+  front.capture(&captured);
+  saver_->prepare(captured.tensors, captured.bytes_to_come);
+}
+
+void Checkpoints::save(std::int64_t step, const Front& front) {
+  claim();
+  saver_->save(step, [&] {
+    auto captured = std::make_shared<Captured>(peers().rank());
+    front.capture(captured.get());
+    return captured;
+  });
+}
+
+void Checkpoints::wait() {
+  if (saver_) saver_->wait();
+}
+
+void Checkpoints::close() {
+  // A forked child has the object, but not its threads.
+  if (::getpid() != owner_) [[maybe_unused]]
+    const auto* leaked = saver_.release();
+  saver_.reset();
+}
+
+checkpoint::Loaded Checkpoints::load(const Front& front, std::optional<std::int64_t> step) {
+  wait();
+  checkpoint::LoadOptions options = linked_load_options();
+  options.step = step;
+  checkpoint::Loaded loaded =
+      load_newest(peers(), directory_, options, [&](const checkpoint::Reading& reading) {
+        const Stored stored(reading, peers().rank());
+        return front.stage(&stored);
+      });
+  damaged_.insert(loaded.damaged.begin(), loaded.damaged.end());
+  if (saver_) saver_->note_damaged(damaged_);
+  report_restored(loaded);
+  return loaded;
+}
+
+}  // namespace convoy::train

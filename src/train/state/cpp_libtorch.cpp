@@ -1,0 +1,348 @@
+// LibTorch's modules, optimizers and schedulers as state dicts, with the keys that Python's have.
+
+#include <convoy/optimizer.h>
+#include <torch/nn/module.h>
+#include <torch/optim/adagrad.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/lbfgs.h>
+#include <torch/optim/rmsprop.h>
+#include <torch/optim/schedulers/lr_scheduler.h>
+#include <torch/optim/sgd.h>
+
+#include "base/error.h"
+#include "train/state/cpp_state.h"
+
+namespace convoy {
+namespace {
+
+using c10::IValue;
+using train::make_dict;
+namespace optim = torch::optim;
+
+/// Reads or writes the named fields of an options or a state object.
+struct Fields {
+  c10::impl::GenericDict dict = make_dict();
+  bool writing_object = false;
+  at::Tensor parameter;
+
+  template <typename T>
+  Fields& operator()(const char* name, T& field) {
+    if (!writing_object) {
+      if (const IValue value = get(field); !value.isNone()) dict.insert(name, value);
+    } else if (dict.contains(name) && !dict.at(name).isNone()) {
+      set(field, dict.at(name));
+    }
+    return *this;
+  }
+
+  template <typename T>
+  static IValue get(const T& field) {
+    if constexpr (std::is_same_v<T, at::Tensor>) {
+      return field.defined() ? IValue(field) : IValue();
+    } else if constexpr (requires { field.has_value(); }) {
+      return field ? get(*field) : IValue();
+    } else if constexpr (std::is_same_v<T, std::deque<at::Tensor>>) {
+      return std::vector(field.begin(), field.end());
+    } else {
+      return field;
+    }
+  }
+
+  template <typename T>
+  void set(T& field, const IValue& value) const {
+    if constexpr (std::is_same_v<T, at::Tensor>) {
+      field = value.toTensor().to(parameter.options().layout(at::kStrided));
+    } else if constexpr (requires { field.has_value(); }) {
+      set(field.emplace(), value);
+    } else if constexpr (requires { field.emplace_back(); }) {
+      for (const IValue& item : value.toListRef())
+        item.isNone() ? void(field.emplace_back()) : set(field.emplace_back(), item);
+    } else {
+      detail::assign(field, value.isTensor() ? IValue(value.toTensor().item()) : value);
+    }
+  }
+};
+
+/// What differs between the optimizers.
+struct Kind {
+  std::function<void(optim::OptimizerOptions&, Fields&)> options;
+  std::function<void(optim::OptimizerParamState&, Fields&)> state;
+  std::function<std::unique_ptr<optim::OptimizerParamState>()> make_state;
+  int copies;  ///< Of the parameters, in its usual state.
+};
+
+template <typename Options, typename ParamState>
+Kind kind(int copies, void (*options)(Options&, Fields&), void (*state)(ParamState&, Fields&)) {
+  return {[options](auto& base, Fields& fields) { options(static_cast<Options&>(base), fields); },
+          [state](auto& base, Fields& fields) { state(static_cast<ParamState&>(base), fields); },
+          [] { return std::make_unique<ParamState>(); }, copies};
+}
+
+template <typename Options, typename ParamState>
+Kind adam_kind() {
+  return kind<Options, ParamState>(
+      2,
+      [](auto& o, Fields& f) {
+        f("lr", o.lr())("betas", o.betas())("eps", o.eps())("weight_decay", o.weight_decay())(
+            "amsgrad", o.amsgrad());
+      },
+      [](auto& s, Fields& f) {
+        f("step", s.step())("exp_avg", s.exp_avg())("exp_avg_sq", s.exp_avg_sq())(
+            "max_exp_avg_sq", s.max_exp_avg_sq());
+      });
+}
+
+Kind kind_of(optim::Optimizer& optimizer) {
+  optim::OptimizerOptions* defaults = &optimizer.defaults();
+  if (dynamic_cast<optim::AdamOptions*>(defaults) != nullptr)
+    return adam_kind<optim::AdamOptions, optim::AdamParamState>();
+  if (dynamic_cast<optim::AdamWOptions*>(defaults) != nullptr)
+    return adam_kind<optim::AdamWOptions, optim::AdamWParamState>();
+  if (const auto* sgd = dynamic_cast<optim::SGDOptions*>(defaults)) {
+    return kind<optim::SGDOptions, optim::SGDParamState>(
+        sgd->momentum() != 0 ? 1 : 0,
+        [](auto& o, Fields& f) {
+          f("lr", o.lr())("momentum", o.momentum())("dampening", o.dampening())(
+              "weight_decay", o.weight_decay())("nesterov", o.nesterov());
+        },
+        [](auto& s, Fields& f) { f("momentum_buffer", s.momentum_buffer()); });
+  }
+  if (dynamic_cast<optim::AdagradOptions*>(defaults) != nullptr) {
+    return kind<optim::AdagradOptions, optim::AdagradParamState>(
+        1,
+        [](auto& o, Fields& f) {
+          f("lr", o.lr())("lr_decay", o.lr_decay())("weight_decay", o.weight_decay())(
+              "eps", o.eps())("initial_accumulator_value", o.initial_accumulator_value());
+        },
+        [](auto& s, Fields& f) { f("step", s.step())("sum", s.sum()); });
+  }
+  if (dynamic_cast<optim::RMSpropOptions*>(defaults) != nullptr) {
+    return kind<optim::RMSpropOptions, optim::RMSpropParamState>(
+        1,
+        [](auto& o, Fields& f) {
+          f("lr", o.lr())("alpha", o.alpha())("eps", o.eps())("weight_decay", o.weight_decay())(
+              "momentum", o.momentum())("centered", o.centered());
+        },
+        [](auto& s, Fields& f) {
+          f("step", s.step())("square_avg", s.square_avg())("momentum_buffer", s.momentum_buffer())(
+              "grad_avg", s.grad_avg());
+        });
+  }
+  if (dynamic_cast<optim::LBFGSOptions*>(defaults) != nullptr) {
+    return kind<optim::LBFGSOptions, optim::LBFGSParamState>(
+        0,
+        [](auto& o, Fields& f) {
+          f("lr", o.lr())("max_iter", o.max_iter())("max_eval", o.max_eval())("history_size",
+                                                                              o.history_size());
+        },
+        [](auto& s, Fields& f) {
+          f("func_evals", s.func_evals())("n_iter", s.n_iter())("t", s.t())(
+              "prev_loss", s.prev_loss())("d", s.d())("H_diag", s.H_diag());
+          f("prev_flat_grad", s.prev_flat_grad())("old_dirs", s.old_dirs())(
+              "old_stps", s.old_stps())("ro", s.ro());
+        });
+  }
+  fail_invalid(
+      "Convoy does not know this optimizer's state. Track an object with state_dict() and "
+      "load_state_dict() in its place");
+}
+
+std::vector<at::Tensor> parameters_of(optim::Optimizer& optimizer) {
+  std::vector<at::Tensor> all;
+  for (auto& group : optimizer.param_groups())
+    all.insert(all.end(), group.params().begin(), group.params().end());
+  return all;
+}
+
+IValue state_dict_of(optim::Optimizer& optimizer, const Kind& kind) {
+  c10::impl::GenericDict states = make_dict();
+  c10::impl::GenericList groups(c10::AnyType::get());
+  std::int64_t index = 0;
+  for (auto& group : optimizer.param_groups()) {
+    std::vector<std::int64_t> indices;
+    for (const at::Tensor& parameter : group.params()) {
+      indices.push_back(index++);
+      const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+      if (found == optimizer.state().end()) continue;
+      Fields fields;
+      kind.state(*found->second, fields);
+      states.insert(indices.back(), fields.dict);
+    }
+    Fields fields;
+    kind.options(group.options(), fields);
+    fields.dict.insert("params", indices);
+    groups.push_back(fields.dict);
+  }
+  c10::impl::GenericDict dict = make_dict();
+  dict.insert("state", states);
+  dict.insert("param_groups", groups);
+  return dict;
+}
+
+void check_optimizer(optim::Optimizer& optimizer, const Kind& kind, const IValue& value,
+                     const std::string& name) {
+  const auto mismatch = [&](const auto&... why) {
+    fail(ErrorKind::kMismatch, "the optimizer '", name, "' ", why...);
+  };
+  const c10::impl::GenericDict dict = value.toGenericDict();
+  if (!dict.contains("param_groups") || !dict.contains("state"))
+    mismatch("is no optimizer in the checkpoint");
+  const IValue groups = dict.at("param_groups");
+  if (groups.toListRef().size() != optimizer.param_groups().size())
+    mismatch("has another number of groups than in the checkpoint");
+  for (std::size_t i = 0; i < groups.toListRef().size(); ++i) {
+    const c10::impl::GenericDict stored = groups.toListRef()[i].toGenericDict();
+    Fields own;
+    kind.options(optimizer.param_groups()[i].options(), own);
+    for (const auto& option : own.dict) {
+      if (!stored.contains(option.key()))
+        mismatch("is of another kind than in the checkpoint, which has no '",
+                 option.key().toStringRef(), '\'');
+    }
+    if (stored.at("params").toListRef().size() != optimizer.param_groups()[i].params().size()) {
+      mismatch("has another number of parameters in group ", i, " than in the checkpoint");
+    }
+  }
+  const std::vector<at::Tensor> parameters = parameters_of(optimizer);
+  for (const auto& state : dict.at("state").toGenericDict()) {
+    for (const auto& field : state.value().toGenericDict()) {
+      // L-BFGS keeps flat vectors of all parameters.
+      if (kind.copies == 0 || !field.value().isTensor() || field.key() == IValue("step")) continue;
+      train::check_tensor(
+          parameters.at(state.key().toInt()), field.value(),
+          concat(name, ".state.", state.key().toInt(), '.', field.key().toStringRef()));
+    }
+  }
+}
+
+void load_optimizer(optim::Optimizer& optimizer, const Kind& kind, const IValue& value) {
+  const IValue groups = value.toGenericDict().at("param_groups");
+  for (std::size_t i = 0; i < optimizer.param_groups().size(); ++i) {
+    Fields fields{groups.toListRef()[i].toGenericDict(), true};
+    kind.options(optimizer.param_groups()[i].options(), fields);
+  }
+  const std::vector<at::Tensor> parameters = parameters_of(optimizer);
+  optimizer.state().clear();
+  for (const auto& state : value.toGenericDict().at("state").toGenericDict()) {
+    Fields fields{state.value().toGenericDict(), true, parameters.at(state.key().toInt())};
+    kind.state(*(optimizer.state()[fields.parameter.unsafeGetTensorImpl()] = kind.make_state()),
+               fields);
+  }
+}
+
+c10::impl::GenericDict tensors_of(const torch::nn::Module& module) {
+  c10::impl::GenericDict dict = make_dict();
+  for (const auto& named : {module.named_parameters(), module.named_buffers()}) {
+    for (const auto& item : named) dict.insert(item.key(), item.value());
+  }
+  return dict;
+}
+
+void check_module(const torch::nn::Module& module, const IValue& value, const std::string& name) {
+  const c10::impl::GenericDict own = tensors_of(module);
+  const c10::impl::GenericDict stored = value.toGenericDict();
+  for (const auto& item : own) {
+    const std::string path = concat(name, '.', item.key().toStringRef());
+    if (!stored.contains(item.key()))
+      fail(ErrorKind::kMismatch, "the checkpoint has no '", path, '\'');
+    train::check_tensor(item.value().toTensor(), stored.at(item.key()), path);
+  }
+  for (const auto& item : stored) {
+    if (!own.contains(item.key()))
+      fail(ErrorKind::kMismatch, "the checkpoint has '", name, '.', item.key().toStringRef(),
+           "', but the model does not");
+  }
+}
+
+/// A scheduler's whole state is a protected count.
+struct SchedulerAccess : optim::LRScheduler {
+  static unsigned& count_of(optim::LRScheduler& scheduler) {
+    return scheduler.*&SchedulerAccess::step_count_;
+  }
+};
+
+void add_once(std::vector<at::Tensor>& all, std::set<const void*>& seen,
+              const std::vector<at::Tensor>& more) {
+  for (const at::Tensor& tensor : more) {
+    if (seen.insert(tensor.unsafeGetTensorImpl()).second) all.push_back(tensor);
+  }
+}
+
+}  // namespace
+
+Stateful::Stateful(torch::nn::Module& module)
+    : entry_{.get = [&module] { return tensors_of(module); },
+             .set =
+                 [&module](const IValue& value) {
+                   for (const auto& item : tensors_of(module))
+                     item.value().toTensor().copy_(value.toGenericDict().at(item.key()).toTensor());
+                 },
+             .check = [&module](const IValue& value,
+                                const std::string& name) { check_module(module, value, name); },
+             .module = &module,
+             .keeps_tensors = false} {}
+
+Stateful::Stateful(optim::Optimizer& optimizer)
+    : entry_{
+          .get = [&optimizer, kind = kind_of(optimizer)] { return state_dict_of(optimizer, kind); },
+          .set = [&optimizer](
+                     const IValue& value) { load_optimizer(optimizer, kind_of(optimizer), value); },
+          .check =
+              [&optimizer](const IValue& value, const std::string& name) {
+                check_optimizer(optimizer, kind_of(optimizer), value, name);
+              },
+          .optimizer = &optimizer} {}
+
+Stateful::Stateful(DistributedOptimizer& optimizer) : Stateful(optimizer.optimizer()) {}
+
+Stateful::Stateful(optim::LRScheduler& scheduler)
+    : entry_{.get =
+                 [&scheduler] {
+                   c10::impl::GenericDict dict = make_dict();
+                   dict.insert("last_epoch", std::int64_t{SchedulerAccess::count_of(scheduler)});
+                   return dict;
+                 },
+             .set =
+                 [&scheduler](const IValue& value) {
+                   SchedulerAccess::count_of(scheduler) =
+                       value.toGenericDict().at("last_epoch").toInt();
+                 }} {}
+
+Stateful::Stateful(const at::Tensor& tensor)
+    : entry_{
+          .get = [tensor] { return tensor; },
+          .set = [tensor](const IValue& value) { tensor.copy_(value.toTensor()); },
+          .check = [tensor](const IValue& value,
+                            const std::string& name) { train::check_tensor(tensor, value, name); },
+          .keeps_tensors = false} {}
+
+std::vector<at::Tensor> train::parameters_in(const State& state) {
+  std::vector<at::Tensor> all;
+  std::set<const void*> seen;
+  for (const auto& [name, value] : state) {
+    if (value.entry().module != nullptr) add_once(all, seen, value.entry().module->parameters());
+    if (value.entry().optimizer != nullptr)
+      add_once(all, seen, parameters_of(*value.entry().optimizer));
+  }
+  return all;
+}
+
+std::vector<at::Tensor> train::buffers_in(const State& state) {
+  std::vector<at::Tensor> all;
+  std::set<const void*> seen;
+  for (const auto& [name, value] : state) {
+    if (value.entry().module != nullptr) add_once(all, seen, value.entry().module->buffers());
+  }
+  return all;
+}
+
+std::uint64_t train::state_bytes_to_come(optim::Optimizer& optimizer) {
+  if (!optimizer.state().empty()) return 0;
+  std::uint64_t bytes = 0;
+  for (const at::Tensor& parameter : parameters_of(optimizer))
+    bytes += parameter.requires_grad() ? parameter.nbytes() : 0;
+  return bytes * kind_of(optimizer).copies;
+}
+
+}  // namespace convoy

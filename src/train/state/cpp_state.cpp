@@ -1,0 +1,233 @@
+// A C++ state to and from the JSON of a manifest, by way of IValue.
+
+#include "train/state/cpp_state.h"
+
+#include <cmath>
+
+#include "base/error.h"
+#include "checkpoint/json.h"
+
+namespace convoy::train {
+namespace {
+
+using c10::IValue;
+using checkpoint::Json;
+using checkpoint::Sharing;
+
+constexpr int kMaxDepth = 64;
+constexpr std::string_view kReservedPrefix = "convoy.";
+
+class Encoder {
+ public:
+  Encoder(Captured& captured, const detail::StateEntry& entry)
+      : captured_(captured), entry_(entry) {}
+
+  Json encode(const IValue& value, const std::string& path, int depth) {
+    if (depth > kMaxDepth)
+      fail_invalid("cannot save '", path, "': it is nested more than ", kMaxDepth, " deep");
+    if (value.isNone()) return nullptr;
+    if (value.isBool()) return value.toBool();
+    if (value.isInt()) return value.toInt();
+    if (value.isDouble()) return encode_real(value.toDouble());
+    if (value.isString()) return encode_text(value.toStringRef(), path);
+    if (value.isTensor())
+      return {{"tensor", captured_.add(path, value.toTensor(), sharing_of(value.toTensor()))}};
+    Json items = Json::array();
+    if (value.isGenericDict()) {
+      for (const auto& item : value.toGenericDict()) {
+        if (!item.key().isString() && !item.key().isInt())
+          fail_invalid("cannot save '", path, "': a key is a ", item.key().tagKind());
+        const std::string inner = concat(
+            path, '.', item.key().isInt() ? concat(item.key().toInt()) : item.key().toStringRef());
+        items.push_back(Json::array(
+            {encode(item.key(), inner, depth), encode(item.value(), inner, depth + 1)}));
+      }
+      return {{"dict", std::move(items)}};
+    }
+    if (!value.isList() && !value.isTuple())
+      fail_invalid("cannot save '", path, "': a checkpoint holds no ", value.tagKind());
+    for (const IValue& item :
+         value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef()) {
+      items.push_back(encode(item, concat(path, '.', items.size()), depth + 1));
+    }
+    return value.isList() ? items : Json{{"tuple", std::move(items)}};
+  }
+
+ private:
+  static Json encode_real(double value) {
+    if (std::isfinite(value)) return value;
+    return {{"float", std::isnan(value) ? "nan" : value > 0 ? "inf" : "-inf"}};
+  }
+
+  static Json encode_text(const std::string& text, const std::string& path) {
+    if (Json::parse(checkpoint::text_of(text)) != text) {
+      fail_invalid("cannot save '", path, "': the string is not UTF-8. Keep bytes in a tensor");
+    }
+    return text;
+  }
+
+  [[nodiscard]] Sharing sharing_of(const at::Tensor& tensor) const {
+    if (entry_.is_per_rank) return Sharing::kOwn;
+    return entry_.module != nullptr && buffers_.contains(tensor.unsafeGetTensorImpl())
+               ? Sharing::kBuffer
+               : Sharing::kReplicated;
+  }
+
+  [[nodiscard]] std::set<const void*> find_buffers() const {
+    std::set<const void*> found;
+    if (entry_.module == nullptr) return found;
+    for (const at::Tensor& buffer : buffers_in({{"", *entry_.module}}))
+      found.insert(buffer.unsafeGetTensorImpl());
+    return found;
+  }
+
+  Captured& captured_;
+  const detail::StateEntry& entry_;
+  std::set<const void*> buffers_ = find_buffers();
+};
+
+void find_tensors(const Json& node, std::vector<checkpoint::Request>& requests) {
+  for (const char* tag : {"tensor", "numpy", "numpy_scalar", "bytes"}) {
+    if (node.contains(tag)) return void(requests.push_back({node.at(tag)}));
+  }
+  if (!node.is_structured()) return;
+  for (const Json& inner : node) find_tensors(inner, requests);
+}
+
+/// What only Python has comes as its nearest kin: arrays and bytes as tensors.
+IValue decode(const Json& node, const std::map<std::string, at::Tensor>& tensors) {
+  if (node.is_null()) return {};
+  if (node.is_boolean()) return node.get<bool>();
+  if (node.is_number_integer()) return node.get<std::int64_t>();
+  if (node.is_number()) return node.get<double>();
+  if (node.is_string()) return node.get<std::string>();
+  if (node.is_array()) {
+    c10::impl::GenericList list(c10::AnyType::get());
+    for (const Json& item : node) list.push_back(decode(item, tensors));
+    return list;
+  }
+  if (node.size() != 1) throw checkpoint::Damage("the state has a value of no known kind");
+  const std::string& tag = node.begin().key();
+  const Json& content = node.begin().value();
+  if (tag == "float") return std::strtod(content.get<std::string>().c_str(), nullptr);
+  if (tag == "tuple") return c10::ivalue::Tuple::create(decode(content, tensors).toListRef().vec());
+  if (tag == "int" || tag == "per_rank")
+    fail(ErrorKind::kMismatch, "C++ cannot load the value ", checkpoint::text_of(node));
+  if (content.is_string()) return tensors.at(content);
+  c10::impl::GenericDict dict = make_dict();
+  for (const Json& pair : content)
+    dict.insert(decode(pair.at(0), tensors), decode(pair.at(1), tensors));
+  return dict;
+}
+
+void capture(const State& state, Captured& captured) {
+  Json pairs = Json::array();
+  Json own = Json::object();
+  for (const auto& [name, value] : state) {
+    const detail::StateEntry& entry = value.entry();
+    if (name.starts_with(kReservedPrefix))
+      fail_invalid("names that begin with '", kReservedPrefix, "' are Convoy's own");
+    Json node = Encoder(captured, entry).encode(entry.get(), name, 0);
+    if (entry.is_per_rank) own[name] = std::exchange(node, Json{{"per_rank", name}});
+    pairs.push_back(Json::array({name, std::move(node)}));
+    if (entry.optimizer != nullptr) captured.bytes_to_come += state_bytes_to_come(*entry.optimizer);
+  }
+  captured.values.state = checkpoint::text_of({{"dict", std::move(pairs)}});
+  captured.values.own = checkpoint::text_of(own);
+}
+
+/// The node of each entry of the state. One that this rank has no value for is left out.
+std::map<std::string, Json> nodes_for(const State& state, const Stored& stored, Extras extras) {
+  const auto as_is = [](Json value) { return value; };
+  const Json own = checkpoint::read_json(stored.own().value_or("null"), "a rank's values", as_is);
+  std::map<std::string, Json> nodes;
+  checkpoint::read_json(stored.manifest().state, "the state", [&](const Json& root) {
+    for (const Json& pair : root.at("dict")) {
+      if (pair.at(0).is_string()) nodes[pair.at(0)] = pair.at(1);
+    }
+  });
+  for (const auto& [name, value] : state) {
+    if (!nodes.contains(name)) fail(ErrorKind::kMismatch, "the checkpoint has no '", name, '\'');
+  }
+  std::map<std::string, Json> wanted;
+  for (const auto& [name, node] : nodes) {
+    if (!state.contains(name)) {
+      if (extras == Extras::kIgnored || name.starts_with(kReservedPrefix)) continue;
+      fail(ErrorKind::kMismatch, "the checkpoint has '", name, "', which is not tracked");
+    }
+    if (!node.contains("per_rank")) {
+      wanted[name] = node;
+    } else if (!own.is_null()) {
+      wanted[name] = own.at(node.at("per_rank").get<std::string>());
+    }
+  }
+  return wanted;
+}
+
+std::function<void()> stage(const State& state, const Stored& stored, Extras extras) {
+  std::vector<std::pair<const detail::StateEntry*, IValue>> values;
+  const std::map<std::string, Json> nodes = nodes_for(state, stored, extras);
+  std::vector<checkpoint::Request> requests;
+  for (const auto& [name, node] : nodes) find_tensors(node, requests);
+  const std::vector<at::Tensor> fetched = stored.fetch(requests);
+
+  std::size_t next = 0;
+  for (const auto& [name, node] : nodes) {
+    const detail::StateEntry& entry = state.at(name).entry();
+    std::vector<checkpoint::Request> own;
+    find_tensors(node, own);
+    std::map<std::string, at::Tensor> tensors;
+    for (const auto& request : own)
+      tensors[request.name] = entry.keeps_tensors ? fetched[next++].clone() : fetched[next++];
+    values.emplace_back(&entry, decode(node, tensors));
+    try {
+      if (entry.check) entry.check(values.back().second, name);
+    } catch (const c10::Error& error) {
+      fail(ErrorKind::kMismatch, "the checkpoint's '", name,
+           "' is of another kind: ", error.what_without_backtrace());
+    }
+  }
+  // Users' own objects come first, since only they can still refuse.
+  std::ranges::stable_partition(values, [](const auto& value) { return !value.first->check; });
+  return [values = std::move(values)] {
+    const at::NoGradGuard no_grad;
+    for (const auto& [entry, value] : values) entry->set(value);
+  };
+}
+
+}  // namespace
+
+c10::impl::GenericDict make_dict() {
+  return c10::impl::GenericDict(c10::AnyType::get(), c10::AnyType::get());
+}
+
+void check_tensor(const at::Tensor& target, const IValue& stored, const std::string& path) {
+  if (!stored.isTensor())
+    fail(ErrorKind::kMismatch, "'", path, "' is a tensor, but in the checkpoint a ",
+         stored.tagKind());
+  const at::Tensor& other = stored.toTensor();
+  check_fits(path, target.sizes().vec(), target.scalar_type(), other.sizes().vec(),
+             other.scalar_type());
+}
+
+Front front_of(const State& state, Extras extras) {
+  // LibTorch's optimizers have no hooks, but an update shows in a parameter's version.
+  const auto is_settled = [&state, last = std::int64_t{-1}]() mutable {
+    std::int64_t versions = 0;
+    bool has_gradients = false;
+    for (const at::Tensor& parameter : parameters_in(state)) {
+      versions += parameter._version();
+      has_gradients |= parameter.grad().defined();
+    }
+    const std::int64_t before = std::exchange(last, versions);
+    return !has_gradients || (before >= 0 && before != versions);
+  };
+  Front front{
+      .capture = [&state](Captured* captured) { capture(state, *captured); },
+      .stage = [&state, extras](const Stored* stored) { return stage(state, *stored, extras); },
+      .is_settled = is_settled};
+  front.is_settled();
+  return front;
+}
+
+}  // namespace convoy::train

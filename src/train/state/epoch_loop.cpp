@@ -1,0 +1,219 @@
+#include "train/state/epoch_loop.h"
+
+#include "base/error.h"
+#include "base/system.h"
+#include "base/wire.h"
+#include "train/state/launcher_link.h"
+#include "train/state/random.h"
+
+namespace convoy::train {
+namespace {
+
+constexpr const char* kRandomName = "convoy.random";
+constexpr char kAfterEpoch = 'e';
+constexpr char kAfterBatch = 'b';
+
+}  // namespace
+
+EpochLoop::EpochLoop(const Options& options, const SavePolicy& policy,
+                     std::shared_ptr<Checkpoints> checkpoints, Front front)
+    : options_(options),
+      interval_(options.save_interval ? save_interval_of(*options.save_interval) : policy.interval),
+      checkpoints_(std::move(checkpoints)),
+      front_(std::move(front)) {
+  if (!checkpoints_) return;
+  try {
+    checkpoints_->claim();
+    load();
+    // Also refuses a state that cannot be saved, now and not after the first epoch.
+    if (!is_over_) prepare();
+  } catch (...) {
+    close();
+    throw;
+  }
+  signals_.emplace(policy.signals);
+  last_save_ = Clock::now();
+}
+
+void EpochLoop::load() {
+  Front loading = front_;
+  bool is_ours = false;
+  loading.stage = [&](const Stored* stored) -> std::function<void()> {
+    const std::int64_t loop = decode_position(stored->manifest().position)["loop"];
+    is_ours = loop == options_.index;
+    if (is_ours) return stage(*stored);
+    return [this, loop, step = stored->manifest().step] {
+      is_over_ = loop > options_.index;
+      all_batches_ = step;
+    };
+  };
+  const checkpoint::Loaded loaded = checkpoints_->load(loading);
+  if (!loaded.id || !is_ours || checkpoints_->peers().rank() != 0) return;
+  const std::string source = concat(loaded.from_memory ? "the snapshot in memory of " : "",
+                                    fs::join_path(checkpoints_->url(), loaded.id->name()));
+  notify(is_over_ ? concat("all ", counted(epoch_, "epoch"), " are done, by ", source)
+                  : concat("resuming at epoch ", epoch_,
+                           resume_ ? concat(", batch ", resume_->batches) : "", " from ", source));
+}
+
+std::function<void()> EpochLoop::stage(const Stored& stored) {
+  Position position = decode_position(stored.manifest().position);
+  if (!position.contains("batches")) {
+    fail(ErrorKind::kMismatch,
+         "the checkpoint was saved by job.steps, and this loop is job.epochs");
+  }
+  std::function<void()> apply = front_.stage(&stored);
+  Randoms random;
+  if (stored.own()) {
+    const std::string bytes = bytes_of_tensor(stored.fetch({{kRandomName}})[0]);
+    WireReader in(bytes);
+    random = {in.text(), in.text(), in.text()};
+  }
+  return [=, this, step = stored.manifest().step, ranks = stored.manifest().world_size]() mutable {
+    apply();
+    random_ = random;
+    all_batches_ = step;
+    first_epoch_ = epoch_ = position["epoch"];
+    is_over_ = options_.epochs >= 0 && epoch_ >= options_.epochs;
+    restore(position["pass"] < 0 ? random_.now : random_.epoch);
+    if (position["pass"] < 0) return;
+    // Each batch of each rank took the same number of samples, so this many cover no more.
+    const int size = checkpoints_->peers().size();
+    resume_ = {position["pass"], position["batches"] * ranks / size};
+    if (size != ranks && checkpoints_->peers().rank() == 0) {
+      notify(concat("the checkpoint was saved after ", position["batches"], " batches on each of ",
+                    counted(ranks, "rank"), "; each of these ", size, " skips ", resume_->batches));
+    }
+  };
+}
+
+void EpochLoop::restore(const std::string& random) const {
+  if (!random.empty()) set_random_state(random, options_.device, front_);
+}
+
+Front EpochLoop::with_position(bool inside) const {
+  return {.capture = [this, inside](Captured* captured) {
+    WireWriter random;
+    random.text(inside ? random_.epoch : "")
+        .text(inside ? random_.pass : "")
+        .text(get_random_state(options_.device, front_));
+    captured->add(kRandomName, tensor_of_bytes(random.bytes()), checkpoint::Sharing::kOwn);
+    front_.capture(captured);
+    captured->values.position = encode_position({{"loop", options_.index},
+                                                 {"epoch", epoch_},
+                                                 {"pass", inside ? pass_ : -1},
+                                                 {"batches", inside ? batches_ : 0}});
+  }};
+}
+
+void EpochLoop::prepare() {
+  if (checkpoints_) checkpoints_->prepare(with_position(true));
+}
+
+std::optional<std::int64_t> EpochLoop::next_epoch() {
+  const auto is_done = [this] { return options_.epochs >= 0 && epoch_ >= options_.epochs; };
+  if (std::exchange(is_running_, true) && !is_over_) {
+    ++epoch_;
+    if (pass_ < 0) ++all_batches_;  // A checkpoint's step counts such an epoch as one batch.
+    resume_.reset();
+    if (checkpoints_) {
+      Verdict verdict = agree(kAfterEpoch, interval_, true);
+      verdict.is_due |= is_done() || is_owed_;
+      act(verdict, false);
+      if (is_done()) checkpoints_->wait();
+    }
+  }
+  is_over_ |= is_done();
+  if (is_over_) {
+    close();
+    return std::nullopt;
+  }
+  pass_ = -1;
+  batches_ = 0;
+  if (checkpoints_ && !resume_) random_.epoch = get_random_state(options_.device, front_);
+  return epoch_;
+}
+
+std::optional<std::int64_t> EpochLoop::begin_pass(std::optional<double> save_interval,
+                                                  std::optional<std::int64_t> save_every) {
+  if (save_every && *save_every < 1)
+    fail_invalid("save_every must be at least 1, not ", *save_every);
+  // The epochs' interval of 0 means every epoch, not every batch.
+  pass_interval_ = save_interval    ? save_interval_of(*save_interval)
+                   : interval_ > 0s ? interval_
+                                    : Duration::max();
+  save_every_ = save_every;
+  ++pass_;
+  batches_ = 0;
+  if (resume_ && pass_ < resume_->pass) return std::nullopt;
+  if (is_resuming()) {
+    restore(random_.pass);
+    batches_ = resume_->batches;
+  } else if (checkpoints_) {
+    random_.pass = get_random_state(options_.device, front_);
+  }
+  return batches_;
+}
+
+void EpochLoop::skipped() {
+  if (!is_resuming()) return;
+  restore(random_.now);
+  resume_.reset();
+}
+
+void EpochLoop::finish_batch() {
+  ++batches_;
+  ++all_batches_;
+  if (!checkpoints_) return;
+  is_owed_ |= save_every_ && batches_ % *save_every_ == 0;
+  Verdict verdict = agree(kAfterBatch, pass_interval_, front_.is_settled());
+  verdict.is_due |= is_owed_;
+  if (verdict.can_save) act(verdict, true);
+}
+
+EpochLoop::Verdict EpochLoop::agree(char place, Duration interval, bool is_settled) {
+  const bool is_due = Clock::now() - last_save_ >= interval;
+  const std::string own{place, static_cast<char>(is_due), static_cast<char>(is_settled),
+                        static_cast<char>(checkpoints_->has_failed()),
+                        static_cast<char>(StopSignals::received())};
+  const std::vector<std::string> all = checkpoints_->peers().gather(own);
+  Verdict verdict{.is_due = all[0].at(1) != 0};
+  bool has_failed = false;
+  for (std::size_t rank = 0; rank < all.size(); ++rank) {
+    if (all[rank].at(0) != all[0][0]) {
+      const bool is_first = all[0][0] == kAfterEpoch;
+      fail(ErrorKind::kMismatch, "rank ", is_first ? 0 : rank, " has ended its epoch, but rank ",
+           is_first ? rank : 0, " has more batches. Give all ranks the same number");
+    }
+    verdict.can_save &= all[rank].at(2) != 0;
+    has_failed |= all[rank].at(3) != 0;
+    verdict.signal = std::max<int>(verdict.signal, all[rank].at(4));
+  }
+  if (has_failed) checkpoints_->wait();  // It throws, now and not an interval later.
+  return verdict;
+}
+
+void EpochLoop::act(const Verdict& verdict, bool inside) {
+  if (!verdict.is_due && verdict.signal == 0) return;
+  if (verdict.signal != 0) signals_->agree_on(verdict.signal);
+  checkpoints_->save(all_batches_, with_position(inside));
+  last_save_ = Clock::now();
+  is_owed_ = false;
+  if (verdict.signal == 0) return;
+  checkpoints_->wait();
+  if (checkpoints_->peers().rank() == 0) {
+    notify(concat("saved at epoch ", epoch_, inside ? concat(", batch ", batches_) : "", " on ",
+                  signal_name(verdict.signal)));
+  }
+  close();
+  throw AgreedStop{verdict.signal};
+}
+
+void EpochLoop::close() {
+  if (checkpoints_) std::exchange(checkpoints_, nullptr)->close();
+  signals_.reset();
+  front_ = {};  // A front of Python's refers to the owner of this object.
+  is_over_ = is_closed_ = true;
+}
+
+}  // namespace convoy::train

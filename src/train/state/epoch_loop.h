@@ -1,0 +1,101 @@
+#pragma once
+
+#include "train/state/checkpoints.h"
+#include "train/state/position.h"
+#include "train/state/save_policy.h"
+#include "train/state/stop_signals.h"
+
+namespace convoy::train {
+
+/// The core of `job.epochs` and `job.batches`: where to resume, and when the ranks save or stop.
+///
+/// An epoch is a row of *passes*, each over one loader. The random generators are saved as they
+/// were at three times: the start of the epoch, the start of the pass, and the save. A resume goes
+/// through the same three, so the script draws the same shuffle again.
+class EpochLoop {
+ public:
+  struct Options {
+    std::int64_t index = 0;   ///< Which of the script's loops this is.
+    std::int64_t epochs = 0;  ///< Below 0: no end.
+    std::optional<double> save_interval;
+    at::Device device = at::kCPU;
+  };
+
+  /// Without `checkpoints` it only counts. Otherwise all ranks construct it together, which claims
+  /// the directory and loads the state.
+  EpochLoop(const Options& options, const SavePolicy& policy,
+            std::shared_ptr<Checkpoints> checkpoints, Front front);
+  EpochLoop(const EpochLoop&) = delete;
+  EpochLoop& operator=(const EpochLoop&) = delete;
+  ~EpochLoop() { close(); }
+
+  /// Ends the running epoch, if any, and begins the next. Nothing at the end. May throw AgreedStop.
+  std::optional<std::int64_t> next_epoch();
+
+  /// How many batches to skip, after which `skipped` is due. Nothing if the pass is long over.
+  std::optional<std::int64_t> begin_pass(std::optional<double> save_interval,
+                                         std::optional<std::int64_t> save_every);
+  void skipped();
+  /// After the script has used a batch. May throw AgreedStop.
+  void finish_batch();
+
+  /// Readies memory for the state as it is now.
+  void prepare();
+  void close();
+
+  [[nodiscard]] bool is_closed() const { return is_closed_; }
+  [[nodiscard]] std::int64_t epochs() const { return options_.epochs; }
+  [[nodiscard]] std::int64_t first_epoch() const { return first_epoch_; }
+  [[nodiscard]] std::int64_t epoch() const { return epoch_; }
+  [[nodiscard]] std::int64_t pass() const { return pass_; }
+  [[nodiscard]] std::int64_t batches() const { return batches_; }
+  /// Whether the running pass is the one in which the checkpoint was saved.
+  [[nodiscard]] bool is_resuming() const { return resume_ && resume_->pass == pass_; }
+
+ private:
+  struct Randoms {
+    std::string epoch;
+    std::string pass;
+    std::string now;
+  };
+  struct Resume {
+    std::int64_t pass;
+    std::int64_t batches;
+  };
+  struct Verdict {
+    bool is_due = false;
+    bool can_save = true;
+    int signal = 0;
+  };
+
+  void load();
+  std::function<void()> stage(const Stored& stored);
+  [[nodiscard]] Front with_position(bool inside) const;
+  Verdict agree(char place, Duration interval, bool is_settled);
+  void act(const Verdict& verdict, bool inside);
+  void restore(const std::string& random) const;
+
+  Options options_;
+  Duration interval_;
+  std::shared_ptr<Checkpoints> checkpoints_;
+  Front front_;
+  std::optional<StopSignals> signals_;
+
+  bool is_over_ = false;
+  bool is_running_ = false;
+  bool is_closed_ = false;
+  std::int64_t first_epoch_ = 0;
+  std::int64_t epoch_ = 0;
+  std::int64_t pass_ = -1;
+  std::int64_t batches_ = 0;
+  std::int64_t all_batches_ = 0;
+  std::optional<Resume> resume_;
+  Randoms random_;
+
+  TimePoint last_save_;
+  Duration pass_interval_{};
+  std::optional<std::int64_t> save_every_;
+  bool is_owed_ = false;  ///< A save by count has been put off.
+};
+
+}  // namespace convoy::train

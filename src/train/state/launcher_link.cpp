@@ -1,0 +1,62 @@
+#include "train/state/launcher_link.h"
+
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/local_socket.h"
+#include "events/channel.h"
+
+namespace convoy::train {
+namespace {
+
+/// The launcher may first have to upload them.
+constexpr Duration kSnapshotsTimeout = 6h;
+
+std::vector<checkpoint::Snapshot> borrow_snapshots(bool settled) {
+  std::vector<checkpoint::Snapshot> snapshots;
+  const Fd socket = events::ask({events::kWantSnapshots, {{"settled", settled ? "1" : "0"}}});
+  while (socket) {
+    if (!wait_readable(socket.get(), Clock::now() + kSnapshotsTimeout)) {
+      fail(ErrorKind::kTimeout, "the launcher has not stored the last workers' snapshots in time");
+    }
+    std::optional<LocalMessage> message = receive_local(socket.get());
+    if (!message) break;
+    for (Fd& file : message->descriptors) snapshots.emplace_back(std::move(file));
+  }
+  return snapshots;
+}
+
+}  // namespace
+
+void notify(const std::string& text) { write_all(STDERR_FILENO, concat("convoy: ", text, '\n')); }
+
+void report_checkpointing() { events::report({events::kCheckpointing}); }
+
+checkpoint::LoadOptions linked_load_options() {
+  return {.notes = notify, .snapshots = borrow_snapshots};
+}
+
+void report_restored(const checkpoint::Loaded& loaded) {
+  events::Event event{events::kRestored};
+  if (loaded.id)
+    event.fields = {{"step", concat(loaded.id->step)},
+                    {"from", loaded.from_memory ? "memory" : "storage"}};
+  events::report(event);
+}
+
+checkpoint::SaverOptions linked_saver_options(const std::string& directory) {
+  const Environment environment = current_environment();
+  return {.run = lookup(environment, "CONVOY_RUN_ID").value_or(""),
+          .generation = lookup_integer(environment, "CONVOY_GENERATION").value_or(0),
+          .notes = notify,
+          .on_snapshot = [](int file) { events::report({events::kSnapshot}, {file}); },
+          .on_stored =
+              [directory](std::int64_t step, Duration took) {
+                events::report({events::kStored,
+                                {{"directory", directory},
+                                 {"step", concat(step)},
+                                 {"microseconds", concat(took / 1us)}}});
+              }};
+}
+
+}  // namespace convoy::train

@@ -1,0 +1,21 @@
+#pragma once
+
+// What a worker and its launcher tell each other about checkpoints. Without a launcher, nothing.
+
+#include "checkpoint/loader.h"
+#include "checkpoint/saver.h"
+
+namespace convoy::train {
+
+/// A line of Convoy's own on this worker's stderr.
+void notify(const std::string& text);
+
+/// From now on the launcher restarts the job after a failure.
+void report_checkpointing();
+
+checkpoint::LoadOptions linked_load_options();
+void report_restored(const checkpoint::Loaded& loaded);
+
+checkpoint::SaverOptions linked_saver_options(const std::string& directory);
+
+}  // namespace convoy::train

@@ -1,0 +1,23 @@
+#include "train/state/position.h"
+
+#include "base/error.h"
+#include "checkpoint/json.h"
+
+namespace convoy::train {
+
+std::string encode_position(const Position& position) { return checkpoint::text_of(position); }
+
+Position decode_position(const std::string& text) {
+  if (text == "null") {
+    fail(ErrorKind::kMismatch,
+         "the newest checkpoint was saved by a Checkpointer, so it does not say ",
+         "where a loop stood. Load it with a Checkpointer, and give the job another directory");
+  }
+  return checkpoint::read_json(text, "the position", [](const checkpoint::Json& json) {
+    Position position;
+    for (const auto& [name, value] : json.items()) position[name] = checkpoint::integer_of(value);
+    return position;
+  });
+}
+
+}  // namespace convoy::train

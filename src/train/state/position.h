@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+namespace convoy::train {
+
+/// Where a loop stood when it saved: a few named integers, which a manifest holds as JSON.
+using Position = std::map<std::string, std::int64_t>;
+
+std::string encode_position(const Position& position);
+
+/// Throws, saying what to do, if no loop of a job has saved this checkpoint.
+Position decode_position(const std::string& text);
+
+}  // namespace convoy::train

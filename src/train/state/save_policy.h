@@ -1,0 +1,33 @@
+#pragma once
+
+#include <convoy/checkpoint_options.h>
+
+#include <vector>
+
+#include "base/clock.h"
+#include "base/environment.h"
+
+namespace convoy::train {
+
+/// Where and when a job's loops save.
+struct SavePolicy {
+  std::string directory;  ///< Empty: nowhere.
+  Duration interval = 300s;
+  CheckpointOptions options;
+  std::vector<int> signals;  ///< On which the job saves and stops.
+};
+
+/// What `convoy::init` was given, which beats the launcher's variables, which beat Paddle's.
+struct SaveArguments {
+  std::string directory;
+  std::optional<double> interval;
+  std::optional<int> keep;
+  std::optional<int> signal;
+};
+
+SavePolicy read_save_policy(const SaveArguments& given, const Environment& environment);
+
+/// Throws unless `seconds` is 0 or more.
+Duration save_interval_of(double seconds);
+
+}  // namespace convoy::train
