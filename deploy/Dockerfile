@@ -5,14 +5,16 @@ RUN pip install --no-cache-dir 'torch==2.14.*' numpy
 
 FROM torch AS build
 RUN apt-get update && apt-get install -y --no-install-recommends g++ cmake ninja-build \
-    libboost1.81-dev libgloo-dev libhwy-dev libssl-dev libtomlplusplus-dev nlohmann-json3-dev
+    libboost1.81-dev libcurl4-openssl-dev libgloo-dev libhwy-dev libssl-dev libtomlplusplus-dev \
+    nlohmann-json3-dev
 RUN pip install --no-cache-dir scikit-build-core 'cuda-toolkit[cccl,crt]'
 COPY . /source
 RUN pip wheel --no-deps --no-build-isolation -w /wheels /source
 
 FROM torch
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends libhwy1 libssl3 dataset-fashion-mnist \
+    && apt-get install -y --no-install-recommends ca-certificates libcurl4 libhwy1 libssl3 \
+       dataset-fashion-mnist \
     && rm -rf /var/lib/apt/lists/*
 RUN --mount=from=build,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl
 RUN useradd --create-home --uid 1000 trainer

@@ -13,6 +13,8 @@ enum class ErrorKind : std::uint8_t {
   kTimeout,          ///< A deadline passed. Find the stalled rank, or allow more time.
   kPeerLost,         ///< Another process is gone. Its own error is the cause.
   kSystem,           ///< The operating system or a service refused. The message says what.
+  kNotFound,         ///< A file or directory that is needed does not exist.
+  kExists,           ///< A file or directory is in the way. Delete it, or allow overwriting.
 };
 
 /// The exception that Convoy throws.

@@ -20,8 +20,24 @@ class SystemCallError(OSError, RuntimeError):
     """The operating system or a service refused."""
 
 
+class PathNotFoundError(FileNotFoundError, RuntimeError):
+    """A file or directory that is needed does not exist."""
+
+
+class PathExistsError(FileExistsError, RuntimeError):
+    """A file or directory is in the way."""
+
+
 # In the order of convoy::ErrorKind.
-BY_KIND = (ValueError, MismatchError, RankTimeoutError, PeerLostError, SystemCallError)
+BY_KIND = (
+    ValueError,
+    MismatchError,
+    RankTimeoutError,
+    PeerLostError,
+    SystemCallError,
+    PathNotFoundError,
+    PathExistsError,
+)
 
 
 class WorkerError(RuntimeError):

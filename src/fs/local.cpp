@@ -153,8 +153,7 @@ class LocalStorage : public Storage {
   /// Returns false if the file exists and must not be replaced.
   bool place(const std::string& path, Source& source, bool replace) {
     make_directories(parent_of(path));
-    const std::string temporary =
-        join_path(parent_of(path), concat(kTemporaryPrefix, random_hex(16), kTemporarySuffix));
+    const std::string temporary = join_path(parent_of(path), temporary_name());
     try {
       fill(temporary, path, source);
       if (disk_->rename(temporary, path, replace)) {
@@ -203,6 +202,8 @@ class LocalStorage : public Storage {
 bool is_temporary_name(std::string_view name) {
   return name.starts_with(kTemporaryPrefix) && name.ends_with(kTemporarySuffix);
 }
+
+std::string temporary_name() { return concat(kTemporaryPrefix, random_hex(16), kTemporarySuffix); }
 
 std::shared_ptr<Storage> local_storage(std::shared_ptr<Disk> disk) {
   return std::make_shared<LocalStorage>(std::move(disk));

@@ -7,6 +7,7 @@ namespace convoy::fs {
 
 /// A file is written as `.convoy-<hex>.tmp` beside its place, so a crash can leave one of those.
 bool is_temporary_name(std::string_view name);
+std::string temporary_name();
 
 std::shared_ptr<Storage> local_storage(std::shared_ptr<Disk> disk = std::make_shared<Disk>());
 

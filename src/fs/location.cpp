@@ -1,22 +1,30 @@
 #include <filesystem>
 
 #include "base/error.h"
+#include "fs/hdfs/hdfs.h"
 #include "fs/local.h"
+#include "fs/s3/s3.h"
 
 namespace convoy::fs {
 
-Location open_location(const std::string& url, const Environment& /*environment*/) {
+Location open_location(const std::string& url, const Environment& environment) {
   if (url.empty() || url.find('\0') != std::string::npos) {
     fail_invalid("a path must not be empty, nor hold a NUL character");
   }
-  const std::size_t scheme_end = url.find("://");
-  const std::string scheme = scheme_end == std::string::npos ? "" : url.substr(0, scheme_end);
-  if (!scheme.empty() && scheme != "file") {
-    fail_invalid("cannot open ", url, ": Convoy knows no scheme '", scheme, '\'');
+  const Url parts = parse_url(url);
+  if (parts.scheme == "file") {
+    std::string path = std::filesystem::absolute(parts.path);
+    while (path.size() > 1 && path.ends_with('/')) path.pop_back();
+    return {local_storage(), path};
   }
-  std::string path = std::filesystem::absolute(scheme.empty() ? url : url.substr(scheme_end + 3));
-  while (path.size() > 1 && path.ends_with('/')) path.pop_back();
-  return {local_storage(), path};
+  const std::string path = normal_path(parts.path);
+  if (parts.scheme == "s3") return {s3_storage(parts.authority, environment), path};
+  if (parts.scheme == "hdfs") return {hadoop_storage(parts.authority, environment), path};
+  if (parts.scheme == "webhdfs" || parts.scheme == "swebhdfs") {
+    return {webhdfs_storage(parts, environment), path};
+  }
+  fail_invalid("Convoy knows no scheme '", parts.scheme,
+               "'. It opens paths, and file://, hdfs://, webhdfs://, swebhdfs:// and s3:// URLs");
 }
 
 }  // namespace convoy::fs

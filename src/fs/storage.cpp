@@ -18,4 +18,12 @@ std::optional<std::string> read_whole(Storage& storage, const std::string& path,
   return bytes;
 }
 
+std::optional<bool> has_bytes(Storage& storage, const std::string& path, std::string_view bytes) {
+  std::string present;
+  if (!storage.read(path, {0, bytes.size() + 1}, [&](std::string_view more) { present += more; })) {
+    return std::nullopt;
+  }
+  return present == bytes;
+}
+
 }  // namespace convoy::fs

@@ -97,6 +97,7 @@ struct Location {
 
 /// Opens a local path or a file://, hdfs://, webhdfs:// or s3:// URL, and contacts no service yet.
 /// A URL is not percent-decoded. Programs, credentials and endpoints come from `environment`.
+/// `hdfs:///PATH` is on Hadoop's default name node, and `hdfs:PATH` in the user's home there.
 Location open_location(const std::string& url, const Environment& environment);
 
 /// `directory`, one '/', and `name`.
@@ -104,5 +105,8 @@ std::string join_path(const std::string& directory, std::string_view name);
 
 /// A whole file, or nothing if it is missing. Throws an invalid-argument error past `limit` bytes.
 std::optional<std::string> read_whole(Storage& storage, const std::string& path, std::size_t limit);
+
+/// Whether a file holds exactly `bytes`, or nothing if it is missing.
+std::optional<bool> has_bytes(Storage& storage, const std::string& path, std::string_view bytes);
 
 }  // namespace convoy::fs

@@ -1,0 +1,308 @@
+#include <pwd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "fs/hdfs/hdfs.h"
+#include "fs/http_client.h"
+#include "fs/local.h"
+#include "fs/retry.h"
+#include "net/address.h"
+
+namespace convoy::fs {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr int kHttpPort = 9870;
+constexpr int kHttpsPort = 9871;
+
+// Hadoop's exceptions, by their simple names.
+constexpr std::string_view kMissing = "FileNotFoundException";
+constexpr std::string_view kBelowFile = "ParentNotDirectoryException";
+constexpr std::string_view kTaken = "FileAlreadyExistsException";
+constexpr std::string_view kNotEmpty = "PathIsNotEmptyDirectoryException";
+
+struct Call {
+  std::string method;
+  std::string path;
+  std::string query;  ///< The operation, and its encoded parameters.
+  std::vector<std::string_view> expected;
+  Source* body = nullptr;
+  Receiver receiver;
+};
+
+/// They all come with the status 403. A plain IOException is how a lack of data nodes shows.
+bool may_pass(std::string_view exception) {
+  return exception == "StandbyException" || exception == "RetriableException" ||
+         exception == "SafeModeException" || exception == "IOException" ||
+         exception == "ConnectException" || exception == "SocketTimeoutException" ||
+         exception == "EOFException" || exception == "BlockMissingException" ||
+         exception == "AlreadyBeingCreatedException" || exception == "RecoveryInProgressException";
+}
+
+std::string text_in(const Json& object, const char* name) {
+  const auto found = object.find(name);
+  return found != object.end() && found->is_string() ? found->get<std::string>() : "";
+}
+
+Entry entry_of(const Json& status, std::string name) {
+  const bool is_directory = status.at("type") == "DIRECTORY";
+  return {std::move(name), is_directory,
+          is_directory ? 0 : status.at("length").get<std::uint64_t>()};
+}
+
+std::string own_user_name() {
+  passwd entry{};
+  passwd* found = nullptr;
+  std::array<char, 4096> buffer{};
+  ::getpwuid_r(::geteuid(), &entry, buffer.data(), buffer.size(), &found);
+  return found != nullptr ? found->pw_name : "";
+}
+
+class WebHdfsStorage : public Storage {
+ public:
+  WebHdfsStorage(const Url& url, const Environment& environment)
+      : timeout_(storage_timeout(environment)), http_(environment) {
+    const std::size_t at = url.authority.rfind('@');
+    user_ = at != std::string::npos
+                ? url.authority.substr(0, at)
+                : lookup(environment, "HADOOP_USER_NAME")
+                      .value_or(lookup(environment, "USER").value_or(own_user_name()));
+    if (user_.find(':') != std::string::npos) fail_invalid("a WebHDFS URL takes no password");
+    const bool is_secure = url.scheme == "swebhdfs";
+    const std::string host = net::to_string(
+        net::parse_endpoint(url.authority.substr(at + 1), is_secure ? kHttpsPort : kHttpPort));
+    shown_ = concat(url.scheme, "://", host);
+    service_ = concat(is_secure ? "https://" : "http://", host, "/webhdfs/v1");
+    ca_bundle_ = lookup(environment, "SSL_CERT_FILE").value_or("");
+  }
+
+  std::optional<Entry> stat(const std::string& path) override {
+    return retried(failure("look at", path), [&]() -> std::optional<Entry> {
+      const std::optional<Json> status = status_of(path);
+      if (!status) return std::nullopt;
+      return entry_of(*status, base_name(path));
+    });
+  }
+
+  std::vector<Entry> list(const std::string& path, bool recursive) override {
+    std::vector<Entry> entries;
+    for (bool has_more = true; has_more;) {
+      has_more = retried(failure("list", path), [&] { return list_page(path, entries); });
+    }
+    for (std::size_t at = 0, children = entries.size(); recursive && at < children; ++at) {
+      if (!entries[at].is_directory) continue;
+      for (Entry& inner : list(join_path(path, entries[at].path), true)) {
+        inner.path = join_path(entries[at].path, inner.path);
+        entries.push_back(std::move(inner));
+      }
+    }
+    std::ranges::sort(entries, {}, &Entry::path);
+    return entries;
+  }
+
+  bool read(const std::string& path, Range range, const Sink& sink) override {
+    Retry retry(failure("read", path), timeout_);
+    std::optional<Json> version;
+    return retried(retry, [&] {
+      // A data node that fails just closes the connection, so only the size tells a whole reply.
+      std::optional<Json> status = status_of(path);
+      if (status) status->erase("accessTime");
+      if (version && version != status) throw Fault(false, "it changed while it was read");
+      if (!status) return false;
+      const Entry file = entry_of(*status, "");
+      if (file.is_directory) throw Fault(false, "it is a directory");
+      const auto left = [&] {
+        return std::min(range.length, file.size - std::min(range.offset, file.size));
+      };
+      if (left() == 0) return true;
+      Call open{"GET", path, concat("OPEN&offset=", range.offset, "&length=", left())};
+      open.receiver = [&](const HttpReply&, std::string_view bytes) {
+        if (!version) version = status;
+        bytes = bytes.substr(0, left());
+        sink(bytes);
+        range.offset += bytes.size();
+        range.length -= bytes.size();
+        retry.note_progress();
+      };
+      attempt(open, timeout_);
+      if (left() > 0) throw Fault(true, "the reply was cut short");
+      return true;
+    });
+  }
+
+  void write(const std::string& path, Source& source) override { place(path, source, true); }
+
+  bool publish(const std::string& path, std::string_view bytes) override {
+    MemorySource source(bytes);
+    if (place(path, source, false)) return true;
+    if (const auto same = has_bytes(*this, path, bytes)) return *same;
+    fail(ErrorKind::kSystem, failure("write", path), ": another process is deleting it");
+  }
+
+  void make_directories(const std::string& path) override {
+    call(failure("make the directory", path), {"PUT", path, "MKDIRS"});
+  }
+
+  void move(const std::string& from, const std::string& to) override {
+    if (!rename(failure("move", from), from, to, false)) {
+      fail(ErrorKind::kSystem, failure("move", from), ": ", to, " exists");
+    }
+  }
+
+  void remove(const std::vector<std::string>& paths) override {
+    for (const std::string& path : paths) {
+      call(failure("delete", path), {"DELETE", path, "DELETE&recursive=true", {kBelowFile}});
+    }
+  }
+
+  void remove_if_empty(const std::vector<std::string>& directories) override {
+    for (const std::string& path : directories) {
+      const std::optional<Entry> entry = stat(path);
+      if (!entry || !entry->is_directory) continue;
+      call(failure("delete", path), {"DELETE", path, "DELETE&recursive=false", {kNotEmpty}});
+    }
+  }
+
+ private:
+  [[nodiscard]] std::string failure(std::string_view verb, const std::string& path) const {
+    return concat("cannot ", verb, ' ', shown_, path);
+  }
+
+  template <typename Attempt>
+  static std::invoke_result_t<Attempt> retried(Retry& retry, const Attempt& attempt) {
+    return retry.run([&] {
+      try {
+        return attempt();
+      } catch (const Json::exception&) {
+        throw Fault(false, "the reply is not one of WebHDFS");
+      }
+    });
+  }
+
+  template <typename Attempt>
+  std::invoke_result_t<Attempt> retried(const std::string& failure, const Attempt& attempt) {
+    Retry retry(failure, timeout_);
+    return retried(retry, attempt);
+  }
+
+  bool call(const std::string& failure, const Call& call) {
+    return retried(failure, [&] { return attempt(call, timeout_).has_value(); });
+  }
+
+  /// The reply's body, or nothing for an expected exception.
+  std::optional<std::string> attempt(const Call& call, Duration limit) {
+    HttpRequest request{.method = call.method,
+                        .url = concat(service_, percent_encode(call.path, "/"), "?op=", call.query,
+                                      user_.empty() ? "" : "&user.name=", percent_encode(user_)),
+                        .receiver = call.receiver,
+                        .ca_bundle = ca_bundle_};
+    HttpReply reply = http_.send(request, limit);
+    if (reply.status == 307) {  // The name node names the data node that carries the bytes.
+      const std::string location = reply.header("location");
+      if (!location.starts_with("https://") &&
+          !(location.starts_with("http://") && service_.starts_with("http://"))) {
+        throw Fault(false, "it redirects to another protocol");
+      }
+      request.url = location;
+      request.body = call.body;
+      request.headers["content-type"] = "application/octet-stream";
+      reply = http_.send(request, limit);
+    } else if (reply.ok() && call.body != nullptr) {
+      throw Fault(false, "the name node named no data node");
+    }
+    if (reply.ok()) return std::move(reply.body);
+
+    const Json body = Json::parse(reply.body, nullptr, false);
+    const Json remote = body.contains("RemoteException") ? body["RemoteException"] : Json();
+    std::string exception = text_in(remote, "exception");
+    const std::string message = text_in(remote, "message");
+    if (exception == "AccessControlException" &&
+        message.find("(is not a directory)") != std::string::npos) {
+      exception = kBelowFile;
+    }
+    if (std::ranges::count(call.expected, exception) > 0) return std::nullopt;
+    throw Fault(reply.asks_for_retry() || may_pass(exception),
+                concat("HTTP ", reply.status, exception.empty() ? "" : concat(' ', exception, ": "),
+                       message.substr(0, message.find('\n')),
+                       reply.status == 401 ? " (for Kerberos, use hdfs://)" : ""));
+  }
+
+  std::optional<Json> status_of(const std::string& path) {
+    const auto body = attempt({"GET", path, "GETFILESTATUS", {kMissing, kBelowFile}}, timeout_);
+    if (!body) return std::nullopt;
+    return std::make_optional<Json>(Json::parse(*body).at("FileStatus"));
+  }
+
+  /// Adds the children after the last of `entries`, and says whether there are more.
+  bool list_page(const std::string& path, std::vector<Entry>& entries) {
+    const std::string after = entries.empty() ? "" : entries.back().path;
+    const auto body = attempt(
+        {"GET",
+         path,
+         concat("LISTSTATUS_BATCH", after.empty() ? "" : "&startAfter=", percent_encode(after)),
+         {kMissing, kBelowFile}},
+        timeout_);
+    if (!body) {
+      entries.clear();
+      return false;
+    }
+    const Json page = Json::parse(*body).at("DirectoryListing");
+    for (const Json& status : page.at("partialListing").at("FileStatuses").at("FileStatus")) {
+      // A file lists itself, without a name.
+      std::string name = status.at("pathSuffix").get<std::string>();
+      if (!name.empty()) entries.push_back(entry_of(status, std::move(name)));
+    }
+    if (page.at("remainingEntries") == 0) return false;
+    if (entries.empty() || entries.back().path == after) throw Fault(false, "it has no next page");
+    return true;
+  }
+
+  /// Returns false if `to` exists and must not be replaced.
+  bool rename(const std::string& failure, const std::string& from, const std::string& to,
+              bool replace) {
+    // With any option the rename is atomic, names its failure, and never moves into a directory.
+    const std::string query = concat("RENAME&destination=", percent_encode(to, "/"),
+                                     "&renameoptions=", replace ? "OVERWRITE" : "NONE");
+    if (call(failure, {"PUT", from, query, {kTaken, kMissing}})) return true;
+    if (!stat(to)) fail(ErrorKind::kSystem, failure, ": it, or the directory of ", to, ", is gone");
+    return !stat(from);  // An attempt whose reply was lost has moved it.
+  }
+
+  bool place(const std::string& path, Source& source, bool replace) {
+    const std::string failed = failure("write", path);
+    const std::string temporary = join_path(parent_path(path), temporary_name());
+    const auto discard = [&](Duration limit) {
+      Retry(failed, limit).run([&] { attempt({"DELETE", temporary, "DELETE"}, limit); });
+    };
+    try {
+      call(failed, {"PUT", temporary, "CREATE&overwrite=true", {}, &source});
+      if (rename(failed, temporary, path, replace)) return true;
+    } catch (...) {
+      clean_up(timeout_, discard);
+      throw;
+    }
+    clean_up(timeout_, discard);
+    if (replace) fail(ErrorKind::kSystem, failed, ": HDFS refused to replace it");
+    return false;
+  }
+
+  Duration timeout_;
+  HttpClient http_;
+  std::string user_;
+  std::string shown_;
+  std::string service_;
+  std::string ca_bundle_;
+};
+
+}  // namespace
+
+std::shared_ptr<Storage> webhdfs_storage(const Url& url, const Environment& environment) {
+  return std::make_shared<WebHdfsStorage>(url, environment);
+}
+
+}  // namespace convoy::fs
