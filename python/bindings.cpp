@@ -6,6 +6,7 @@
 #include "base/interrupt.h"
 #include "base/system.h"
 #include "bind.h"
+#include "bind_fs.h"
 #include "events/cause.h"
 #include "train/job/join.h"
 #include "train/parallel/optimizer_reduction.h"
@@ -94,6 +95,7 @@ PYBIND11_MODULE(_native, module) {
   convoy::set_interrupt_check(convoy::train::run_signal_handlers);
   // Global, so that it also serves the calls that torch.distributed makes into the backend.
   py::register_exception_translator(convoy::train::translate);
+  convoy::bind_file_system(module);
   convoy::train::bind_job(module);
   convoy::train::bind_spawn(module);
   convoy::train::bind_parallel(module);

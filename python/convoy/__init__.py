@@ -9,6 +9,7 @@ from ._checkpointer import Checkpointer
 from ._data_parallel import DataParallel
 from ._epochs import ActiveRange
 from ._errors import WorkerError
+from ._file_system import FileSystem
 from ._install_check import cmake_prefix_path
 from ._job import Job, init
 from ._optimizer import DistributedOptimizer
@@ -22,6 +23,7 @@ __all__ = [
     "Checkpointer",
     "DataParallel",
     "DistributedOptimizer",
+    "FileSystem",
     "Job",
     "PerRank",
     "SpawnContext",

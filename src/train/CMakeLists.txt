@@ -19,6 +19,7 @@ target_include_directories(convoy PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(convoy PUBLIC Convoy::torch
                              PRIVATE convoy_checkpoint convoy_collective convoy_events convoy_fs ${CMAKE_DL_LIBS})
 set_source_files_properties(backend/gloo.cpp PROPERTIES COMPILE_DEFINITIONS USE_C10D_GLOO)
+target_sources(convoy PRIVATE ../fs/file_system.cpp)
 set(libraries convoy)
 
 # PyPI's torch brings most of these headers, and `pip install 'cuda-toolkit[cccl,crt]'` the rest.
