@@ -36,6 +36,10 @@ else()
 endif()
 add_custom_target(unit_tests DEPENDS threaded_tests pure_tests store_tests simulation_tests)
 
+# The Python suite holds every back end to Storage's contract through this program.
+add_executable(storage_tool storage_tool.cpp)
+target_link_libraries(storage_tool PRIVATE convoy_fs)
+
 if(CONVOY_TORCH)
   convoy_tests(train_tests LABEL train
     SOURCES train/parity_test.cpp train/spawn_test.cpp

@@ -4,6 +4,8 @@ import signal
 import pytest
 from launching import Launch
 from namespaces import Network
+from storage_places import Place
+from storage_servers import S3, Hdfs
 
 
 @pytest.fixture
@@ -36,3 +38,21 @@ def run(launch):
 def network():
     with Network() as hosts:
         yield hosts
+
+
+@pytest.fixture(scope="session")
+def hdfs(tmp_path_factory):
+    with Hdfs(tmp_path_factory.mktemp("hdfs")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with S3(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def place(request):
+    """A fresh directory on the back end that `storage_places.on` names."""
+    return Place.fresh(request.param, request)
