@@ -223,6 +223,22 @@ def test_tls_needs_a_certificate_that_is_trusted(place, proxy, tmp_path):
         assert trusting("read", "file") == pattern(MIB)
 
 
+@on("webhdfs")
+def test_a_publisher_whose_temporary_file_was_deleted_has_not_won(place, proxy):
+    place("publish", "file", "first")
+    gone = b'{"RemoteException": {"exception": "FileNotFoundException"}}'
+    proxy.inject("op=RENAME", (404, gone))
+    proxy.inject(r"\.tmp\?op=GETFILESTATUS", (404, gone))
+    assert place.served_by(proxy.url)("publish", "file", "second") == b"false"
+
+
+def test_a_libcurl_that_cannot_be_loaded_is_named_with_its_install_line(tmp_path, dead_port):
+    (tmp_path / "libcurl.so.4").touch()
+    place = Place("webhdfs", f"webhdfs://127.0.0.1:{dead_port}", {"LD_LIBRARY_PATH": str(tmp_path)})
+    assert "apt-get install libcurl4" in place.error("stat", "x")
+    assert place.having(str(tmp_path)).lines("list", ".") == ["libcurl.so.4 0"]
+
+
 @on("hdfs", "webhdfs")
 def test_a_user_without_the_right_is_refused_at_once(place):
     place.view("mkdir", ".")

@@ -135,13 +135,17 @@ class WebHdfsStorage : public Storage {
     });
   }
 
-  void write(const std::string& path, Source& source) override { place(path, source, true); }
+  void write(const std::string& path, Source& source) override {
+    if (place(path, source, true) || stat(path) == Entry{base_name(path), false, source.size()})
+      return;
+    fail(ErrorKind::kSystem, failure("write", path), ": HDFS refused to rename a file to it");
+  }
 
   bool publish(const std::string& path, std::string_view bytes) override {
     MemorySource source(bytes);
     if (place(path, source, false)) return true;
     if (const auto same = has_bytes(*this, path, bytes)) return *same;
-    fail(ErrorKind::kSystem, failure("write", path), ": another process is deleting it");
+    fail(ErrorKind::kSystem, failure("write", path), ": HDFS refused to rename a file to it");
   }
 
   void make_directories(const std::string& path) override {
@@ -149,9 +153,9 @@ class WebHdfsStorage : public Storage {
   }
 
   void move(const std::string& from, const std::string& to) override {
-    if (!rename(failure("move", from), from, to, false)) {
-      fail(ErrorKind::kSystem, failure("move", from), ": ", to, " exists");
-    }
+    // An attempt whose reply was lost may have moved it.
+    if (rename(failure("move", from), from, to, false) || (!stat(from) && stat(to))) return;
+    fail(ErrorKind::kSystem, failure("move", from), ": HDFS refused to rename it to ", to);
   }
 
   void remove(const std::vector<std::string>& paths) override {
@@ -262,17 +266,16 @@ class WebHdfsStorage : public Storage {
     return true;
   }
 
-  /// Returns false if `to` exists and must not be replaced.
+  /// Returns false if `from` is missing, or `to` exists and must not be replaced.
   bool rename(const std::string& failure, const std::string& from, const std::string& to,
               bool replace) {
     // With any option the rename is atomic, names its failure, and never moves into a directory.
     const std::string query = concat("RENAME&destination=", percent_encode(to, "/"),
                                      "&renameoptions=", replace ? "OVERWRITE" : "NONE");
-    if (call(failure, {"PUT", from, query, {kTaken, kMissing}})) return true;
-    if (!stat(to)) fail(ErrorKind::kSystem, failure, ": it, or the directory of ", to, ", is gone");
-    return !stat(from);  // An attempt whose reply was lost has moved it.
+    return call(failure, {"PUT", from, query, {kTaken, kMissing}});
   }
 
+  /// Returns false if the rename was refused, as it is when repeated after a lost reply.
   bool place(const std::string& path, Source& source, bool replace) {
     const std::string failed = failure("write", path);
     const std::string temporary = join_path(parent_path(path), temporary_name());
@@ -287,7 +290,6 @@ class WebHdfsStorage : public Storage {
       throw;
     }
     clean_up(timeout_, discard);
-    if (replace) fail(ErrorKind::kSystem, failed, ": HDFS refused to replace it");
     return false;
   }
 

@@ -19,7 +19,7 @@ template <typename... Parts>
 
 std::string profile_file(const Environment& environment, const std::string& variable,
                          std::string_view name) {
-  const std::string path = lookup(environment, variable).value_or(concat("~/.aws/", name));
+  std::string path = lookup(environment, variable).value_or(concat("~/.aws/", name));
   if (!path.starts_with("~/")) return path;
   return concat(lookup(environment, "HOME").value_or(""), path.substr(1));
 }
