@@ -172,6 +172,12 @@ class S3(Server):
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         }
 
+    def __exit__(self, *_):
+        super().__exit__()
+        for port in self._other_ports:  # No flag moves these.
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                leftover.unlink()
+
     def url(self, name):
         return f"s3://{self.bucket}/{name}"
 
