@@ -5,7 +5,7 @@ RUN pip install --no-cache-dir 'torch==2.14.*' numpy
 
 FROM torch AS build
 RUN apt-get update && apt-get install -y --no-install-recommends g++ cmake ninja-build \
-    libboost1.81-dev libcurl4-openssl-dev libgloo-dev libhwy-dev libssl-dev libtomlplusplus-dev \
+    libboost1.81-dev libcurl4-openssl-dev libgloo-dev libhwy-dev libssl-dev libtomlplusplus-dev libxxhash-dev \
     nlohmann-json3-dev
 RUN pip install --no-cache-dir scikit-build-core 'cuda-toolkit[cccl,crt]'
 COPY . /source

@@ -24,5 +24,6 @@ template <typename T>
 using Owner = std::unique_ptr<T, DeleteWithoutGil<T>>;
 
 void bind_state(py::module_& module);
+void bind_steps(py::module_& module);
 
 }  // namespace convoy::train

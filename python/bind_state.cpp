@@ -10,6 +10,19 @@ using checkpoint::Shape;
 using checkpoint::Sharing;
 using Wanted = std::vector<std::pair<std::string, std::optional<std::pair<Shape, Shape>>>>;
 
+/// Damage passes through the Python code that reads the tensors, and must come out as itself.
+void set_stage(Front& front, decltype(Front::stage) stage) {
+  front.stage = [stage = std::move(stage)](const Stored* stored) {
+    try {
+      return stage(stored);
+    } catch (const py::error_already_set& error) {
+      const py::gil_scoped_acquire acquire;
+      if (!error.matches(py::module_::import("convoy._errors").attr("DamageError"))) throw;
+      throw checkpoint::Damage(py::str(error.value()));
+    }
+  };
+}
+
 void bind_front(py::module_& module) {
   py::enum_<Sharing>(module, "Sharing")
       .value("REPLICATED", Sharing::kReplicated)
@@ -43,7 +56,7 @@ void bind_front(py::module_& module) {
   py::class_<Front>(module, "Front")
       .def(py::init<>())
       .def_readwrite("capture", &Front::capture)
-      .def_readwrite("stage", &Front::stage)
+      .def_property("stage", nullptr, set_stage)
       .def_readwrite("get_random", &Front::get_random)
       .def_readwrite("set_random", &Front::set_random)
       .def_readwrite("is_settled", &Front::is_settled);
@@ -86,10 +99,10 @@ void bind_checkpoints(py::module_& module) {
         const py::gil_scoped_release release;
         return new EpochLoop({index, epochs, interval, device}, policy, checkpoints, front);
       }))
-      .def("next_epoch", &EpochLoop::next_epoch, NoGil())
+      .def("next_epoch", &EpochLoop::next_epoch, py::arg("is_last") = false, NoGil())
       .def("begin_pass", &EpochLoop::begin_pass, NoGil())
       .def("skipped", &EpochLoop::skipped, NoGil())
-      .def("finish_batch", &EpochLoop::finish_batch, NoGil())
+      .def("finish_batch", &EpochLoop::finish_batch, py::arg("is_last") = false, NoGil())
       .def("prepare", &EpochLoop::prepare, NoGil())
       .def("close", &EpochLoop::close, NoGil())
       .def_property_readonly("epochs", &EpochLoop::epochs)

@@ -1,5 +1,6 @@
 // convoy._native: the C++ core as the Python package sees it. Nothing here is public.
 
+#include <convoy/steps.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -7,11 +8,11 @@
 #include "base/system.h"
 #include "bind.h"
 #include "bind_fs.h"
+#include "checkpoint/piece.h"
 #include "events/cause.h"
 #include "train/job/join.h"
 #include "train/parallel/optimizer_reduction.h"
 #include "train/parallel/reducer.h"
-
 #include "train/state/stop_signals.h"
 
 namespace convoy::train {
@@ -38,6 +39,10 @@ void translate(std::exception_ptr thrown) {
     std::rethrow_exception(std::move(thrown));
   } catch (const AgreedStop& stop) {
     py::set_error(PyExc_SystemExit, py::int_(128 + stop.signal));
+  } catch (const TeamChanged& error) {
+    py::set_error(py::module_::import("convoy._errors").attr("TeamChanged"), error.what());
+  } catch (const checkpoint::Damage& error) {
+    py::set_error(py::module_::import("convoy._errors").attr("DamageError"), error.what());
   } catch (const Error& error) {
     const py::object types = py::module_::import("convoy._errors").attr("BY_KIND");
     py::set_error(types[py::int_(static_cast<int>(error.kind()))], error.what());
@@ -49,7 +54,8 @@ void bind_job(py::module_& module) {
       .def(py::init([] { return read_placement(current_environment()); }))
       .def_readonly("rank", &Placement::rank)
       .def_readonly("world_size", &Placement::world_size)
-      .def_readonly("local_rank", &Placement::local_rank);
+      .def_readonly("local_rank", &Placement::local_rank)
+      .def_readonly("stands_for", &Placement::stands_for);
   module.def("take_device", take_device);
   module.def("open_store", open_store, NoGil());
   module.def("make_process_group", make_process_group, NoGil());
@@ -100,4 +106,5 @@ PYBIND11_MODULE(_native, module) {
   convoy::train::bind_spawn(module);
   convoy::train::bind_parallel(module);
   convoy::train::bind_state(module);
+  convoy::train::bind_steps(module);
 }

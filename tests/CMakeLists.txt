@@ -9,17 +9,20 @@ function(convoy_tests name)
   target_link_libraries(${name} PRIVATE ${arg_USES} GTest::gmock GTest::gtest_main)
   # GoogleTest's macros take most of the time to compile, and need no speed.
   target_compile_options(${name} PRIVATE -O0)
+  convoy_compile_by_folder(${name})
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120
                        PROPERTIES LABELS ${arg_LABEL})
 endfunction()
 
 # It takes the one threaded file of the launcher, so that the TSan build need not compile the rest.
 convoy_tests(threaded_tests LABEL threaded
-  SOURCES unit/group_test.cpp unit/writer_test.cpp ../src/launch/output/writer.cpp
-  USES convoy_collective)
+  SOURCES unit/group_test.cpp unit/saver_test.cpp unit/writer_test.cpp
+          ../src/launch/output/writer.cpp
+  USES convoy_checkpoint convoy_collective)
 convoy_tests(pure_tests LABEL pure
-  SOURCES unit/connection_test.cpp unit/group_death_test.cpp unit/machine_test.cpp
-          unit/reduce_test.cpp unit/seating_test.cpp unit/text_test.cpp
+  SOURCES unit/checkpoint_crash_test.cpp unit/connection_test.cpp unit/group_death_test.cpp
+          unit/machine_test.cpp unit/reduce_test.cpp unit/seating_test.cpp unit/steps_plan_test.cpp
+          unit/text_test.cpp ../src/train/steps/data_plan.cpp
   USES convoy_collective convoy_launch)
 convoy_tests(store_tests LABEL store
   SOURCES unit/etcd_test.cpp unit/store_test.cpp
@@ -44,12 +47,16 @@ if(CONVOY_TORCH)
   convoy_tests(train_tests LABEL train
     SOURCES train/parity_test.cpp train/spawn_test.cpp
     USES Convoy::convoy mnist_idx)
+  # The C++ twin of tests/python/steady.py.
+  add_executable(steady train/steady.cpp)
+  target_link_libraries(steady PRIVATE Convoy::convoy)
+  target_compile_options(steady PRIVATE -O0)
 endif()
 
 # Each fuzz target runs briefly, from a fixed seed, as a test. To search for longer, run it by hand.
 # Without libFuzzer it is only compiled, which keeps it under clang-tidy.
 add_custom_target(fuzzers)
-foreach(name node_list wire)
+foreach(name checkpoint node_list wire)
   if(CONVOY_FUZZ)
     add_executable(fuzz_${name} fuzz/${name}.cpp)
     target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)

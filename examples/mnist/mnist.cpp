@@ -1,8 +1,9 @@
 // Trains a small CNN on Fashion-MNIST, or on MNIST given --data DIR.
 //
-//   convoy run --nproc-per-node 2 build/dev/bin/mnist
+//   convoy run --nproc-per-node 2 --chaos build/dev/bin/mnist
 
 #include <convoy/convoy.h>
+#include <torch/data/example.h>
 #include <torch/nn/modules/conv.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/adam.h>
@@ -27,7 +28,7 @@ struct Net : torch::nn::Module {
     at::Tensor x = images.unsqueeze(1) / 127.5 - 1;
     x = at::max_pool2d(first(x), 2).relu();
     x = at::max_pool2d(second(x), 2).relu();
-    return scores(hidden(x.flatten(1)).relu());
+    return scores(at::dropout(hidden(x.flatten(1)).relu(), 0.1, is_training()));
   }
 };
 
@@ -35,6 +36,7 @@ struct Arguments {
   std::string data = mnist::kFashionMnist;
   int epochs = 2;
   int batch = 128;  ///< Images a step, over all ranks.
+  int shards = 4;   ///< The most workers that can share it.
   int steps = INT32_MAX;
 };
 
@@ -56,10 +58,13 @@ Arguments parse(std::span<char*> words) {
       arguments.epochs = positive(flag, words[i + 1]);
     } else if (flag == "--batch") {
       arguments.batch = positive(flag, words[i + 1]);
+    } else if (flag == "--shards") {
+      arguments.shards = positive(flag, words[i + 1]);
     } else if (flag == "--steps") {
       arguments.steps = positive(flag, words[i + 1]);
     } else {
-      throw std::runtime_error("usage: mnist [--data DIR] [--epochs N] [--batch N] [--steps N]");
+      throw std::runtime_error(
+          "usage: mnist [--data DIR] [--epochs N] [--batch N] [--shards N] [--steps N]");
     }
   }
   return arguments;
@@ -72,66 +77,64 @@ void show_progress(int done, int total, double loss, std::chrono::duration<doubl
   std::fflush(stdout);
 }
 
-at::Tensor share_of(const convoy::Job& job, const at::Tensor& indices) {
-  return indices.slice(0, job.rank(), std::nullopt, job.world_size());
-}
+struct Images {
+  mnist::Split split;
 
-at::Tensor pick(const convoy::Job& job, const at::Tensor& all, const at::Tensor& indices) {
-  return all.index_select(0, indices).to(job.device());
-}
+  [[nodiscard]] std::size_t size() const { return split.labels.size(0); }
+  [[nodiscard]] torch::data::Example<> get(std::int64_t index) const {
+    return {split.images[index], split.labels[index]};
+  }
+};
 
-double accuracy(const convoy::Job& job, Net& net, const mnist::Split& test) {
+double accuracy(Net& net, at::Device device, const mnist::Split& test) {
   const torch::NoGradGuard no_grad;
   net.eval();
-  const at::Tensor correct = at::zeros({}, at::device(job.device()).dtype(at::kLong));
-  for (const auto& chosen : share_of(job, at::arange(test.labels.size(0))).split(500)) {
-    const at::Tensor guesses = net.forward(pick(job, test.images, chosen)).argmax(1);
-    correct.add_(guesses.eq(pick(job, test.labels, chosen)).sum());
-  }
-  return job.all_reduce(correct).item<double>() / static_cast<double>(test.labels.size(0));
+  std::vector<at::Tensor> guesses;
+  for (const at::Tensor& some : test.images.split(500))
+    guesses.push_back(net.forward(some.to(device)).argmax(1).cpu());
+  return at::cat(guesses).eq(test.labels).to(at::kDouble).mean().item<double>();
+}
+
+std::size_t digest(const Net& net) {
+  std::string bytes;
+  for (const at::Tensor& parameter : net.parameters())
+    bytes.append(static_cast<const char*>(parameter.cpu().data_ptr()), parameter.nbytes());
+  return std::hash<std::string>()(bytes);
 }
 
 void train(const Arguments& arguments) {
-  const mnist::Split data = mnist::load_split(arguments.data, "train");
+  const Images data{mnist::load_split(arguments.data, "train")};
   const mnist::Split test = mnist::load_split(arguments.data, "t10k");
-  const convoy::Job job = convoy::init();
-  const std::int64_t count = data.labels.size(0);
-  if (arguments.batch < job.world_size() || arguments.batch > count) {
-    throw std::runtime_error("--batch must be between the number of workers and that of images");
-  }
-  const std::int64_t per_epoch = count / arguments.batch;
+  const std::int64_t per_epoch =
+      (data.split.labels.size(0) + arguments.batch - 1) / arguments.batch;
   const auto total =
       static_cast<int>(std::min<std::int64_t>(arguments.epochs * per_epoch, arguments.steps));
 
   constexpr double kRate = 3e-3;
+  const convoy::Job job = convoy::init();
   torch::manual_seed(0);
-  const auto net = std::make_shared<Net>();
-  net->to(job.device());
-  convoy::DataParallel model(net);
-  convoy::DistributedOptimizer optimizer(torch::optim::Adam(model->parameters(), kRate));
+  Net net;
+  net.to(job.device());
+  torch::optim::Adam optimizer(net.parameters(), kRate);
+  job.track({{"model", net}, {"optimizer", optimizer}});
 
   const auto start = std::chrono::steady_clock::now();
-  std::vector<at::Tensor> batches;
-  for (int step = 0; step < total; ++step) {
-    if (step % per_epoch == 0) batches = at::randperm(count).split(arguments.batch);
-    const at::Tensor mine = share_of(job, batches[step % per_epoch]);
-    // Weighted so that the mean over ranks is the batch's mean, also where shares differ.
-    const at::Tensor loss =
-        at::cross_entropy_loss(model(pick(job, data.images, mine)), pick(job, data.labels, mine),
-                               {}, at::Reduction::Sum) *
-        job.world_size() / arguments.batch;
-    optimizer.optimizer().param_groups()[0].options().set_lr(kRate * (total - step) / total);
-    optimizer.minimize(loss);
-    if ((step + 1) % 20 == 0 || step + 1 == total) {
-      const auto mean = job.all_reduce(loss.detach(), c10d::ReduceOp::AVG).item<double>();
-      if (job.rank() == 0) {
-        show_progress(step + 1, total, mean, std::chrono::steady_clock::now() - start);
-      }
+  for (auto& step : job.steps(
+           data,
+           {.batch = arguments.batch, .shards = arguments.shards, .epochs = arguments.epochs})) {
+    const auto index = static_cast<int>(step.index());
+    if (index == total) break;
+    for (auto& [x, y] : step)
+      step.backward(at::cross_entropy_loss(net.forward(x.to(job.device())), y.to(job.device())));
+    optimizer.param_groups()[0].options().set_lr(kRate * (total - index) / total);
+    if (step.commit(optimizer) && job.rank() == 0 &&
+        ((index + 1) % 20 == 0 || index + 1 == total)) {
+      show_progress(index + 1, total, step.loss(), std::chrono::steady_clock::now() - start);
     }
   }
-  const double score = accuracy(job, *net, test);
   if (job.rank() == 0) {
-    std::printf("test accuracy %.2f%% on %d workers\n", 100 * score, job.world_size());
+    std::printf("test accuracy %.2f%%; digest of the weights %016zx\n",
+                100 * accuracy(net, job.device(), test), digest(net));
   }
 }
 

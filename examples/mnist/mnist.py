@@ -1,9 +1,10 @@
 """Trains a small CNN on Fashion-MNIST, or on MNIST given --data DIR.
 
-convoy run --nproc-per-node 2 examples/mnist/mnist.py
+convoy run --nproc-per-node 2 --chaos examples/mnist/mnist.py
 """
 
 import argparse
+import hashlib
 import sys
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from idx import FASHION_MNIST, load_split
 from torch import nn
+from torch.utils.data import TensorDataset
 
 import convoy
 
@@ -27,6 +29,7 @@ def make_model() -> nn.Module:
         nn.Flatten(),
         nn.Linear(512, 128),
         nn.ReLU(),
+        nn.Dropout(0.1),
         nn.Linear(128, 10),
     )
 
@@ -36,7 +39,6 @@ def as_input(images: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def show_progress(done: int, total: int, loss: float, seconds: float) -> None:
-
     filled = 30 * done // total
     bar = "#" * filled + "." * (30 - filled)
     end = "\n" if done == total else ""
@@ -45,14 +47,16 @@ def show_progress(done: int, total: int, loss: float, seconds: float) -> None:
 
 @torch.no_grad()
 def accuracy(
-    job: convoy.Job, model: nn.Module, images: torch.Tensor, labels: torch.Tensor
+    model: nn.Module, device: torch.device, images: torch.Tensor, labels: torch.Tensor
 ) -> float:
     model.eval()
-    correct = torch.zeros((), dtype=torch.int64, device=job.device)
-    for chosen in torch.arange(len(images))[job.rank :: job.world_size].split(500):
-        guesses = model(as_input(images[chosen], job.device)).argmax(1)
-        correct += (guesses == labels[chosen].to(job.device)).sum()
-    return job.all_reduce(correct).item() / len(images)
+    guesses = [model(as_input(some, device)).argmax(1).cpu() for some in images.split(500)]
+    return (torch.cat(guesses) == labels).float().mean().item()
+
+
+def digest(model: nn.Module) -> str:
+    weights = (tensor.cpu().view(-1).view(torch.uint8) for tensor in model.state_dict().values())
+    return hashlib.sha256(bytes(torch.cat(list(weights)).tolist())).hexdigest()[:16]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -60,6 +64,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--data", type=Path, default=FASHION_MNIST, help="folder of IDX files")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--batch", type=int, default=128, help="images a step, over all ranks")
+    parser.add_argument("--shards", type=int, default=4, help="the most workers that can share it")
     parser.add_argument("--steps", type=int, help="stop after this many steps")
     return parser.parse_args()
 
@@ -72,38 +77,36 @@ def main() -> None:
     except ValueError as error:
         sys.exit(f"mnist: {error}")
 
-    job = convoy.init()
-    if not job.world_size <= arguments.batch <= len(images):
-        sys.exit(f"mnist: --batch must be between {job.world_size} and {len(images)}")
-    per_epoch = len(images) // arguments.batch
+    per_epoch = -(-len(images) // max(arguments.batch, 1))
     total = min(arguments.epochs * per_epoch, arguments.steps or sys.maxsize)
     if total < 1:
         sys.exit("mnist: --epochs and --steps must be at least 1")
 
+    job = convoy.init()
     torch.manual_seed(0)
-    model = convoy.DataParallel(make_model().to(job.device))
-    optimizer = convoy.DistributedOptimizer(torch.optim.Adam(model.parameters(), lr=3e-3))
+    model = make_model().to(job.device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total)
+    job.track(model=model, optimizer=optimizer, scheduler=scheduler)
 
     start = time.monotonic()
-    for step in range(total):
-        if step % per_epoch == 0:
-            batches = torch.randperm(len(images)).split(arguments.batch)  # The same on all ranks.
-        mine = batches[step % per_epoch][job.rank :: job.world_size]
-        scores = model(as_input(images[mine], job.device))
-        # Weighted so that the mean over ranks is the batch's mean, also where shares differ.
-        loss = F.cross_entropy(scores, labels[mine].to(job.device), reduction="sum")
-        loss = loss * job.world_size / arguments.batch
-        optimizer.minimize(loss)
-        scheduler.step()
-        if (step + 1) % 20 == 0 or step + 1 == total:
-            mean = job.all_reduce(loss.detach(), "mean").item()
-            if job.rank == 0:
-                show_progress(step + 1, total, mean, time.monotonic() - start)
+    data = TensorDataset(images, labels)
+    for step in job.steps(
+        data, batch=arguments.batch, shards=arguments.shards, epochs=arguments.epochs
+    ):
+        if step.index == total:
+            break
+        for x, y in step:
+            step.backward(F.cross_entropy(model(as_input(x, job.device)), y.to(job.device)))
+        if step.commit(optimizer):
+            scheduler.step()
+            done = step.index + 1
+            if job.rank == 0 and (done % 20 == 0 or done == total):
+                show_progress(done, total, step.loss, time.monotonic() - start)
 
-    score = accuracy(job, model, test_images, test_labels)
     if job.rank == 0:
-        print(f"test accuracy {score:.2%} on {job.world_size} workers")
+        score = accuracy(model, job.device, test_images, test_labels)
+        print(f"test accuracy {score:.2%}; digest of the weights {digest(model)}")
 
 
 if __name__ == "__main__":

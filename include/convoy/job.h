@@ -4,6 +4,7 @@
 #include <convoy/epochs.h>
 #include <convoy/error.h>
 #include <convoy/state.h>
+#include <convoy/steps.h>
 
 #include <chrono>
 #include <memory>
@@ -31,13 +32,15 @@ struct InitOptions {
 /// A worker's place in its job. Copies refer to the same job.
 class Job {
  public:
+  /// From `steps` on, these two follow the team.
   [[nodiscard]] int rank() const;
   [[nodiscard]] int world_size() const;
   [[nodiscard]] int local_rank() const;
   [[nodiscard]] at::Device device() const;
   [[nodiscard]] c10::intrusive_ptr<c10d::ProcessGroup> process_group() const;
 
-  /// Reduces `tensor` over all ranks, in place, and returns it.
+  /// Reduces `tensor` over all ranks, in place, and returns it. From `steps` on, this and `barrier`
+  /// work on the team, and throw TeamChanged if that loses a worker.
   at::Tensor all_reduce(const at::Tensor& tensor,
                         const c10d::ReduceOp& op = c10d::ReduceOp::SUM) const;
   void barrier() const;
@@ -56,6 +59,35 @@ class Job {
     return {loader, pass(options)};
   }
 
+  /// Training that outlives failures, and ends with the same bits on any number of workers.
+  ///
+  /// `dataset` has `size()` and `get(index)`, as LibTorch's have. A sample is a tensor, or has the
+  /// tensors `data` and `target`. A shard is of the same type: its samples stacked, or else what
+  /// `collate_fn` makes of a vector of them.
+  template <typename Dataset, typename Collate = std::nullptr_t>
+  [[nodiscard]] auto steps(Dataset& dataset, const StepsOptions& options,
+                           Collate collate_fn = nullptr) const {
+    using Sample = std::decay_t<decltype(dataset.get(0))>;
+    const auto load = [&dataset, collate_fn](const std::vector<std::int64_t>& indices,
+                                             const std::function<void(std::int64_t)>& seed) {
+      std::vector<Sample> samples;
+      for (const std::int64_t index : indices) {
+        seed(index);
+        samples.push_back(dataset.get(index));
+      }
+      if constexpr (std::is_null_pointer_v<Collate>) {
+        std::vector<detail::Tensors> fields;
+        fields.reserve(samples.size());
+        for (const Sample& sample : samples) fields.push_back(detail::fields_of(sample));
+        return detail::stack_fields(fields);
+      } else {
+        return detail::fields_of(collate_fn(samples));
+      }
+    };
+    const std::optional<std::size_t> size = dataset.size();
+    return Steps<Sample>(start_steps(static_cast<std::int64_t>(size.value_or(0)), options, load));
+  }
+
   [[nodiscard]] std::optional<ActiveRange> active_range() const;
 
  private:
@@ -63,6 +95,10 @@ class Job {
   friend Job init(const InitOptions& options);
   explicit Job(std::shared_ptr<Shared> shared) : shared_(std::move(shared)) {}
   [[nodiscard]] detail::Pass pass(const SaveOptions& options) const;
+
+  [[nodiscard]] std::shared_ptr<detail::StepsCore> start_steps(std::int64_t samples,
+                                                               const StepsOptions& options,
+                                                               detail::LoadShard load) const;
 
   std::shared_ptr<Shared> shared_;
 };

@@ -8,13 +8,14 @@ from ._build import VERSION as _VERSION
 from ._checkpointer import Checkpointer
 from ._data_parallel import DataParallel
 from ._epochs import ActiveRange
-from ._errors import WorkerError
+from ._errors import TeamChanged, WorkerError
 from ._file_system import FileSystem
 from ._install_check import cmake_prefix_path
 from ._job import Job, init
 from ._optimizer import DistributedOptimizer
 from ._per_rank import PerRank
 from ._spawn import SpawnContext, spawn
+from ._steps import Step
 from ._strategy import Strategy
 
 __version__ = _VERSION
@@ -27,7 +28,9 @@ __all__ = [
     "Job",
     "PerRank",
     "SpawnContext",
+    "Step",
     "Strategy",
+    "TeamChanged",
     "WorkerError",
     "cmake_prefix_path",
     "init",

@@ -28,6 +28,17 @@ class PathExistsError(FileExistsError, RuntimeError):
     """A file or directory is in the way."""
 
 
+class DamageError(SystemCallError):
+    """A checkpoint's bytes are not what was written."""
+
+
+class TeamChanged(PeerLostError):
+    """A worker was lost during ``job.all_reduce`` or ``job.barrier``.
+
+    The tensor is as it was. ``job.steps`` goes on if this is caught.
+    """
+
+
 # In the order of convoy::ErrorKind.
 BY_KIND = (
     ValueError,

@@ -15,6 +15,9 @@ import torch.distributed as dist
 
 from . import _backend, _native
 from ._epochs import ActiveRange, EpochRun, Loop
+from ._front import front_of
+from ._shards import Collate, ShardLoader, seed_python
+from ._steps import Step, StepRun
 from ._tracked import Tracked
 
 _T = TypeVar("_T")
@@ -31,22 +34,36 @@ _REDUCTIONS = {
 class Job:
     """A worker's place in its job. :func:`init` returns it."""
 
-    def __init__(self, local_rank: int, device: torch.device, policy: _native.SavePolicy) -> None:
-        self._local_rank = local_rank
+    def __init__(
+        self,
+        placement: _native.Placement,
+        device: torch.device,
+        timeout: timedelta,
+        policy: _native.SavePolicy,
+    ) -> None:
+        self._local_rank = placement.local_rank
+        self._stands_for = placement.stands_for
+        self._timeout = timeout
+        self._lobby: _native.Lobby | None = None
         self._device = device
         self._policy = policy
         self._tracked = Tracked()
         self._checkpoints: _native.Checkpoints | None = None
         self._loops_begun = 0
-        self._run: EpochRun | None = None
+        self._run: EpochRun | StepRun | None = None
 
     @property
     def rank(self) -> int:
-        return dist.get_rank()
+        """From ``steps`` on, this and ``world_size`` follow the team."""
+        if self._lobby is not None:
+            return self._lobby.rank
+        return self._stands_for[0] if self._stands_for else dist.get_rank()
 
     @property
     def world_size(self) -> int:
-        return dist.get_world_size()
+        if self._lobby is not None:
+            return self._lobby.size
+        return self._stands_for[1] if self._stands_for else dist.get_world_size()
 
     @property
     def local_rank(self) -> int:
@@ -63,15 +80,22 @@ class Job:
     def all_reduce(self, tensor: torch.Tensor, op: str = "sum") -> torch.Tensor:
         """Reduces ``tensor`` over all ranks, in place, and returns it.
 
-        ``op`` is "sum", "mean", "product", "min" or "max".
+        ``op`` is "sum", "mean", "product", "min" or "max". From ``steps`` on, this and ``barrier``
+        work on the team, and raise :class:`TeamChanged` if that loses a worker.
         """
         if op not in _REDUCTIONS:
             raise ValueError(f"op must be one of {', '.join(_REDUCTIONS)}, not {op!r}")
-        dist.all_reduce(tensor.detach(), _REDUCTIONS[op])
+        if self._lobby is not None:
+            self._lobby.all_reduce(tensor.detach(), op)
+        else:
+            dist.all_reduce(tensor.detach(), _REDUCTIONS[op])
         return tensor
 
     def barrier(self) -> None:
-        dist.barrier()
+        if self._lobby is not None:
+            self.all_reduce(torch.zeros(1))
+        else:
+            dist.barrier()
 
     @property
     def checkpoint_dir(self) -> str | None:
@@ -124,7 +148,7 @@ class Job:
         """
 
         def generate() -> Iterator[_T]:
-            if self._run is not None:
+            if isinstance(self._run, EpochRun):
                 yield from self._run.batches(loader, save_interval, save_every)
                 return
             with self._epoch_run(1, None) as run:
@@ -133,18 +157,77 @@ class Job:
 
         return Loop(generate)
 
+    def steps(
+        self,
+        dataset: Any,
+        *,
+        batch: int,
+        shards: int,
+        epochs: int = 1,
+        seed: int = 0,
+        shuffle: bool = True,
+        collate_fn: Collate | None = None,
+        loader_workers: int = 0,
+        threads: int = 1,
+        save_interval: float | None = None,
+    ) -> Iterable[Step]:
+        """Training that outlives failures, and ends with the same bits on any number of workers.
+
+        Args:
+            dataset: Anything with a length and items by index.
+            batch: Samples a step, over all workers. An epoch's last batch may be short.
+            shards: Into how many parts each batch is cut. That many workers can share it.
+            epochs: Below 0: no end.
+            seed: The order of the samples and all random numbers in the loop follow from it.
+            shuffle: Whether each epoch has an order of its own.
+            collate_fn: Makes a shard of a list of samples. By default torch's.
+            loader_workers: Processes that load ahead.
+            threads: Of each worker, inside the loop.
+            save_interval: The seconds between saves; by default the job's.
+        """
+        if not hasattr(dataset, "__len__") or isinstance(dataset, torch.utils.data.IterableDataset):
+            raise ValueError(
+                "job.steps needs a dataset with a length. For a stream, use job.batches"
+            )
+        plan = _native.DataPlan(len(dataset), batch, shards, seed, shuffle)
+        if loader_workers < 0:
+            raise ValueError("job.steps: loader_workers must be 0 or more")
+
+        def start(parameters: list[torch.Tensor], buffers: Any) -> _native.StepLoop:
+            index = self._begin_loop()
+            self._lobby = self._lobby or _native.Lobby(default_group(), self._device, self._timeout)
+            front = front_of(self._tracked, refuse_extras=True)
+            settings = (index, plan, epochs, threads, save_interval, self._device)
+            return _native.StepLoop(
+                *settings, self._lobby, self._policy, front, parameters, buffers, seed_python
+            )
+
+        def generate() -> Iterator[Step]:
+            loader = ShardLoader(dataset, plan, collate_fn, loader_workers)
+            self._run = run = StepRun(self._tracked, plan, loader, start)
+            try:
+                yield from run.steps()
+            finally:
+                self._run = None
+                run.close()
+
+        return Loop(generate)
+
+    def _begin_loop(self) -> int:
+        if self._run is not None:
+            raise ValueError("another loop of this job is still running")
+        self._loops_begun += 1
+        return self._loops_begun - 1
+
     @contextmanager
     def _epoch_run(self, epochs: int, interval: float | None) -> Iterator[EpochRun]:
-        if self.active_range is not None:
-            raise ValueError("another loop of this job is still running")
-        policy = self._policy
+        index, policy = self._begin_loop(), self._policy
         if not policy.directory:
             self._checkpoints = None
         elif self._checkpoints is None or self._checkpoints.url != policy.directory:
             self._checkpoints = _native.Checkpoints(
                 policy.directory, policy.keep, None, default_group()
             )
-        index, self._loops_begun = self._loops_begun, self._loops_begun + 1
         self._run = run = EpochRun(
             self._tracked,
             lambda front: _native.EpochLoop(
@@ -199,8 +282,8 @@ def init(
         return _job
     placement = _native.Placement()
     chosen = _native.take_device(placement, None if device is None else torch.device(device))
+    limit = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
     if not dist.is_initialized():
-        limit = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
         dist.init_process_group(
             _backend.NAME,
             store=_native.open_store(placement, limit),
@@ -211,7 +294,7 @@ def init(
         atexit.register(_leave)
     if _job is None:
         _report_uncaught_exceptions()
-    _job = Job(placement.local_rank, chosen, policy)
+    _job = Job(placement, chosen, limit, policy)
     _native.report_joined(_job.rank, _job.world_size, chosen)
     return _job
 
@@ -234,6 +317,8 @@ def _signal_number(signal: int | str | None) -> int | None:
 
 
 def _leave() -> None:
+    if _job is not None and _job._lobby is not None:
+        _job._lobby.close()
     if dist.is_initialized():
         dist.destroy_process_group()
 

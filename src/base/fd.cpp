@@ -40,6 +40,11 @@ bool wait_readable(int fd, TimePoint deadline) {
   }
 }
 
+bool is_readable(int fd) {
+  pollfd source{.fd = fd, .events = POLLIN, .revents = 0};
+  return ::poll(&source, 1, 0) > 0;
+}
+
 bool write_all(int fd, std::string_view bytes) {
   while (!bytes.empty()) {
     const ssize_t written = ::write(fd, bytes.data(), bytes.size());

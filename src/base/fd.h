@@ -43,6 +43,9 @@ void set_nonblocking(int fd);
 /// Whether `fd` has data or has ended before the deadline. The wait can be interrupted.
 bool wait_readable(int fd, TimePoint deadline);
 
+/// The same without waiting.
+bool is_readable(int fd);
+
 /// Blocks until all is written. Returns false, with errno set, where that fails.
 bool write_all(int fd, std::string_view bytes);
 

@@ -36,7 +36,7 @@ std::int64_t highest_claim(const Listing& listing) {
 std::string start_of(std::int64_t pid) {
   constexpr std::size_t kStartField = 19;  // Counted from the state, which follows the name.
   const std::string stat = read_file(concat("/proc/", pid, "/stat")).value_or("");
-  const std::vector<std::string> fields = split(stat.substr(stat.rfind(')') + 1), ' ');
+  const std::vector<std::string> fields = split(trim(stat.substr(stat.rfind(')') + 1)), ' ');
   return fields.size() > kStartField && fields[0] != "Z" ? fields[kStartField] : "";
 }
 

@@ -54,6 +54,17 @@ class LiveSource : public fs::Source {
 
 }  // namespace
 
+void copy_part(const Layout& layout, Contents& contents, std::byte* out) {
+  const Header& header = layout.header;
+  std::memcpy(out, layout.header_bytes.data(), header.size);
+  for (std::size_t index = 0; index < header.pieces.size(); ++index) {
+    const Piece& piece = header.pieces[index];
+    const auto [tensor, first_row] = layout.origins[index];
+    if (piece.bytes() > 0)
+      contents.copy(tensor, first_row, rows_of(piece), out + header.size + piece.begin);
+  }
+}
+
 Saver::Saver(Directory directory, SaverOptions options, std::shared_ptr<Peers> callers,
              std::shared_ptr<Peers> writers)
     : directory_(std::move(directory)),
@@ -198,13 +209,7 @@ void Saver::fill(Task& task, const std::shared_ptr<Contents>& contents) {
   task.slot = slot;
   if (!std::exchange(announced_.at(slot), true)) options_.on_snapshot(task.snapshot->descriptor());
   std::byte* out = task.snapshot->begin_filling();
-  std::memcpy(out, layout_->header_bytes.data(), header.size);
-  for (std::size_t index = 0; index < header.pieces.size(); ++index) {
-    const Piece& piece = header.pieces[index];
-    const auto [tensor, first_row] = layout_->origins[index];
-    if (piece.bytes() > 0)
-      contents->copy(tensor, first_row, rows_of(piece), out + header.size + piece.begin);
-  }
+  copy_part(*layout_, *contents, out);
   task.snapshot->seal(header.file_size(), label);
   task.source = std::make_unique<fs::MemorySource>(
       std::string_view(reinterpret_cast<const char*>(out), header.file_size()));

@@ -19,6 +19,9 @@ class Contents {
   std::vector<TensorInfo> tensors;
 };
 
+/// Fills `out` with the bytes of a part's file.
+void copy_part(const Layout& layout, Contents& contents, std::byte* out);
+
 struct SaverOptions {
   int keep = 3;
   std::optional<std::uint64_t> memory_limit;

@@ -20,14 +20,14 @@ constexpr std::uint64_t kControlBytes = 4096;
 constexpr std::uint64_t kSealed = 0x636f'6e76'6f79'0101;
 constexpr std::uint64_t kStored = 0x636f'6e76'6f79'0102;
 
-Label decode_label(std::string_view bytes) {
+}  // namespace
+
+Label Label::decode(std::string_view bytes) {
   WireReader in(bytes);
   const auto number = [&] { return static_cast<int>(in.integer()); };
   return {in.text(), in.text(),    {in.integer(), in.integer(), in.integer()}, number(), number(),
           number(),  in.integer(), {in.text(), in.text(), in.text()}};
 }
-
-}  // namespace
 
 std::string Label::encode() const {
   WireWriter out;
@@ -105,7 +105,7 @@ std::optional<Image> Snapshot::image() const {
   const Memory part(memory_, memory_.get() + kControlBytes);
   const std::string_view label(reinterpret_cast<const char*>(part.get()) + size,
                                control().label_size);
-  return Image{decode_label(label), part, size};
+  return Image{Label::decode(label), part, size};
 }
 
 }  // namespace convoy::checkpoint

@@ -18,6 +18,7 @@ struct Label {
   Values values;
 
   [[nodiscard]] std::string encode() const;
+  static Label decode(std::string_view bytes);
 };
 
 /// A part in memory, as it will be in its file.

@@ -25,6 +25,10 @@ struct GroupOptions {
 class SharedBuffer {
  public:
   [[nodiscard]] std::byte* data(std::size_t copy = 0) const { return part(member_, copy); }
+  [[nodiscard]] std::byte* part(std::size_t member, std::size_t copy) const {
+    return segment_.data() + (member * shape_.copies + copy) * shape_.stride;
+  }
+  [[nodiscard]] std::size_t copies() const { return shape_.copies; }
 
  private:
   friend class Group;
@@ -34,10 +38,6 @@ class SharedBuffer {
   };
   SharedBuffer(Segment segment, Shape shape, std::size_t member, std::uint64_t number)
       : segment_(std::move(segment)), shape_(shape), member_(member), number_(number) {}
-  [[nodiscard]] std::byte* part(std::size_t member, std::size_t copy) const {
-    return segment_.data() + (member * shape_.copies + copy) * shape_.stride;
-  }
-
   Segment segment_;
   Shape shape_;
   std::size_t member_;

@@ -1,2 +1,2 @@
 convoy_require(HEADER nlohmann/json.hpp PACKAGE nlohmann-json3-dev)
-convoy_component(events SOURCES cause.cpp channel.cpp USES convoy_net)
+convoy_component(events SOURCES cause.cpp channel.cpp progress.cpp USES convoy_net)

@@ -38,6 +38,18 @@ inline constexpr const char* kHandlesSignals = "handles_signals";
 /// The ranks have agreed to stop. Fields: signal; own, 1 if this worker got it.
 inline constexpr const char* kStopping = "stopping";
 
+/// With the descriptor of the worker's Progress page.
+inline constexpr const char* kProgress = "progress";
+/// The worker has entered `job.steps`. It keeps this connection, and gets its teams on it.
+inline constexpr const char* kEntered = "entered";
+/// To a worker: its place in a generation. `plan_team` lists the fields.
+inline constexpr const char* kTeam = "team";
+/// The worker can no longer reach its team. Fields: generation, cause.
+inline constexpr const char* kBroken = "broken";
+/// The warm template is ready, or its spare is. Each keeps its connection for orders.
+inline constexpr const char* kTemplate = "template";
+inline constexpr const char* kSpare = "spare";
+
 struct Event {
   std::string type;
   std::map<std::string, std::string> fields;

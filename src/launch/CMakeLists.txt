@@ -3,6 +3,7 @@ convoy_component(launch
   SOURCES dry_run.cpp launcher.cpp
           cluster/codec.cpp cluster/control.cpp cluster/meeting_point.cpp cluster/status.cpp
           cluster/store_link.cpp
+          live/crew.cpp live/team_plan.cpp live/warm_template.cpp live/watchdog.cpp
           machine/cpus.cpp machine/devices.cpp machine/oom.cpp
           options/config_file.cpp options/describe.cpp options/describe_logs.cpp
           options/describe_nodes.cpp options/describe_recovery.cpp options/describe_store.cpp

@@ -110,6 +110,9 @@ struct JobSpec {
   std::vector<int> stop_signals;
   std::vector<int> preempt_signals;  ///< Those of them on which workers save, beside SIGTERM.
   Duration grace = 30s;
+  std::optional<Duration> hang_timeout;  ///< 0: never. By default it adapts, under `job.steps`.
+  std::optional<Duration> chaos;         ///< The mean time between kills.
+  std::vector<std::string> preload;
   LogSpec logs;
 };
 

@@ -87,32 +87,41 @@ class Launcher {
   void poll() {
     poll_is_due_ = false;
     for (const membership::Effect& effect : node_.poll(Clock::now())) {
-      std::visit(
-          Overloaded{
-              [&](const effect::Prepare&) { prepare(); },
-              [&](const effect::StartWorkers& start) { start_workers(start); },
-              [&](const effect::StopWorkers& stop) { supervisor_.stop(stop.signal, spec_.grace); },
-              [&](const effect::Say& say) {
-                logs_.say(say.is_routine ? LogLevel::kInfo : LogLevel::kWarning, say.text);
-              },
-              [&](const effect::Exit& exit) {
-                exit_code_ = exit.code;
-                has_exited_ = true;
-                keeper_.when_idle([this] { loop_.stop(); });
-              },
-              [&](const auto& request) { link_.perform(request); }},
-          effect);
+      std::visit(Overloaded{[&](const effect::Prepare& order) { prepare(order.is_live); },
+                            [&](const effect::StartWorkers& start) { start_workers(start); },
+                            [&](const effect::StopWorkers& stop) {
+                              stop.keep ? supervisor_.end_generation()
+                                        : supervisor_.stop(stop.signal, spec_.grace);
+                            },
+                            [&](const effect::CancelJoiners&) {
+                              if (Crew* crew = supervisor_.crew()) crew->note_ending();
+                            },
+                            [&](const effect::Say& say) {
+                              logs_.say(say.is_routine ? LogLevel::kInfo : LogLevel::kWarning,
+                                        say.text);
+                            },
+                            [&](const effect::Exit& exit) {
+                              exit_code_ = exit.code;
+                              has_exited_ = true;
+                              keeper_.when_idle([this] { loop_.stop(); });
+                            },
+                            [&](const auto& request) { link_.perform(request); }},
+                 effect);
     }
     if (!has_exited_) alarm_.at(node_.wake_time(), [this] { poll(); });
   }
 
-  void prepare() {
-    const auto conclude = [this](const std::string& ailment) {
+  void prepare(bool is_live) {
+    const auto conclude = [this, is_live](const std::string& ailment) {
+      Crew* crew = supervisor_.crew();
+      const int workers = crew != nullptr ? crew->offer() : is_live ? 0 : spec_.workers;
       // The old ports are held until the new are found, so that the two differ.
-      ports_ = net::PortReservation(ports_needed(spec_.workers, spec_.servers), spec_.environment);
-      handle(event::Prepared{ports_.ports(), ailment});
+      ports_ = net::PortReservation(ports_needed(workers, spec_.servers), spec_.environment);
+      handle(event::Prepared{ports_.ports(), ailment, workers});
     };
-    spec_.health_check.empty() ? conclude("") : health_check_.run(conclude);
+    // A check would disturb workers that train, and hold up the recovery of all.
+    spec_.health_check.empty() || supervisor_.crew() != nullptr ? conclude("")
+                                                                : health_check_.run(conclude);
   }
 
   void start_workers(const effect::StartWorkers& start) {
@@ -127,6 +136,12 @@ class Launcher {
                          meeting_point_.address(), ". Give --host"));
       }
     }
+    const std::string where =
+        host_name() + (state.roster.size() > 1
+                           ? concat(" (node ", start.rank, ", ", meeting_point_.address(), ')')
+                           : "");
+    if (state.is_live)
+      return supervisor_.begin_generation(start.state, start.rank, where, listener());
     std::vector<Stage> stages = plan_attempt(spec_, state, start.rank);
     std::string text =
         concat("generation ", state.generation, " has the nodes ", join(peers, " "), '\n');
@@ -134,10 +149,7 @@ class Launcher {
       for (const WorkerPlan& plan : stage) text += describe_process(plan);
     }
     logs_.say(LogLevel::kDebug, text);
-    const std::string node =
-        state.roster.size() > 1 ? concat(" (node ", start.rank, ", ", meeting_point_.address(), ')')
-                                : "";
-    supervisor_.start(std::move(stages), host_name() + node, listener());
+    supervisor_.start(std::move(stages), where, listener());
   }
 
   void on_signal(int signal) {

@@ -73,6 +73,11 @@ const Seat* latest_seat(const Inbox& inbox) {
   return latest;
 }
 
+/// A live job goes on with however few.
+NodeRange range_of(const JobState& state) {
+  return {state.is_live ? 1 : state.nodes.min, state.nodes.max};
+}
+
 void pronounce(JobState& state, const std::string& verdict) {
   state.verdict = verdict;
   ++state.verdicts;
@@ -244,12 +249,15 @@ void Coordinator::watch_running(Round& round) {
     return rank_in(state.roster, dismissal.id) >= 0;
   });
 
-  if (state.failure && (losses.texts.empty() || !state.failure->bystander)) {
+  state.is_ending |= state.is_live && !done_.empty();
+  const bool is_request = state.is_live && state.failure && state.failure->consequence.empty();
+
+  if (state.failure && (losses.texts.empty() || (!state.failure->bystander && !is_request))) {
     enter(state, Phase::kStopping, state.failure->summary);
   } else if (!losses.texts.empty()) {
     state.failure.reset();
     enter(state, Phase::kStopping, join(losses.texts, ", "));
-    if (policy_.survives_node_loss) return;
+    if (policy_.outlives_a_node(state.is_live)) return;
     finish(state, losses.exit_code, state.reason);
     pronounce(state, "the job failed: " + state.reason);
   } else if (done_.size() == state.roster.size()) {
@@ -257,8 +265,12 @@ void Coordinator::watch_running(Round& round) {
   } else if (drained != state.dismissed.end()) {
     enter(state, Phase::kStopping, drained->reason);
   } else if (const int size = static_cast<int>(state.roster.size());
-             size > state.nodes.max || size < state.nodes.min) {
+             size > state.nodes.max || size < range_of(state).min) {
     enter(state, Phase::kStopping, "the node count was set to " + to_string(state.nodes));
+  } else if (!state.is_live &&
+             std::ranges::count(round.reports(), true, &NodeRecord::is_in_loop) == size) {
+    state.is_live = true;
+    enter(state, Phase::kStopping, "");
   } else if (done_.empty() && !losses.doubtful) {  // A job that is ending does not grow.
     list_spares(round);
     consider_growing(round);
@@ -302,6 +314,7 @@ void Coordinator::judge(Round& round) {
 
   const std::optional<Failure> failure = std::exchange(state.failure, std::nullopt);
   const bool lost = !losses.texts.empty();
+  if (state.is_live) return judge_live(state, failure, losses);
   // When a node dies, its peers' workers often fail before its lease runs out.
   if (failure && lost && (failure->bystander || policy_.survives_node_loss)) {
     enter(state, Phase::kForming, join(losses.texts, ", "));
@@ -324,6 +337,22 @@ void Coordinator::judge(Round& round) {
     finish(state, failure->exit_code, failure->summary);
     const auto after = state.restarts > 0 ? " after " + counted(state.restarts, "restart") : "";
     pronounce(state, report_of(*failure, "the job failed" + after));
+  }
+}
+
+/// Each node counts its own workers' failures, and says when the job must give up.
+void Coordinator::judge_live(JobState& state, const std::optional<Failure>& failure,
+                             const Losses& losses) const {
+  const std::string reason = losses.texts.empty() ? state.reason : join(losses.texts, ", ");
+  if (failure && !failure->consequence.empty()) {
+    finish(state, failure->exit_code, failure->summary);
+    pronounce(state, report_of(*failure, failure->consequence));
+  } else if (!losses.texts.empty() && !policy_.outlives_a_node(true)) {
+    finish(state, losses.exit_code, reason);
+    pronounce(state, "the job failed: " + reason);
+  } else {
+    enter(state, Phase::kForming, reason);
+    if (!reason.empty()) pronounce(state, "regrouping: " + reason);
   }
 }
 
@@ -357,7 +386,7 @@ Seating Coordinator::next_seating(const Round& round, bool with_members, int& la
 
 bool Coordinator::may_start(Round& round, int count, int last_count) {
   if (count != std::exchange(count_, count)) count_since_ = round.alarm.now();
-  const Start start = when_to_start(count, round.state.nodes, last_count);
+  const Start start = when_to_start(count, range_of(round.state), last_count);
   return start == Start::kAtOnce ||
          (start == Start::kWhenSettled && round.alarm.reached(count_since_ + policy_.settle_time));
 }
@@ -390,7 +419,8 @@ void Coordinator::form(Round& round) {
   int last_count = 0;
   const Seating seating = next_seating(round, false, last_count);
   const int count = static_cast<int>(seating.roster.size());
-  if (count >= state.nodes.min && count < state.nodes.max) {
+  if (state.is_live) last_count = count;  // Training waits for no newcomer.
+  if (!state.is_live && count >= state.nodes.min && count < state.nodes.max) {
     const bool may_be_a_comeback =
         is_first && count != last_count && round.inbox.nodes.at(id_).hosts_store;
     if (may_be_a_comeback && !round.alarm.reached(run_since_ + kReconnectTime)) return;
@@ -408,8 +438,9 @@ void Coordinator::form(Round& round) {
     state.completed.clear();
     list_spares(round);
     enter(state, Phase::kRunning, state.reason);
-    if (std::ranges::all_of(state.roster,
-                            [](const Member& member) { return member.workers == 0; })) {
+    if (!state.is_live && std::ranges::all_of(state.roster, [](const Member& member) {
+          return member.workers == 0;
+        })) {
       finish(state, kUsageError, "no node starts a trainer");
       pronounce(state, "the job failed: " + state.reason);
     }

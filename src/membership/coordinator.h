@@ -44,6 +44,8 @@ class Coordinator {
   bool recall(Round& round);
   void consider_growing(Round& round);
   void judge(Round& round);
+  void judge_live(JobState& state, const std::optional<Failure>& failure,
+                  const Losses& losses) const;
   void form(Round& round);
   Losses find_losses(Round& round);
   Seating next_seating(const Round& round, bool with_members, int& last_count) const;

@@ -51,7 +51,9 @@ struct WatchInbox {
 };
 
 /// Checks the node's health and finds fresh ports. Answered by Prepared.
-struct Prepare {};
+struct Prepare {
+  bool is_live = false;
+};
 /// Answered by WorkersSucceeded or WorkersFailed, or by one and then the other.
 struct StartWorkers {
   StatePtr state;
@@ -60,7 +62,10 @@ struct StartWorkers {
 /// Answered by WorkersStopped.
 struct StopWorkers {
   int signal;
+  bool keep = false;  ///< Only their generation ends.
 };
+/// The live job is ending, so workers that have yet to join it are of no use.
+struct CancelJoiners {};
 
 struct Say {
   std::string text;
@@ -72,9 +77,10 @@ struct Exit {
 
 }  // namespace effect
 
-using Effect = std::variant<effect::Grant, effect::Refresh, effect::Publish, effect::Campaign,
-                            effect::Propose, effect::Release, effect::WatchInbox, effect::Prepare,
-                            effect::StartWorkers, effect::StopWorkers, effect::Say, effect::Exit>;
+using Effect =
+    std::variant<effect::Grant, effect::Refresh, effect::Publish, effect::Campaign, effect::Propose,
+                 effect::Release, effect::WatchInbox, effect::Prepare, effect::StartWorkers,
+                 effect::StopWorkers, effect::CancelJoiners, effect::Say, effect::Exit>;
 using Effects = std::vector<Effect>;
 
 namespace event {
@@ -107,8 +113,10 @@ struct StoreTrouble {
 
 struct Prepared {
   std::vector<int> ports;
-  std::string ailment;  ///< Empty for a healthy node.
+  std::string ailment;         ///< Empty for a healthy node.
+  std::optional<int> workers;  ///< In a live job, how many are in the loop.
 };
+struct WorkersInLoop {};
 struct WorkersSucceeded {};
 struct WorkersFailed {
   Failure failure;
@@ -123,7 +131,8 @@ struct Signalled {
 }  // namespace event
 
 using Event = std::variant<event::Answered, event::StateSeen, event::LeaderSeen, event::InboxSeen,
-                           event::StoreTrouble, event::Prepared, event::WorkersSucceeded,
-                           event::WorkersFailed, event::WorkersStopped, event::Signalled>;
+                           event::StoreTrouble, event::Prepared, event::WorkersInLoop,
+                           event::WorkersSucceeded, event::WorkersFailed, event::WorkersStopped,
+                           event::Signalled>;
 
 }  // namespace convoy::membership

@@ -23,6 +23,7 @@ Node::Node(NodeRecord self, const Policy& policy, bool may_lead, TimePoint now)
       registration_(policy.lease, now),
       leadership_(record_, policy, may_lead),
       wake_time_(now),
+      own_workers_(record_.member.workers),
       last_led_(now) {}
 
 void Node::handle(Event event, TimePoint now) {
@@ -33,6 +34,7 @@ void Node::handle(Event event, TimePoint now) {
                  [&](event::InboxSeen seen) { leadership_.handle(std::move(seen)); },
                  [&](const event::StoreTrouble& trouble) { on_trouble(trouble); },
                  [&](const event::Prepared& prepared) { on_prepared(prepared, now); },
+                 [&](event::WorkersInLoop) { record_.is_in_loop = workers_ == Workers::kRunning; },
                  [&](event::WorkersSucceeded) {
                    if (workers_ != Workers::kRunning) return;
                    record_.activity = Activity::kDone;
@@ -40,7 +42,9 @@ void Node::handle(Event event, TimePoint now) {
                  },
                  [&](const event::WorkersFailed& failed) { on_failure(failed.failure); },
                  [&](const event::WorkersStopped& stopped) {
+                   if (--owed_stops_ > 0) return;
                    workers_ = Workers::kNone;
+                   record_.is_in_loop = false;
                    if (!record_.failure) record_.failure = stopped.failure;
                    if (record_.activity != Activity::kDone) record_.activity = Activity::kPreparing;
                  },
@@ -94,7 +98,7 @@ void Node::tell_news(const JobState& state) {
   const bool alone = state.terms.nodes.max == 1 && state.nodes.max == 1;
   if (same_run && state.verdicts != told_->verdicts) {
     say(state.verdict);
-  } else if (same_run && told_->phase == Phase::kRunning && !state.failure &&
+  } else if (same_run && told_->phase == Phase::kRunning && !state.failure && !state.is_live &&
              state.phase != Phase::kFinished &&
              (state.phase != Phase::kRunning || state.generation != told_->generation)) {
     say("regrouping: " + state.reason);
@@ -105,8 +109,9 @@ void Node::tell_news(const JobState& state) {
   if (!state.waiting.empty() && (!same_run || state.waiting != told_->waiting)) say(state.waiting);
   if (state.phase != Phase::kRunning || alone) return;
   if (rank_ >= 0 && (!same_run || state.generation != told_->generation)) {
-    say(concat("generation ", state.generation, ": node rank ", rank_, " of ", state.roster.size()),
-        true);
+    const std::string seat =
+        concat("generation ", state.generation, ": node rank ", rank_, " of ", state.roster.size());
+    if (!state.is_live) say(seat, true);
     told_of_being_spare_ = false;
   } else if (rank_ < 0 && std::cmp_greater_equal(state.roster.size(), state.nodes.max) &&
              !std::exchange(told_of_being_spare_, true)) {
@@ -118,7 +123,7 @@ void Node::on_trouble(const event::StoreTrouble& trouble) {
   trouble_ = trouble.reason;
   // A node that has been part of the job rides out a refusal as it would any outage.
   const bool refused = trouble.fatal && record_.seat.generation == 0;
-  if (refused || (trouble.gone && !policy_.survives_node_loss && record_.generation > 0)) {
+  if (refused || (trouble.gone && !policy_.outlives_a_node(is_live()) && record_.generation > 0)) {
     give_up(refused ? "cannot use " + trouble.reason
                     : "the launcher that hosted the store has ended; " + trouble.reason);
   }
@@ -135,6 +140,7 @@ void Node::on_prepared(const event::Prepared& prepared, TimePoint now) {
   }
   record_.ailment = prepared.ailment;
   record_.member.ports = prepared.ports;
+  record_.member.workers = prepared.workers.value_or(own_workers_);
   record_.prepared_late = preparing_late_;
   record_.activity = prepared.ailment.empty() ? Activity::kReady : Activity::kUnhealthy;
   recheck_at_ = now + policy_.recheck_time;
@@ -144,7 +150,7 @@ void Node::on_failure(const Failure& failure) {
   if (record_.leaving_with >= 0 || record_.failure) return;
   record_.failure = failure;
   record_.activity = Activity::kStopping;
-  stop_workers(SIGTERM);
+  keeps_workers_&& failure.consequence.empty() ? release_workers() : stop_workers(SIGTERM);
   if (policy_.resign_with != 0 && !failure.bystander && failure.exit_code != kRelaunchCode) {
     say(report_of(failure, concat("leaving with code ", policy_.resign_with)));
     leave(policy_.resign_with);
@@ -155,7 +161,8 @@ void Node::on_signal(int signal) {
   // A signal while the other workers are being stopped must not hide why they are.
   const std::optional<Failure> failure = known_failure();
   if (failure && record_.leaving_with < 0) {
-    const bool is_final = failure->resumable && policy_.restarts_are_default
+    const bool is_final = is_live() ? !failure->consequence.empty()
+                          : failure->resumable && policy_.restarts_are_default
                               ? seen_->state->futile_failures + 1 >= kMaxFutileFailures &&
                                     failure->stored_step <= seen_->state->stored_step
                               : seen_->state->restarts >= seen_->state->max_restarts;
@@ -200,8 +207,13 @@ void Node::follow(const JobState& state, Alarm& alarm) {
     if (record_.activity == Activity::kDone) {
       record_.activity = workers_ == Workers::kNone ? Activity::kPreparing : Activity::kStopping;
     }
-    stop_workers(SIGTERM);
+    release_workers();
   }
+  // A node without a seat, or in a job that has begun anew, has no use for its workers.
+  if (keeps_workers_ && (!is_live() || dismissed_ || (rank_ < 0 && state.phase == Phase::kRunning)))
+    stop_workers(SIGTERM);
+  if (state.is_ending && keeps_workers_ && !std::exchange(told_of_ending_, true))
+    effects_.emplace_back(effect::CancelJoiners{});
   if (workers_ != Workers::kNone) return;
   if (is_news) {
     record_.run = state.run;
@@ -214,6 +226,7 @@ void Node::follow(const JobState& state, Alarm& alarm) {
       remember(state);
       record_.activity = Activity::kRunning;
       workers_ = Workers::kRunning;
+      keeps_workers_ = state.is_live;
       effects_.emplace_back(effect::StartWorkers{seen_->state, rank_});
       return;
     }
@@ -245,7 +258,7 @@ void Node::prepare(const JobState& state, Alarm& alarm) {
       (record_.activity == Activity::kUnhealthy && alarm.reached(recheck_at_))) {
     preparing_ = true;
     preparing_late_ = forming;
-    effects_.emplace_back(effect::Prepare{});
+    effects_.emplace_back(effect::Prepare{state.is_live});
   }
 }
 
@@ -324,9 +337,26 @@ void Node::wind_up(Alarm& alarm) {
   }
 }
 
-void Node::stop_workers(int signal) {
+bool Node::is_live() const {
+  return seen_ && seen_->state && seen_->state->is_live && seen_->state->run == record_.run;
+}
+
+void Node::release_workers() {
   if (workers_ != Workers::kRunning) return;
+  if (!is_live()) return stop_workers(SIGTERM);
   workers_ = Workers::kStopping;
+  keeps_workers_ = true;
+  ++owed_stops_;
+  if (record_.activity != Activity::kDone) record_.activity = Activity::kStopping;
+  effects_.emplace_back(effect::StopWorkers{.keep = true});
+}
+
+void Node::stop_workers(int signal) {
+  if (workers_ != Workers::kRunning && !keeps_workers_) return;
+  // What it has offered, or is about to, counts workers that will be gone.
+  if (std::exchange(keeps_workers_, false)) prepared_is_stale_ = preparing_;
+  workers_ = Workers::kStopping;
+  ++owed_stops_;
   if (record_.activity != Activity::kDone) record_.activity = Activity::kStopping;
   effects_.emplace_back(effect::StopWorkers{signal});
 }

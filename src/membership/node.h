@@ -37,6 +37,9 @@ class Node {
   void wind_up(Alarm& alarm);
   [[nodiscard]] bool others_are_leaving() const;
 
+  [[nodiscard]] bool is_live() const;
+  /// Ends their generation. In a live job they go on; otherwise this is `stop_workers`.
+  void release_workers();
   void stop_workers(int signal);
   void leave(int exit_code);
   void give_up(const std::string& reason);
@@ -52,6 +55,10 @@ class Node {
   std::optional<event::StateSeen> seen_;
   int rank_ = -1;  ///< In the state's roster.
   Workers workers_ = Workers::kNone;
+  bool keeps_workers_ = false;  ///< Some live on, although `workers_` may say that none runs.
+  int owed_stops_ = 0;          ///< The StopWorkers that are still to be answered.
+  int own_workers_;
+  bool told_of_ending_ = false;
   bool preparing_ = false;
   bool preparing_late_ = false;
   bool prepared_is_stale_ = false;

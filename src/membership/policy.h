@@ -21,6 +21,10 @@ struct Policy {
   Duration settle_time = 30s;    ///< How long the node count must hold still in a range.
   Duration join_timeout = 600s;  ///< How long to wait for nodes, or for the store.
   Duration recheck_time = 2s;    ///< Between health checks of an unhealthy node.
+
+  [[nodiscard]] bool outlives_a_node(bool is_live) const {
+    return survives_node_loss || (is_live && restarts_are_default);
+  }
 };
 
 /// The earliest time at which a state machine wants to be polled again.

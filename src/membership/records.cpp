@@ -16,8 +16,8 @@ std::string label(const Member& member) {
 }
 
 bool outranks(const Failure& a, const Failure& b) {
-  return std::tuple(a.exit_code != kRelaunchCode, a.bystander, a.time) <
-         std::tuple(b.exit_code != kRelaunchCode, b.bystander, b.time);
+  return std::tuple(a.consequence.empty(), a.exit_code != kRelaunchCode, a.bystander, a.time) <
+         std::tuple(b.consequence.empty(), b.exit_code != kRelaunchCode, b.bystander, b.time);
 }
 
 std::string report_of(const Failure& failure, const std::string& consequence) {

@@ -53,6 +53,9 @@ struct Failure {
   bool resumable = false;         ///< The workers had named a checkpoint directory.
   std::int64_t stored_step = -1;  ///< The highest that its node knows to be in a checkpoint.
 
+  /// In a live job, a failure ends the job only if it has this text for the verdict.
+  std::string consequence;
+
   bool operator==(const Failure&) const = default;
 };
 
@@ -91,7 +94,8 @@ struct NodeRecord {
   std::optional<Failure> failure;
   std::string ailment;  ///< Why it is unhealthy.
 
-  int leaving_with = -1;  ///< The code that it is about to exit with.
+  bool is_in_loop = false;  ///< All its workers have entered `job.steps`.
+  int leaving_with = -1;    ///< The code that it is about to exit with.
   Seat seat;
   std::int64_t highest_generation = 0;  ///< Of all its seats, in any run.
 
@@ -119,6 +123,11 @@ struct JobState {
   Terms terms;
   NodeRange nodes;  ///< The terms' range, until `convoy scale` changes it.
   int max_restarts = 0;
+
+  /// The job has entered `job.steps`. Its workers now outlive a generation, and a member's count of
+  /// them is that of those which are in the loop.
+  bool is_live = false;
+  bool is_ending = false;  ///< It is live, and a member has succeeded.
 
   Phase phase = Phase::kForming;
   std::int64_t generation = 0;         ///< The roster's number; 0 before the first.
@@ -156,7 +165,8 @@ std::string to_string(NodeRange range);
 /// "node abcdef (host7)".
 std::string label(const Member& member);
 
-/// A request to relaunch beats a failure, a cause beats a bystander, and then the earlier wins.
+/// One with a consequence beats a request to relaunch, which beats a failure. A cause beats a
+/// bystander, and then the earlier wins.
 bool outranks(const Failure& a, const Failure& b);
 
 /// The consequence and the summary on one line, and the evidence beneath.

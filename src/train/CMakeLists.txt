@@ -4,13 +4,16 @@ convoy_require(HEADER gloo/algorithm.h PACKAGE libgloo-dev)
 add_library(convoy SHARED
   backend/backend.cpp backend/gloo.cpp backend/process_group.cpp backend/team.cpp
   backend/work_queue.cpp
-  job/cpp_checkpoints.cpp job/job.cpp job/join.cpp job/placement.cpp job/spawn.cpp
+  job/cpp_checkpoints.cpp job/cpp_steps.cpp job/job.cpp job/join.cpp job/placement.cpp job/spawn.cpp
   parallel/autograd_hooks.cpp parallel/bucket_plan.cpp parallel/buckets.cpp parallel/cpp_front.cpp
   parallel/exchange.cpp parallel/gradient_loan.cpp
   parallel/optimizer_reduction.cpp parallel/reducer.cpp parallel/replica.cpp
   state/captured.cpp state/checkpoints.cpp state/cpp_libtorch.cpp
   state/cpp_state.cpp state/epoch_loop.cpp state/launcher_link.cpp state/position.cpp state/random.cpp
-  state/save_policy.cpp state/stop_signals.cpp state/team_peers.cpp)
+  state/save_policy.cpp state/stop_signals.cpp state/team_peers.cpp
+  steps/data_plan.cpp steps/gradient_sum.cpp steps/loader_processes.cpp steps/lobby.cpp
+  steps/memory_link.cpp steps/network_link.cpp steps/replica_state.cpp steps/step_buffers.cpp
+  steps/step_loop.cpp steps/transfer.cpp)
 convoy_compile_by_folder(convoy)
 # The loops over data are in torch and in the other components. This code only calls them.
 target_compile_options(convoy PRIVATE $<$<CONFIG:Release>:-O1>)

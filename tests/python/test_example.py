@@ -17,10 +17,6 @@ def accuracy_in(output):
     return float(re.search(r"test accuracy ([\d.]+)%", output)[1])
 
 
-def last_loss_in(output):
-    return float(re.findall(r"loss ([\d.]+)", output)[-1])
-
-
 @pytest.fixture
 def data(tmp_path):
     """The test split under both names: labels unpacked, images gzipped."""
@@ -35,17 +31,23 @@ def data(tmp_path):
     return folder
 
 
-@each_example
-def test_one_epoch_on_two_workers_passes_85_percent(run, example):
-    assert accuracy_in(run("--nproc-per-node=2", example, "--epochs", 1).out) > 85
+def digest_in(output):
+    return re.search(r"digest of the weights (\w+)", output)[1]
 
 
 @each_example
-def test_unequal_shares_of_a_batch_give_the_loss_of_one_process(run, example, data):
+def test_one_epoch_passes_85_percent_although_workers_are_killed(run, example):
+    job = run("--nproc-per-node=2", "--chaos", example, "--epochs", 1)
+    assert "chaos: killing rank" in job.err
+    assert accuracy_in(job.out) > 85
+
+
+@each_example
+def test_three_workers_end_with_the_weights_of_one(run, example, data):
     outputs = [
         run(f"--nproc-per-node={n}", example, "--steps", 5, "--data", data).out for n in (1, 3)
     ]
-    assert last_loss_in(outputs[1]) == pytest.approx(last_loss_in(outputs[0]), abs=1e-5)
+    assert digest_in(outputs[0]) == digest_in(outputs[1])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import subprocess
 import parity
 import pytest
 from launching import CONVOY, DUMP, ROOT, SCRIPTS, column, dumps, free_port, wait_until
-from test_example import EXAMPLES, last_loss_in
+from test_example import EXAMPLES, digest_in
 
 pytestmark = pytest.mark.slow
 
@@ -40,9 +40,7 @@ def on_hosts(launch, network):
 @pytest.mark.parametrize("example", EXAMPLES.values(), ids=EXAMPLES)
 def test_two_hosts_train_the_example_like_one_process(on_hosts, run, example):
     first, _ = on_hosts([1, 1], example, "--steps", 5, env={"CONVOY_TOKEN": "a token"})
-    assert last_loss_in(first.out) == pytest.approx(
-        last_loss_in(run(example, "--steps", 5).out), abs=1e-5
-    )
+    assert digest_in(first.out) == digest_in(run(example, "--steps", 5).out)
     assert "warning" not in first.err
 
 

@@ -45,7 +45,7 @@ def installed(wheel, tmp_path_factory):
     call(sys.executable, "-m", "venv", folder)
     packages = Path(site.getsitepackages([str(folder)])[0])
     (packages / "torch.pth").write_text(str(Path(torch.__file__).parents[1]))
-    call(folder / "bin/pip", "install", "--no-index", wheel)
+    call(folder / "bin/pip", "install", wheel)
     shutil.copytree(ROOT / "examples/mnist", folder / "mnist")
     return folder
 

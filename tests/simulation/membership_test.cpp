@@ -75,6 +75,7 @@ std::int64_t run_with_random_faults(std::uint64_t seed, bool trace) {
                     .embedded = dice() % 2 == 0,
                     .unreliability = dice() % 2 == 0 ? 0 : 0.05,
                     .workers_need_peers = dice() % 2 == 0,
+                    .enters_loop = dice() % 3 == 0,
                     .trace = trace};
   const int machines = min + static_cast<int>(dice() % 4);
   World world(seed, setup);
@@ -93,6 +94,7 @@ std::int64_t run_with_random_faults(std::uint64_t seed, bool trace) {
     state = steady_state(world, machines);
   }
   if (!state) throw std::logic_error("the job does not move again after the faults");
+  if (state->is_live != setup.enters_loop) throw std::logic_error("the job has not become live");
 
   for (int machine = 0; machine < machines; ++machine)
     world.send(machine, event::WorkersSucceeded{});

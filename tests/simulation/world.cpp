@@ -202,16 +202,25 @@ void World::perform(Process& process, const Effect& any) {
                                event::Prepared{{++last_port_},
                                                by_chance(setup_.unreliability) ? "ill" : ""});
                         },
-                        [&](const effect::StartWorkers& start) { check_start(process, start); },
-                        [&](const effect::StopWorkers&) {
-                          require(process.running != nullptr,
+                        [&](const effect::StartWorkers& start) {
+                          check_start(process, start);
+                          if (setup_.enters_loop && !start.state->is_live)
+                            soon(latency(), event::WorkersInLoop{});
+                        },
+                        [&](const effect::CancelJoiners&) {
+                          require(process.keeps_workers, "a node has no joiners to cancel");
+                        },
+                        [&](const effect::StopWorkers& stop) {
+                          require(process.running != nullptr || process.keeps_workers,
                                   "a node stops workers that it does not have");
+                          process.keeps_workers = stop.keep;
                           lose_workers(process);
                           soon(latency(), event::WorkersStopped{});
                         },
                         [&](const effect::Say& say) { note(process, say.text); },
                         [&](const effect::Exit& exit) {
-                          require(!process.running, "a node exits while its workers run");
+                          require(!process.running && !process.keeps_workers,
+                                  "a node exits while its workers run");
                           note(process, concat("exits with ", exit.code));
                           process.exit_code = exit.code;
                           end(process);
@@ -292,6 +301,8 @@ void World::check_start(Process& process, const effect::StartWorkers& start) {
   require(state.generation > process.last_generation,
           "a node runs a generation twice, or goes back");
   require(self.ports != process.last_ports, "a node uses its ports twice");
+  require(state.is_live || !process.keeps_workers, "a node starts afresh beside kept workers");
+  process.keeps_workers = state.is_live;
   process.running = start.state;
   process.last_generation = state.generation;
   process.last_ports = self.ports;
@@ -308,7 +319,8 @@ void World::check_commit(const StatePtr& before, const StatePtr& after) {
   if (!is_new) return;
 
   const auto size = std::ssize(after->roster);
-  require(size >= after->nodes.min && size <= after->nodes.max, "a roster is outside the range");
+  require(size >= (after->is_live ? 1 : after->nodes.min) && size <= after->nodes.max,
+          "a roster is outside the range");
   std::set<std::string> ids;
   for (const Member& member : after->roster)
     require(ids.insert(member.id).second, "a node has two ranks");

@@ -19,6 +19,7 @@ struct Setup {
   bool embedded = false;            ///< Machine 0 hosts the store, which dies with it.
   double unreliability = 0;         ///< The share of messages that are lost, late or doubled.
   bool workers_need_peers = false;  ///< They fail as bystanders when a peer goes.
+  bool enters_loop = false;         ///< They enter `job.steps` soon after their start.
   bool trace = false;
 };
 
@@ -41,7 +42,8 @@ struct Process {
   std::optional<std::size_t> inbox_read;
   bool catch_up_is_due = false;
 
-  StatePtr running;  ///< The roster whose workers run here.
+  StatePtr running;            ///< The roster whose workers run here.
+  bool keeps_workers = false;  ///< They live on between generations.
   std::int64_t last_generation = 0;
   std::vector<int> last_ports;
 };

@@ -19,16 +19,16 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NodeRange, min, max)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Terms, job_id, mode, nodes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, id, name, address, workers, servers, ports)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Failure, summary, evidence, exit_code, time, bystander,
-                                   resumable, stored_step)
+                                   resumable, stored_step, consequence)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Seat, run, generation, rank, roster_size, restarts, nodes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NodeRecord, member, terms, wanted_rank, hosts_store, run,
                                    generation, activity, prepared_late, failure, ailment,
-                                   leaving_with, seat, highest_generation)
+                                   is_in_loop, leaving_with, seat, highest_generation)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dismissal, id, reason, exit_code)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(JobState, run, terms, nodes, max_restarts, phase, generation,
-                                   roster, completed, spares, restarts, stored_step,
-                                   futile_failures, reason, failure, verdicts, verdict, exit_code,
-                                   waiting, dismissed)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(JobState, run, terms, nodes, max_restarts, is_live, is_ending,
+                                   phase, generation, roster, completed, spares, restarts,
+                                   stored_step, futile_failures, reason, failure, verdicts, verdict,
+                                   exit_code, waiting, dismissed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Command, kind, run, nodes, node_id)
 
 }  // namespace convoy::membership

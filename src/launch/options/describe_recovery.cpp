@@ -58,6 +58,19 @@ void describe_checkpoints(const Settings& settings, JobSpec& spec) {
   }
 }
 
+void describe_live(const Settings& settings, JobSpec& spec) {
+  if (const Setting* limit = settings.find("hang-timeout")) {
+    spec.hang_timeout = limit->seconds();
+    // So that an unchanged script prints its stacks too.
+    if (!lookup(spec.environment, "PYTHONFAULTHANDLER")) spec.extra["PYTHONFAULTHANDLER"] = "1";
+  }
+  const Setting* interval = settings.find("chaos-interval");
+  if (interval != nullptr && !settings.is_on("chaos"))
+    fail_invalid(interval->origin, " needs --chaos");
+  if (settings.is_on("chaos")) spec.chaos = interval != nullptr ? interval->seconds() : 5s;
+  spec.preload = split(settings.text("preload"), ',');
+}
+
 }  // namespace
 
 void describe_recovery(const Settings& settings, JobSpec& spec) {
@@ -101,6 +114,7 @@ void describe_recovery(const Settings& settings, JobSpec& spec) {
   spec.stop_signals = signals != nullptr ? read_signals(*signals)
                                          : std::vector{SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGABRT};
   describe_checkpoints(settings, spec);
+  describe_live(settings, spec);
 }
 
 }  // namespace convoy::launch

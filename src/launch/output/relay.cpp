@@ -29,7 +29,7 @@ std::string tag_for(const LogSpec& spec, const WorkerPlan& plan, bool teed) {
       spec.prefix_template.empty() ? "[${role_name}${local_rank}]:" : spec.prefix_template;
   const std::map<std::string, std::string> macros{{"role_name", plan.variables.at("ROLE_NAME")},
                                                   {"local_rank", concat(plan.local_index)},
-                                                  {"rank", plan.variables.at("RANK")},
+                                                  {"rank", plan.variables.at("CONVOY_RANK")},
                                                   {"hostname", host_name()}};
   for (const auto& [name, value] : macros) {
     tag = replace_all(replace_all(tag, concat("${", name, '}'), value), '$' + name, value);
@@ -85,6 +85,7 @@ bool Relay::read_once(Side& side) {
   if (got == 0) side.watch.reset();
   if (got <= 0) return false;
   const std::string_view bytes(block.data(), static_cast<std::size_t>(got));
+  bytes_read_ += bytes.size();
   logs_.write(log_, bytes);
   logs_.write(side.own_file, bytes);
   if (side.voice) logs_.console().write(*side.voice, side.stream, bytes);

@@ -19,6 +19,8 @@ class Relay {
   /// Reads what the pipes hold now. After an exit, that is all that the process wrote.
   void catch_up();
 
+  [[nodiscard]] std::uint64_t bytes_read() const { return bytes_read_; }
+
   /// Its traceback, or else its last lines.
   [[nodiscard]] std::string last_words() const;
 
@@ -42,6 +44,7 @@ class Relay {
   std::string tail_;
   std::string error_tail_;
   std::size_t output_since_error_ = 0;
+  std::uint64_t bytes_read_ = 0;
 };
 
 }  // namespace convoy::launch

@@ -47,4 +47,19 @@ void kill_descendants() {
   }
 }
 
+Condition condition_of(pid_t pid) {
+  // Counted from the state, which follows the name. See proc_pid_stat(5).
+  constexpr std::size_t kFlagsField = 6;
+  constexpr std::size_t kPendingField = 28;
+  constexpr std::int64_t kExitingFlag = 4;
+  const std::string stat = read_file(concat("/proc/", pid, "/stat")).value_or("");
+  const std::vector<std::string> fields = split(trim(stat.substr(stat.rfind(')') + 1)), ' ');
+  if (fields.size() <= kPendingField ||
+      (parse_integer(fields[kFlagsField]).value_or(0) & kExitingFlag) != 0 ||
+      (parse_integer(fields[kPendingField]).value_or(0) & 1 << (SIGKILL - 1)) != 0) {
+    return Condition::kEnding;
+  }
+  return fields[0] == "T" ? Condition::kStopped : Condition::kAlive;
+}
+
 }  // namespace convoy::launch

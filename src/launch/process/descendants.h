@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <cstdint>
 #include <vector>
 
 namespace convoy::launch {
@@ -13,5 +14,13 @@ std::vector<pid_t> children();
 /// For a subreaper: kills and reaps children until none is left, which takes in every descendant.
 /// Gives up after 10 s on any that the kernel cannot end.
 void kill_descendants();
+
+enum class Condition : std::uint8_t {
+  kAlive,
+  kStopped,  ///< By a signal, not by a debugger.
+  kEnding,   ///< It has been killed, is exiting, or is gone.
+};
+
+Condition condition_of(pid_t pid);
 
 }  // namespace convoy::launch

@@ -49,8 +49,8 @@ Guardian::~Guardian() {
   if (status != 0) kill_descendants();
 }
 
-pid_t Guardian::spawn(const std::vector<std::string>& command, const Environment& environment,
-                      const std::vector<int>& cpus, const Fd& out, const Fd& err) {
+Fd describe_start(const std::vector<std::string>& command, const Environment& environment,
+                  const std::vector<int>& cpus) {
   WireWriter description;
   description.count(command.size());
   for (const auto& word : command) description.text(word);
@@ -59,20 +59,30 @@ pid_t Guardian::spawn(const std::vector<std::string>& command, const Environment
   description.count(cpus.size());
   for (const int cpu : cpus) description.integer(cpu);
 
-  // An environment can be larger than a message.
-  const Fd file(::memfd_create("convoy-spawn", MFD_CLOEXEC));
+  Fd file(::memfd_create("convoy-spawn", MFD_CLOEXEC));
   if (!file || !write_all(file.get(), description.bytes())) fail_errno("cannot describe a worker");
-  if (!send_local(orders_.get(), order(Order::kSpawn).bytes(),
-                  {file.get(), out.get(), err.get()}) ||
-      !wait_readable(orders_.get(), Clock::now() + 60s)) {
+  return file;
+}
+
+std::int64_t Guardian::ask(std::string_view order, const std::vector<int>& descriptors) {
+  if (!send_local(orders_.get(), order, descriptors) ||
+      !wait_readable(orders_.get(), Clock::now() + 60s))
     fail_gone();
-  }
   const auto answer = receive_local(orders_.get());
   if (!answer) fail_gone();
-  const auto pid = static_cast<pid_t>(WireReader(answer->bytes).integer());
+  return WireReader(answer->bytes).integer();
+}
+
+pid_t Guardian::spawn(const std::vector<std::string>& command, const Environment& environment,
+                      const std::vector<int>& cpus, const Fd& out, const Fd& err) {
+  const Fd file = describe_start(command, environment, cpus);
+  const auto pid =
+      static_cast<pid_t>(ask(order(Order::kSpawn).bytes(), {file.get(), out.get(), err.get()}));
   if (pid < 0) fail(ErrorKind::kSystem, "cannot start a process: ", errno_text(-pid));
   return pid;
 }
+
+bool Guardian::adopt(pid_t pid) { return ask(order(Order::kAdopt).integer(pid).bytes(), {}) != 0; }
 
 void Guardian::signal_workers(int signal) {
   if (!send_local(orders_.get(), order(Order::kSignal).integer(signal).bytes())) fail_gone();

@@ -9,6 +9,10 @@
 
 namespace convoy::launch {
 
+/// A command, its environment and its CPUs in a file, since they can be larger than a message.
+Fd describe_start(const std::vector<std::string>& command, const Environment& environment,
+                  const std::vector<int>& cpus);
+
 /// The launcher's hold on the small process that is the parent of all workers.
 ///
 /// A parent-death signal reaches only children. The guardian is a subreaper, so every descendant
@@ -25,6 +29,8 @@ class Guardian {
   /// Starts a process in a session of its own.
   pid_t spawn(const std::vector<std::string>& command, const Environment& environment,
               const std::vector<int>& cpus, const Fd& out, const Fd& err);
+  /// Treats an orphan among the descendants as a worker. False if it is not one that lives.
+  bool adopt(pid_t pid);
   void signal_workers(int signal);
 
   /// Ends all descendants: `signal` now, SIGKILL after `grace`. A later call can shorten the grace.
@@ -37,6 +43,8 @@ class Guardian {
   std::optional<Tidings> next_tidings();
 
  private:
+  std::int64_t ask(std::string_view order, const std::vector<int>& descriptors);
+
   pid_t pid_;
   Fd orders_;
   Fd tidings_;

@@ -107,6 +107,7 @@ class GuardianProcess {
     WireReader reader(order.bytes);
     const auto kind = static_cast<Order>(reader.integer());
     if (kind == Order::kSpawn) return spawn(order);
+    if (kind == Order::kAdopt) return adopt(static_cast<pid_t>(reader.integer()));
     const auto signal = static_cast<int>(reader.integer());
     if (kind == Order::kSignal) {
       for (const pid_t worker : workers_)
@@ -133,6 +134,14 @@ class GuardianProcess {
     if (pid == 0) become_worker(order, self);
     if (pid > 0) workers_.insert(pid);
     send_local(orders_.get(), WireWriter().integer(pid > 0 ? pid : -errno).bytes());
+  }
+
+  void adopt(pid_t pid) {
+    siginfo_t ignored{};
+    const bool is_child =
+        pid > 0 && ::waitid(P_PID, pid, &ignored, WEXITED | WNOHANG | WNOWAIT) == 0;
+    if (is_child) workers_.insert(pid);
+    send_local(orders_.get(), WireWriter().flag(is_child).bytes());
   }
 
   /// Returns whether any child is left.

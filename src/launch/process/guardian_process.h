@@ -10,6 +10,7 @@ namespace convoy::launch {
 
 enum class Order : std::uint8_t {
   kSpawn,   ///< With three descriptors: the description, stdout, stderr. Answered by pid or -errno.
+  kAdopt,   ///< A process id. Answered by whether it is a child.
   kSignal,  ///< A signal for each worker's process group.
   /// A signal, the nanoseconds until SIGKILL, and the workers whose groups get no signal while they
   /// live. Ends with a Tidings of pid 0.

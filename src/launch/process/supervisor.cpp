@@ -21,7 +21,9 @@ Supervisor::Supervisor(net::Loop& loop, Guardian& guardian, Logs& logs, Keeper& 
       keeper_(keeper),
       spec_(spec),
       tidings_watch_(loop, guardian.tidings_fd(), [this] { read_tidings(); }),
-      wait_for_cause_(loop) {}
+      wait_for_cause_(loop),
+      watchdog_(loop, workers_, spec),
+      review_soon_(loop) {}
 
 void Supervisor::start(std::vector<Stage> stages, std::string where, Listener listener) {
   state_ = State::kRunning;
@@ -29,7 +31,35 @@ void Supervisor::start(std::vector<Stage> stages, std::string where, Listener li
   where_ = std::move(where);
   stages_.assign(std::move_iterator(stages.begin()), std::move_iterator(stages.end()));
   told_success_ = told_failure_ = false;
+  watchdog_.start(false);
   review();
+}
+
+void Supervisor::hand_over() {
+  if (crew_) return;
+  state_ = State::kRunning;
+  wait_for_cause_.cancel();
+  crew_.emplace(Crew::Means{loop_, guardian_, logs_, keeper_, spec_, workers_, hearer(),
+                            [this](membership::Event event) { tell(std::move(event)); },
+                            [this] { return resumable_; }});
+  watchdog_.start(true);
+}
+
+void Supervisor::begin_generation(const membership::StatePtr& state, int node_rank,
+                                  std::string where, Listener listener) {
+  listener_ = std::move(listener);
+  hand_over();
+  crew_->begin(state, node_rank, std::move(where));
+}
+
+void Supervisor::end_generation() {
+  hand_over();
+  crew_->pause();
+  tell(event::WorkersStopped{});
+}
+
+Worker::Hearer Supervisor::hearer() {
+  return [this](Worker& from, Report& report) { hear(from, report); };
 }
 
 void Supervisor::start_stage() {
@@ -39,9 +69,8 @@ void Supervisor::start_stage() {
     if (plan.role == Role::kTuner && tuned_) continue;  // Its result holds for later attempts.
     const std::string label = plan.label;
     try {
-      const Worker& worker =
-          workers_.emplace_back(loop_, guardian_, logs_, std::move(plan), spec_.environment,
-                                [this](Worker& from, Report& report) { hear(from, report); });
+      const Worker& worker = workers_.emplace_back(loop_, logs_, std::move(plan), spec_.environment,
+                                                   Worker::by_exec(guardian_), hearer());
       logs_.say(LogLevel::kDebug, concat("started ", label, " as process ", worker.pid()));
     } catch (const Error& error) {
       return report(
@@ -55,7 +84,16 @@ void Supervisor::hear(Worker& worker, Report& report) {
   const events::Event& event = report.event;
   resumable_ |= event.type == events::kCheckpointing;
   keeper_.hear(worker.pid(), report);
-  if (event.type == events::kStopping && event.integer("own") != 0 && state_ == State::kRunning) {
+  if (crew_) {
+    review_soon_.after(0s,
+                       [this] { review(); });  // A review may remove the worker that is speaking.
+  } else if (event.type == events::kEntered && !spec_.parameter_server) {
+    const auto is_in = [](const Worker& other) {
+      return other.plan().role != Role::kWorker || other.is_in_loop();
+    };
+    if (std::ranges::all_of(workers_, is_in)) tell(event::WorkersInLoop{});
+  } else if (event.type == events::kStopping && event.integer("own") != 0 &&
+             state_ == State::kRunning) {
     if (const auto signal =
             catchable_signal(signal_name(static_cast<int>(event.integer("signal"))))) {
       tell(event::Signalled{*signal});
@@ -68,10 +106,12 @@ void Supervisor::read_tidings() {
     if (tidings->pid == 0 && state_ == State::kStopping) {
       for (Worker& worker : workers_) worker.catch_up();
       keeper_.inherit_all();
+      crew_.reset();
       workers_.clear();
       state_ = State::kIdle;
       tell(event::WorkersStopped{std::exchange(unreported_, std::nullopt)});
     }
+    if (crew() != nullptr) crew_->note_end(*tidings);
     for (Worker& worker : workers_) {
       if (worker.pid() != tidings->pid || worker.has_ended()) continue;
       worker.note_end(*tidings);
@@ -85,6 +125,7 @@ void Supervisor::read_tidings() {
 }
 
 void Supervisor::review() {
+  if (crew() != nullptr) return crew_->review();
   if (state_ != State::kRunning || told_failure_) return;
   if (const auto ended = first_failure(true)) {
     // A worker that announced its error earlier is the cause. Its exit code is still to come.
@@ -134,8 +175,10 @@ void Supervisor::stop(int signal, Duration grace) {
   if (state_ != State::kRunning) return;
   wait_for_cause_.cancel();
   state_ = State::kStopping;
+  watchdog_.stop();
+  if (crew_) crew_->disband();
   for (Worker& worker : workers_) worker.catch_up();
-  if (!told_failure_) unreported_ = first_failure(false);
+  if (!told_failure_ && !crew_) unreported_ = first_failure(false);
   // A data loader's processes would die of the signal, and take their worker down before its save.
   std::vector<pid_t> spared;
   for (const Worker& worker : workers_) {

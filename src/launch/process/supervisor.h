@@ -2,8 +2,8 @@
 
 #include <deque>
 
-#include "launch/process/worker.h"
-#include "launch/snapshots/keeper.h"
+#include "launch/live/crew.h"
+#include "launch/live/watchdog.h"
 #include "membership/messages.h"
 
 namespace convoy::launch {
@@ -24,6 +24,13 @@ class Supervisor {
   void start(std::vector<Stage> stages, std::string where, Listener listener);
   void stop(int signal, Duration grace);
 
+  // In a live job a Crew takes the workers over, and `stop` ends it.
+  void begin_generation(const membership::StatePtr& state, int node_rank, std::string where,
+                        Listener listener);
+  void end_generation();
+  /// Null unless it has taken over.
+  Crew* crew() { return crew_ && state_ == State::kRunning ? &*crew_ : nullptr; }
+
   /// Cuts short the grace period of a stop that is under way.
   void hurry();
 
@@ -32,6 +39,8 @@ class Supervisor {
 
   void read_tidings();
   void start_stage();
+  void hand_over();
+  Worker::Hearer hearer();
   void hear(Worker& worker, Report& report);
   void review();
   void report(membership::Failure failure);
@@ -51,6 +60,9 @@ class Supervisor {
   std::string where_;
   std::deque<Stage> stages_;
   std::list<Worker> workers_;
+  Watchdog watchdog_;
+  std::optional<Crew> crew_;
+  net::Timer review_soon_;
   bool told_success_ = false;
   bool told_failure_ = false;
   bool tuned_ = false;

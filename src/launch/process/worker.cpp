@@ -1,5 +1,6 @@
 #include "launch/process/worker.h"
 
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -24,8 +25,15 @@ void write_overflow(const WorkerPlan& plan) {
 
 }  // namespace
 
-Worker::Worker(net::Loop& loop, Guardian& guardian, Logs& logs, WorkerPlan plan,
-               Environment environment, Hearer hearer)
+Worker::Starter Worker::by_exec(Guardian& guardian) {
+  return [&guardian](const WorkerPlan& plan, const Environment& environment, const Fd& out,
+                     const Fd& err) {
+    return guardian.spawn(plan.command, environment, plan.cpus, out, err);
+  };
+}
+
+Worker::Worker(net::Loop& loop, Logs& logs, WorkerPlan plan, Environment environment,
+               const Starter& start, Hearer hearer)
     : loop_(loop),
       logs_(logs),
       plan_(std::move(plan)),
@@ -40,11 +48,12 @@ Worker::Worker(net::Loop& loop, Guardian& guardian, Logs& logs, WorkerPlan plan,
   // What the launcher was told about the job must not pass for what it tells a process.
   for (const auto& [name, value] : plan_.overflow) environment.erase(name);
   environment.erase("CONVOY_DEVICE_INDEX");
+  environment.erase("CONVOY_JOINER");
   if (plan_.role == Role::kTuner) environment.erase("PADDLE_MASTER");
   for (const auto& [name, value] : plan_.variables) environment[name] = value;
   environment[events::kChannelVariable] = channel_name;
-  pid_ = guardian.spawn(plan_.command, environment, plan_.cpus, relay_.take_write_end(Stream::kOut),
-                        relay_.take_write_end(Stream::kErr));
+  trainer_ = pid_ = start(plan_, environment, relay_.take_write_end(Stream::kOut),
+                          relay_.take_write_end(Stream::kErr));
 }
 
 void Worker::accept_callers() {
@@ -75,20 +84,47 @@ void Worker::hear(Report& report) {
   if (event.type == events::kFailing) {
     announced_at_ = wall_microseconds();
     traceback_ = events::last_words(event.text("traceback"));
-    return;
+  } else {
+    logs_.say(LogLevel::kDebug, concat(plan_.label, " reports ", events::encode(event)));
   }
-  logs_.say(LogLevel::kDebug, concat(plan_.label, " reports ", events::encode(event)));
-  if (event.type == events::kHandlesSignals) {
-    signal_handler_ = event.integer("on") != 0 ? process_behind(report.socket.get()) : 0;
+  if (event.type == events::kHandlesSignals || event.type == events::kProgress) {
+    // The session shows that the id is that of a process under this worker.
+    if (const pid_t caller = process_behind(report.socket.get()); ::getsid(caller) == pid_)
+      trainer_ = caller;
   }
+  if (event.type == events::kHandlesSignals) handles_signals_ = event.integer("on") != 0;
+  if (event.type == events::kProgress && !report.descriptors.empty())
+    progress_ = events::map_progress(report.descriptors[0]);
+  if (event.type == events::kEntered) team_socket_ = std::move(report.socket);
+  if (event.type == events::kBroken) last_break_ = event;
   if (event.type == events::kStopping) agreed_signal_ = static_cast<int>(event.integer("signal"));
   hearer_(*this, report);
 }
 
 bool Worker::signal_alone(int signal) const {
-  // The session shows that the id is still that of a process under this worker.
-  return !has_ended() && signal_handler_ > 0 && signal != SIGKILL &&
-         ::getsid(signal_handler_) == pid_ && ::kill(signal_handler_, signal) == 0;
+  return !has_ended() && handles_signals_ && ::getsid(trainer_) == pid_ &&
+         ::kill(trainer_, signal) == 0;
+}
+
+bool Worker::was_killed() const {
+  const int signal = end_ ? shell_exit_code(end_->wait_status) - 128 : 0;
+  return !verdict_.empty() || signal == SIGKILL || signal == SIGTERM;
+}
+
+bool Worker::is_in_loop() const {
+  return has_entered_loop() && !has_ended() && !announced_at_ && agreed_signal_ == 0 &&
+         verdict_.empty() && !is_victim_;
+}
+
+void Worker::tell(const events::Event& event) const {
+  // It reads between steps, and only the last counts. One that does not is about to be killed.
+  const std::string message = events::encode(event);
+  ::send(team_socket_.get(), message.data(), message.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+void Worker::kill_as_victim() {
+  is_victim_ = true;
+  ::kill(trainer_, SIGKILL);
 }
 
 void Worker::catch_up() {
@@ -117,6 +153,12 @@ membership::Failure Worker::failure(const std::string& where) const {
             .exit_code = membership::kRelaunchCode,
             .time = failure.time,
             .bystander = true};
+  }
+  if (!verdict_.empty()) {
+    failure.summary = concat(plan_.label, " on ", where, ' ', verdict_, ". Its stacks are in ",
+                             logs_.spec().directory, '/', plan_.log_name);
+    failure.evidence = logs_.secrets().hide(failure.evidence);
+    return failure;
   }
   const bool killed = failure.exit_code == 128 + SIGKILL;
   // A lost peer shows as an exception or an abort. Any other signal is a failure of its own.

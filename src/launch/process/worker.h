@@ -3,6 +3,7 @@
 #include <list>
 
 #include "events/channel.h"
+#include "events/progress.h"
 #include "launch/machine/oom.h"
 #include "launch/output/relay.h"
 #include "launch/process/guardian.h"
@@ -24,13 +25,38 @@ class Worker {
   /// Hears the reports that concern more than this process.
   using Hearer = std::function<void(Worker&, Report&)>;
 
-  Worker(net::Loop& loop, Guardian& guardian, Logs& logs, WorkerPlan plan, Environment environment,
-         Hearer hearer);
+  /// Makes the process, with these for its stdout and stderr.
+  using Starter = std::function<pid_t(const WorkerPlan&, const Environment&, const Fd&, const Fd&)>;
+  static Starter by_exec(Guardian& guardian);
+
+  Worker(net::Loop& loop, Logs& logs, WorkerPlan plan, Environment environment,
+         const Starter& start, Hearer hearer);
 
   [[nodiscard]] const WorkerPlan& plan() const { return plan_; }
   [[nodiscard]] pid_t pid() const { return pid_; }
   [[nodiscard]] bool has_ended() const { return end_.has_value(); }
   [[nodiscard]] bool has_failed() const { return end_ && end_->wait_status != 0; }
+
+  /// By a signal from outside, and not by a fault of its own.
+  [[nodiscard]] bool was_killed() const;
+
+  /// The process that trains: this one, or the one that it wraps.
+  [[nodiscard]] pid_t trainer() const { return trainer_; }
+  /// Null until it has one.
+  [[nodiscard]] events::Progress* progress() const { return progress_.get(); }
+  [[nodiscard]] std::uint64_t output_bytes() const { return relay_.bytes_read(); }
+
+  [[nodiscard]] bool has_entered_loop() const { return static_cast<bool>(team_socket_); }
+  /// Whether it has entered `job.steps`, and can still be in a team.
+  [[nodiscard]] bool is_in_loop() const;
+  void tell(const events::Event& event) const;
+  /// Its last report that its team is broken.
+  [[nodiscard]] const events::Event& last_break() const { return last_break_; }
+
+  /// Says how it ended, in place of the signal that the watchdog is about to send.
+  void note_verdict(std::string verdict) { verdict_ = std::move(verdict); }
+  void kill_as_victim();
+  [[nodiscard]] bool is_victim() const { return is_victim_; }
 
   /// The signal on which it has said that it stops, or 0.
   [[nodiscard]] int agreed_signal() const { return agreed_signal_; }
@@ -72,7 +98,13 @@ class Worker {
   std::optional<Tidings> end_;
   std::optional<std::int64_t> announced_at_;
   std::string traceback_;
-  pid_t signal_handler_ = 0;  ///< This process, or the one that it wraps.
+  pid_t trainer_;
+  bool handles_signals_ = false;
+  std::shared_ptr<events::Progress> progress_;
+  Fd team_socket_;
+  events::Event last_break_;
+  std::string verdict_;
+  bool is_victim_ = false;
   int agreed_signal_ = 0;
 };
 

@@ -11,10 +11,6 @@ namespace {
 
 using membership::Member;
 
-// A member's ports are: torch's store, Paddle's store, one for each worker, one for each server.
-constexpr std::size_t kTorchPort = 0;
-constexpr std::size_t kPaddlePort = 1;
-constexpr std::size_t kFirstWorkerPort = 2;
 constexpr int kPaddleVariableLimit = 48000;
 
 /// All processes of one role.

@@ -12,6 +12,7 @@ enum class Role : std::uint8_t {
   kTuner,
   kPreHook,  ///< May fail.
   kHealthCheck,
+  kTemplate,
 };
 
 struct WorkerPlan {
@@ -28,6 +29,11 @@ struct WorkerPlan {
 
 /// Processes that start together, once the stage before has ended.
 using Stage = std::vector<WorkerPlan>;
+
+// A member's ports are: torch's store, Paddle's store, one for each worker, one for each server.
+inline constexpr std::size_t kTorchPort = 0;
+inline constexpr std::size_t kPaddlePort = 1;
+inline constexpr std::size_t kFirstWorkerPort = 2;
 
 /// How many ports a node offers for each roster.
 std::size_t ports_needed(int workers, int servers);

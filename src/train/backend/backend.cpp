@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "events/progress.h"
 
 namespace convoy::train {
 namespace {
@@ -16,7 +17,8 @@ bool is_dense(const at::Tensor& tensor) {
   return tensor.is_cpu() && tensor.layout() == at::kStrided;
 }
 
-/// The operation in Convoy's terms, if it can do it on all these tensors.
+}  // namespace
+
 std::optional<ReduceOp> supported(const c10d::ReduceOp& op, at::TensorList tensors) {
   for (const auto& tensor : tensors) {
     if (!is_dense(tensor) || !data_type_of(tensor)) return std::nullopt;
@@ -44,8 +46,6 @@ std::optional<ReduceOp> supported(const c10d::ReduceOp& op, at::TensorList tenso
   }
 }
 
-}  // namespace
-
 Backend::Backend(const StorePtr& store, int rank, int size, std::chrono::milliseconds timeout)
     : c10d::Backend(rank, size),
       options_(c10::make_intrusive<Options>("convoy", timeout)),
@@ -63,6 +63,7 @@ std::shared_ptr<Team> Backend::team() const {
 template <typename Task>
 WorkPtr Backend::submit(OpType type, bool async, Tensors results, Task task) {
   ++submitted_;
+  ++events::own_progress().collectives;
   return queue_.submit(type, async, std::move(results),
                        [team = team(), task = std::move(task)] { task(*team); });
 }
@@ -142,6 +143,7 @@ WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& optio
 
 bool Backend::all_reduce_now(const at::Tensor& tensor, const c10d::ReduceOp& op) {
   const auto own_op = supported(op, tensor);
+  ++events::own_progress().collectives;
   if (!own_op || !queue_.run_if_idle([&] { team()->all_reduce(tensor, *own_op); })) return false;
   ++submitted_;
   return true;

@@ -7,6 +7,9 @@
 
 namespace convoy::train {
 
+/// The operation in Convoy's terms, if it can do it on all these tensors.
+std::optional<collective::ReduceOp> supported(const c10d::ReduceOp& op, at::TensorList tensors);
+
 /// The c10d backend "convoy", for CPU tensors. It checks arguments, queues on a Team what that can
 /// do, and passes the rest to Gloo.
 ///

@@ -81,7 +81,7 @@ class WorkQueue::Work : public c10d::Work {
   c10::intrusive_ptr<c10::ivalue::Future> future_;
 };
 
-void await(const WorkPtr& work, const std::function<void()>& check) {
+void await_completion(const WorkPtr& work, const std::function<void()>& check) {
   if (!work->isCompleted()) {
     const auto ended = std::make_shared<std::promise<void>>();
     const auto has_ended = ended->get_future();
@@ -91,6 +91,10 @@ void await(const WorkPtr& work, const std::function<void()>& check) {
       if (check) check();
     }
   }
+}
+
+void await(const WorkPtr& work, const std::function<void()>& check) {
+  await_completion(work, check);
   work->wait();
 }
 

@@ -17,6 +17,9 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 /// this can be interrupted, by Ctrl-C or by `check` throwing.
 void await(const WorkPtr& work, const std::function<void()>& check = nullptr);
 
+/// The same, but the collective's own error is left for `wait()` to throw.
+void await_completion(const WorkPtr& work, const std::function<void()>& check);
+
 /// Runs a backend's collectives one at a time, in the order of the calls.
 class WorkQueue {
  public:

@@ -11,16 +11,7 @@ namespace {
 
 using train::Extras;
 using train::front_of;
-
-/// An exception would be taken for a crash, and one that is caught would let the program go on.
-template <typename Action>
-auto or_exit(const Action& action) {
-  try {
-    return action();
-  } catch (const train::AgreedStop& stop) {
-    std::exit(128 + stop.signal);
-  }
-}
+using train::or_exit;
 
 std::optional<double> seconds_of(const SaveOptions& options) {
   return options.save_interval ? std::optional(options.save_interval->count()) : std::nullopt;
@@ -74,11 +65,17 @@ Epochs Job::epochs(std::int64_t count, const SaveOptions& options) const {
 }
 
 detail::Pass Job::pass(const SaveOptions& options) const {
-  const bool is_alone = !active_range();
-  return {is_alone ? epochs(1).loop_ : shared_->epochs.lock(), is_alone, options};
+  const auto running = shared_->epochs.lock();
+  const bool is_alone = !running || running->is_closed();
+  return {is_alone ? epochs(1).loop_ : running, is_alone, options};
 }
 
 std::optional<ActiveRange> Job::active_range() const {
+  if (const auto steps = shared_->steps.lock(); steps && !steps->is_closed()) {
+    const train::DataPlan& plan = steps->plan();
+    return ActiveRange{steps->epochs(), plan.epoch_of(steps->first_index()),
+                       plan.epoch_of(steps->index()), steps->index() % plan.steps_per_epoch()};
+  }
   const std::shared_ptr<train::EpochLoop> loop = shared_->epochs.lock();
   if (!loop || loop->is_closed()) return std::nullopt;
   return ActiveRange{loop->epochs(), loop->first_epoch(), loop->epoch(), loop->batches()};

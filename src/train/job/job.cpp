@@ -1,3 +1,4 @@
+#include <ATen/ops/zeros.h>
 #include <convoy/job.h>
 
 #include <atomic>
@@ -15,13 +16,25 @@ std::atomic<bool> joined = false;
 
 bool train::has_joined() { return joined; }
 
-int Job::rank() const { return shared_->group->getRank(); }
-int Job::world_size() const { return shared_->group->getSize(); }
+int Job::rank() const {
+  if (shared_->lobby) return shared_->lobby->place().rank;
+  return shared_->stands_for ? shared_->stands_for->first : shared_->group->getRank();
+}
+
+int Job::world_size() const {
+  if (shared_->lobby) return shared_->lobby->place().size;
+  return shared_->stands_for ? shared_->stands_for->second : shared_->group->getSize();
+}
+
 int Job::local_rank() const { return shared_->local_rank; }
 at::Device Job::device() const { return shared_->device; }
 train::GroupPtr Job::process_group() const { return shared_->group; }
 
 at::Tensor Job::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
+  if (shared_->lobby) {
+    shared_->lobby->all_reduce(tensor, op);
+    return tensor;
+  }
   if (shared_->backend->all_reduce_now(tensor, op)) return tensor;
   std::vector tensors{tensor.detach()};
   train::Exchange::finish(shared_->group->allreduce(tensors, {.reduceOp = op, .asyncOp = false}),
@@ -29,7 +42,10 @@ at::Tensor Job::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) c
   return tensor;
 }
 
-void Job::barrier() const { train::await(shared_->backend->barrier({.asyncOp = false})); }
+void Job::barrier() const {
+  if (shared_->lobby) return shared_->lobby->all_reduce(at::zeros({1}), c10d::ReduceOp::SUM);
+  train::await(shared_->backend->barrier({.asyncOp = false}));
+}
 
 Job init(const InitOptions& options) {
   const bool is_first = !joined;
@@ -51,7 +67,8 @@ Job init(const InitOptions& options) {
     if (device.is_cuda()) train::add_nccl(*group, options.timeout);
     train::report_joined(placement.rank, placement.world_size, device);
     joined = true;
-    return new Job(std::make_shared<Job::Shared>(Job::Shared{placement.local_rank, device, group}));
+    return new Job(std::make_shared<Job::Shared>(
+        Job::Shared{placement.local_rank, device, group, options.timeout, placement.stands_for}));
   }();
   if (policy) job->shared_->policy = *policy;
   return *job;

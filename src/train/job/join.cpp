@@ -64,22 +64,28 @@ c10::Device take_device(const Placement& placement, std::optional<c10::Device> w
   return {*type, static_cast<c10::DeviceIndex>(index)};
 }
 
-StorePtr open_store(const Placement& placement, std::chrono::milliseconds timeout) {
-  if (timeout <= 0ms) fail_invalid("the timeout must be above 0");
-  if (!placement.store) return c10::make_intrusive<c10d::HashStore>();
-  const bool hosts = placement.rank == 0 && !placement.launcher_hosts_store;
-  if (!hosts) wait_for_host(*placement.store, placement.rank, timeout);
+StorePtr open_tcp_store(const net::Endpoint& endpoint, int rank, bool hosts, Duration wait,
+                        std::chrono::milliseconds timeout) {
+  if (!hosts) wait_for_host(endpoint, rank, wait);
   const c10d::TCPStoreOptions options{
-      .port = static_cast<std::uint16_t>(placement.store->port),
+      .port = static_cast<std::uint16_t>(endpoint.port),
       .isServer = hosts,
       .waitWorkers = false,
       .timeout = timeout,
       .multiTenant = true,
-      .masterListenFd = hosts ? bind_if_loopback(*placement.store) : std::nullopt};
+      .masterListenFd = hosts ? bind_if_loopback(endpoint) : std::nullopt};
+  return c10::make_intrusive<c10d::TCPStore>(endpoint.host, options);
+}
+
+StorePtr open_store(const Placement& placement, std::chrono::milliseconds timeout) {
+  if (timeout <= 0ms) fail_invalid("the timeout must be above 0");
+  if (!placement.store) return c10::make_intrusive<c10d::HashStore>();
+  const bool hosts = placement.rank == 0 && !placement.launcher_hosts_store;
   // torchrun keeps its store, and the keys in it, across restarts.
   const auto attempt = lookup(current_environment(), "TORCHELASTIC_RESTART_COUNT").value_or("0");
   return c10::make_intrusive<c10d::PrefixStore>(
-      "attempt_" + attempt, c10::make_intrusive<c10d::TCPStore>(placement.store->host, options));
+      "attempt_" + attempt,
+      open_tcp_store(*placement.store, placement.rank, hosts, timeout, timeout));
 }
 
 void report_joined(int rank, int world_size, c10::Device device) {

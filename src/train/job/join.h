@@ -12,6 +12,10 @@ namespace convoy::train {
 /// Chooses the worker's device, and makes an accelerator the current one.
 c10::Device take_device(const Placement& placement, std::optional<c10::Device> wanted);
 
+/// A client waits for the host for `wait`, in a way that can be interrupted.
+StorePtr open_tcp_store(const net::Endpoint& endpoint, int rank, bool hosts, Duration wait,
+                        std::chrono::milliseconds timeout);
+
 /// The store at which the ranks meet. Rank 0 hosts it, unless the launcher does.
 StorePtr open_store(const Placement& placement, std::chrono::milliseconds timeout);
 

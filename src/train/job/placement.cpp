@@ -40,6 +40,12 @@ Placement read_placement(const Environment& environment) {
       lookup_integer(environment, torch_style ? "LOCAL_RANK" : "PADDLE_LOCAL_RANK").value_or(0);
   placement.device_index =
       lookup_integer(environment, "CONVOY_DEVICE_INDEX").value_or(placement.local_rank);
+  const std::pair own{lookup_integer(environment, "CONVOY_RANK").value_or(-1),
+                      lookup_integer(environment, "CONVOY_WORLD_SIZE").value_or(0)};
+  if (lookup(environment, "CONVOY_JOINER") && placement.world_size == 1) placement.stands_for = own;
+  placement.can_regroup =
+      (placement.stands_for || own == std::pair(placement.rank, placement.world_size)) &&
+      !lookup(environment, "TRAINING_ROLE");
   if (placement.world_size == 1) return placement;
 
   placement.store = store_of(environment, torch_style);
@@ -69,6 +75,8 @@ SpawnPlan::SpawnPlan(int count, const std::vector<int>& devices, const Environme
   for (int rank = 0; rank < count; ++rank) {
     variables_.push_back({{"RANK", concat(rank)},
                           {"LOCAL_RANK", concat(rank)},
+                          {"CONVOY_RANK", ""},
+                          {"CONVOY_JOINER", ""},
                           {"WORLD_SIZE", size},
                           {"LOCAL_WORLD_SIZE", size},
                           {"MASTER_ADDR", "127.0.0.1"},

@@ -17,6 +17,11 @@ struct Placement {
   int device_index = 0;                ///< Among the visible accelerators.
   std::optional<net::Endpoint> store;  ///< Absent for a process that runs alone.
   bool launcher_hosts_store = false;   ///< Otherwise rank 0 does.
+
+  /// `convoy run` has started this worker itself, and can give it another team.
+  bool can_regroup = false;
+  /// Of a worker that is to join a live team, and is alone until then: its rank and world size.
+  std::optional<std::pair<int, int>> stands_for;
 };
 
 /// Reads torchrun's variables, which `convoy run` sets too, or else Paddle's.

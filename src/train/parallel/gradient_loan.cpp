@@ -15,6 +15,7 @@ struct Offer {
   at::Tensor parameter;
   at::Tensor memory;
   std::int64_t turn = 0;
+  bool is_open = true;
 };
 
 class Lender : public c10::Allocator {
@@ -53,6 +54,11 @@ class Lender : public c10::Allocator {
     offers_[bytes][address].turn = ++turns_;
   }
 
+  void set_open(std::size_t bytes, void* address, bool is_open) {
+    const std::scoped_lock lock(mutex_);
+    offers_[bytes][address].is_open = is_open;
+  }
+
  private:
   Lender() : underlying_(c10::GetCPUAllocator()) {
     // It steps in front of the default allocator only. One that a program has chosen stays.
@@ -67,7 +73,7 @@ class Lender : public c10::Allocator {
     if (same_size == offers_.end()) return nullptr;
     const Offer* best = nullptr;
     for (const auto& [address, offer] : same_size->second) {
-      if (lent_.contains(address) || offer.parameter.grad().defined()) continue;
+      if (!offer.is_open || lent_.contains(address) || offer.parameter.grad().defined()) continue;
       if (best == nullptr || offer.turn < best->turn) best = &offer;
     }
     if (best == nullptr) return nullptr;
@@ -98,6 +104,10 @@ GradientLoan::GradientLoan(at::Tensor parameter, at::Tensor memory)
 }
 
 GradientLoan::~GradientLoan() { Lender::instance().remove(bytes_, address_); }
+
+void GradientLoan::set_open(bool is_open) {
+  Lender::instance().set_open(bytes_, address_, is_open);
+}
 
 void GradientLoan::note_arrival() { Lender::instance().move_to_back(bytes_, address_); }
 

@@ -28,6 +28,9 @@ class GradientLoan {
   /// arrived earliest in the last pass is offered first.
   void note_arrival();
 
+  /// While it is closed, the memory is not offered.
+  void set_open(bool is_open);
+
  private:
   std::size_t bytes_;
   void* address_;

@@ -11,6 +11,7 @@ OptimizerReduction::OptimizerReduction(GroupPtr group) : group_(std::move(group)
 OptimizerReduction::~OptimizerReduction() = default;
 
 void OptimizerReduction::follow(const std::vector<NamedTensor>& parameters) {
+  if (Reducer::are_retired()) return;
   all_ = parameters;
   std::vector<NamedTensor> loose;
   std::ranges::copy_if(parameters, std::back_inserter(loose), [](const NamedTensor& p) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "base/error.h"
 
@@ -11,10 +12,12 @@ namespace {
 constexpr std::int32_t kSparse = 1;
 constexpr std::int32_t kDense = 2;
 
-/// The parameters under some Reducer's hooks.
+std::atomic<bool> retired = false;
+
 struct HookedParameters {
   std::mutex mutex;
-  std::multimap<const void*, Reducer*> owners;
+  std::multimap<const void*, Reducer*> owners;  ///< By the parameters under their hooks.
+  std::set<Reducer*> all;
 };
 
 HookedParameters& hooked() {
@@ -39,22 +42,26 @@ Reducer::Reducer(Replica replica, GroupPtr group, const DataParallelOptions& opt
       trigger_(trigger),
       exchange_(std::move(group), checked_device(replica_, options)),
       is_trained_(replica_.parameters.size()) {
-  if (exchange_.size() > 1) {
+  const bool is_frozen =
+      std::ranges::none_of(replica_.parameters, [](auto& p) { return p.tensor.requires_grad(); });
+  if (exchange_.size() > 1 && !retired) {
     arrange();
     const at::NoGradGuard no_grad;
     copy_from_first_rank(exchange_, replica_);
   }
-  if (trigger_ != Trigger::kBackward) return;
-  if (std::ranges::none_of(replica_.parameters, [](auto& p) { return p.tensor.requires_grad(); })) {
+  if (trigger_ == Trigger::kBackward && is_frozen) {
     fail_invalid("DataParallel needs a parameter that requires a gradient, but all are frozen");
   }
   const std::scoped_lock lock(hooked().mutex);
+  hooked().all.insert(this);
+  if (trigger_ != Trigger::kBackward) return;
   for (const auto& p : replica_.parameters)
     hooked().owners.emplace(p.tensor.unsafeGetTensorImpl(), this);
 }
 
 Reducer::~Reducer() {
   const std::scoped_lock lock(hooked().mutex);
+  hooked().all.erase(this);
   std::erase_if(hooked().owners, [&](const auto& entry) { return entry.second == this; });
 }
 
@@ -63,6 +70,19 @@ Reducer* Reducer::hooked_on(const at::Tensor& parameter) {
   const auto found = hooked().owners.find(parameter.unsafeGetTensorImpl());
   return found == hooked().owners.end() ? nullptr : found->second;
 }
+
+void Reducer::retire_all() {
+  retired = true;
+  const std::scoped_lock lock(hooked().mutex);
+  // Their buckets would take memory, and lend it to the gradients.
+  for (Reducer* reducer : hooked().all) {
+    const std::scoped_lock own_lock(reducer->mutex_);
+    reducer->slots_.clear();
+    reducer->buckets_.reset();
+  }
+}
+
+bool Reducer::are_retired() { return retired; }
 
 void Reducer::arrange() {
   const at::NoGradGuard no_grad;
@@ -110,7 +130,7 @@ const NamedTensor* Reducer::first_out_of_date() const {
 
 void Reducer::before_forward() {
   // Recomputation calls forward from inside backward.
-  if (exchange_.size() == 1 || !at::GradMode::is_enabled() || inside_backward()) return;
+  if (retired || exchange_.size() == 1 || !at::GradMode::is_enabled() || inside_backward()) return;
   const std::scoped_lock lock(mutex_);
   if (failure_) std::rethrow_exception(failure_);
   if (in_pass_) {
@@ -121,7 +141,7 @@ void Reducer::before_forward() {
 }
 
 void Reducer::reduce() {
-  if (exchange_.size() == 1) return;
+  if (retired || exchange_.size() == 1) return;
   const std::scoped_lock lock(mutex_);
   if (first_out_of_date() != nullptr) arrange();
   for (std::size_t i = 0; i < trained_.size(); ++i) {

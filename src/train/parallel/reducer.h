@@ -33,6 +33,11 @@ class Reducer {
   /// The Reducer whose backward hooks answer for this parameter, if there is one.
   static Reducer* hooked_on(const at::Tensor& parameter);
 
+  /// From now on no Reducer of this process communicates. `job.steps` sums gradients itself, and
+  /// the ranks of their groups may be gone.
+  static void retire_all();
+  static bool are_retired();
+
   /// Follows parameters that were unfrozen, moved or converted since the last call.
   void before_forward();
   void reduce();

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/system.h"
 #include "base/wire.h"
+#include "train/job/placement.h"
 #include "train/state/launcher_link.h"
 #include "train/state/random.h"
 
@@ -21,6 +22,9 @@ EpochLoop::EpochLoop(const Options& options, const SavePolicy& policy,
       interval_(options.save_interval ? save_interval_of(*options.save_interval) : policy.interval),
       checkpoints_(std::move(checkpoints)),
       front_(std::move(front)) {
+  // A worker that joins a live job has only the set-up to run: the team is past this loop.
+  is_over_ = read_placement(current_environment()).stands_for.has_value();
+  if (is_over_) checkpoints_.reset();
   if (!checkpoints_) return;
   try {
     checkpoints_->claim();
@@ -110,8 +114,10 @@ void EpochLoop::prepare() {
   if (checkpoints_) checkpoints_->prepare(with_position(true));
 }
 
-std::optional<std::int64_t> EpochLoop::next_epoch() {
-  const auto is_done = [this] { return options_.epochs >= 0 && epoch_ >= options_.epochs; };
+std::optional<std::int64_t> EpochLoop::next_epoch(bool is_last) {
+  const auto is_done = [&] {
+    return is_last || (options_.epochs >= 0 && epoch_ >= options_.epochs);
+  };
   if (std::exchange(is_running_, true) && !is_over_) {
     ++epoch_;
     if (pass_ < 0) ++all_batches_;  // A checkpoint's step counts such an epoch as one batch.
@@ -161,14 +167,15 @@ void EpochLoop::skipped() {
   resume_.reset();
 }
 
-void EpochLoop::finish_batch() {
+void EpochLoop::finish_batch(bool is_last) {
   ++batches_;
   ++all_batches_;
   if (!checkpoints_) return;
   is_owed_ |= save_every_ && batches_ % *save_every_ == 0;
   Verdict verdict = agree(kAfterBatch, pass_interval_, front_.is_settled());
-  verdict.is_due |= is_owed_;
+  verdict.is_due |= is_owed_ || is_last;
   if (verdict.can_save) act(verdict, true);
+  if (is_last) checkpoints_->wait();
 }
 
 EpochLoop::Verdict EpochLoop::agree(char place, Duration interval, bool is_settled) {

@@ -30,14 +30,15 @@ class EpochLoop {
   ~EpochLoop() { close(); }
 
   /// Ends the running epoch, if any, and begins the next. Nothing at the end. May throw AgreedStop.
-  std::optional<std::int64_t> next_epoch();
+  /// With `is_last`, the script stops here for now, so the state is stored first.
+  std::optional<std::int64_t> next_epoch(bool is_last = false);
 
   /// How many batches to skip, after which `skipped` is due. Nothing if the pass is long over.
   std::optional<std::int64_t> begin_pass(std::optional<double> save_interval,
                                          std::optional<std::int64_t> save_every);
   void skipped();
   /// After the script has used a batch. May throw AgreedStop.
-  void finish_batch();
+  void finish_batch(bool is_last = false);
 
   /// Readies memory for the state as it is now.
   void prepare();

@@ -1,0 +1,112 @@
+"""A job of 2 workers that trains without end, under Convoy, torchrun or torchft."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from _common import CONVOY, TORCHRUN, free_port
+
+TRAINER = str(Path(__file__).with_name("_trainer.py"))
+SYSTEMS = ["convoy", "torchrun", *(["torchft"] if find_spec("torchft") else [])]
+T = TypeVar("T")
+
+
+class Commit(NamedTuple):
+    time: float
+    step: int
+    samples: int
+    workers: int
+    pid: int
+
+
+class Job:
+    def __init__(self, folder: Path) -> None:
+        self._file = open(folder / "commits", "a+")  # noqa: SIM115
+        self._rest = ""
+        self.commits: list[Commit] = []
+
+    def read(self) -> list[Commit]:
+        *lines, self._rest = (self._rest + self._file.read()).split("\n")
+        self.commits += [Commit(float(t), *map(int, rest)) for t, *rest in map(str.split, lines)]
+        return self.commits
+
+    def wait_for(self, find: Callable[[list[Commit]], T | None]) -> T:
+        deadline = time.monotonic() + 120
+        while (found := find(self.read())) is None:
+            if time.monotonic() > deadline:
+                raise TimeoutError("the job has stopped making steps")
+            time.sleep(0.05)
+        return found
+
+    def kill_one(self, turn: int) -> float | None:
+        """Kills a worker that has trained lately, and returns when. None if there is no such one."""
+        recent = sorted({c.pid for c in self.read()[-4:] if c.time > time.monotonic() - 1})
+        with suppress(ProcessLookupError, ZeroDivisionError):
+            self.victim = recent[turn % len(recent)]
+            now = time.monotonic()
+            os.kill(self.victim, signal.SIGKILL)
+            return now
+        return None
+
+
+def commands_of(system: str) -> list[tuple[list[str], dict[str, str]]]:
+    if system == "convoy":
+        return [
+            (
+                [
+                    *CONVOY,
+                    "--nproc-per-node=2",
+                    "--checkpoint-dir=saved",
+                    "--save-interval=1",
+                    TRAINER,
+                    system,
+                ],
+                {},
+            )
+        ]
+    torchrun = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--max-restarts=999"]
+    if system == "torchrun":
+        return [([*torchrun, "--nproc-per-node=2", TRAINER, system], {})]
+    # As its README runs it: a lighthouse, and a torchrun for each replica. Its times are cut short.
+    address = f"127.0.0.1:{free_port()}"
+    lighthouse = [
+        str(Path(sys.executable).with_name("torchft_lighthouse")),
+        f"--bind={address}",
+        "--min_replicas=1",
+    ]
+    lighthouse += ["--quorum_tick_ms=10", "--join_timeout_ms=100", "--heartbeat_timeout_ms=500"]
+    variables = {"TORCHFT_LIGHTHOUSE": f"http://{address}"}
+    return [
+        (lighthouse, {}),
+        *(([*torchrun, TRAINER, system], {**variables, "REPLICA": n}) for n in "01"),
+    ]
+
+
+@contextmanager
+def running(system: str) -> Iterator[Job]:
+    """Yields the job once it has trained at full strength for 6 s."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        job = Job(Path(folder))
+        for command, variables in commands_of(system):
+            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            environment = {
+                **os.environ,
+                "OMP_NUM_THREADS": "1",
+                "GLOO_SOCKET_IFNAME": "lo",
+                **variables,
+            }
+            process = stack.enter_context(
+                subprocess.Popen(command, cwd=folder, env=environment, **quiet)
+            )
+            stack.callback(process.terminate)
+        job.wait_for(lambda commits: next((c for c in commits if c.workers == 2), None))
+        time.sleep(6)
+        yield job

@@ -1,0 +1,80 @@
+#include <sys/prctl.h>
+
+#include "base/local_socket.h"
+#include "bind.h"
+#include "events/channel.h"
+#include "train/state/random.h"
+#include "train/steps/step_loop.h"
+
+namespace convoy::train {
+namespace {
+
+c10d::ReduceOp reduction_named(const std::string& name) {
+  using Op = c10d::ReduceOp;
+  static const std::map<std::string, Op::RedOpType> kOps{{"sum", Op::SUM},
+                                                         {"mean", Op::AVG},
+                                                         {"product", Op::PRODUCT},
+                                                         {"min", Op::MIN},
+                                                         {"max", Op::MAX}};
+  return kOps.at(name);
+}
+
+void bind_plan(py::module_& module) {
+  py::class_<DataPlan>(module, "DataPlan")
+      .def(py::init([](std::int64_t samples, std::int64_t batch, std::int64_t shards,
+                       std::int64_t seed,
+                       bool shuffle) { return DataPlan({samples, batch, shards, seed, shuffle}); }))
+      .def_property_readonly("steps_per_epoch", &DataPlan::steps_per_epoch)
+      .def("indices", &DataPlan::indices)
+      .def("sample_seed", &DataPlan::sample_seed);
+  module.def("seed_torch", [](std::uint64_t seed) { seed_torch(seed, at::kCPU); });
+}
+
+}  // namespace
+
+void bind_steps(py::module_& module) {
+  bind_plan(module);
+  py::class_<Lobby, std::shared_ptr<Lobby>>(module, "Lobby")
+      .def(py::init<GroupPtr, at::Device, Duration>())
+      .def_property_readonly("rank", [](const Lobby& self) { return self.place().rank; })
+      .def_property_readonly("size", [](const Lobby& self) { return self.place().size; })
+      .def(
+          "all_reduce",
+          [](Lobby& self, const at::Tensor& tensor, const std::string& op) {
+            self.all_reduce(tensor, reduction_named(op));
+          },
+          NoGil())
+      .def("close", &Lobby::close, NoGil());
+  py::class_<StepLoop, Owner<StepLoop>>(module, "StepLoop")
+      .def(py::init([](std::int64_t index, const DataPlan& plan, std::int64_t epochs, int threads,
+                       std::optional<double> interval, at::Device device,
+                       const std::shared_ptr<Lobby>& lobby, const SavePolicy& policy,
+                       const Front& front, const StepLoop::Tensors& parameters,
+                       const std::function<StepLoop::Tensors()>& buffers,
+                       const std::function<void(std::uint64_t)>& seed) {
+        const py::gil_scoped_release release;
+        return new StepLoop({index, plan.settings(), epochs, threads, interval, device}, lobby,
+                            policy, front, {parameters, buffers, seed});
+      }))
+      .def("next", &StepLoop::next, NoGil())
+      .def("next_shard", &StepLoop::next_shard, NoGil())
+      .def("begin_shard", &StepLoop::begin_shard, NoGil())
+      .def("weigh", &StepLoop::weigh)
+      .def("reduce", &StepLoop::reduce, NoGil())
+      .def("finish_commit", &StepLoop::finish_commit)
+      .def("close", &StepLoop::close, NoGil())
+      .def_property_readonly("index", &StepLoop::index)
+      .def_property_readonly("first_index", &StepLoop::first_index)
+      .def_property_readonly("epochs", &StepLoop::epochs)
+      .def_property_readonly("loss", &StepLoop::loss)
+      .def_property_readonly("own_shards", [](const StepLoop& self) {
+        return std::pair(self.own_shards().begin, self.own_shards().end);
+      });
+
+  // For the warm template.
+  module.def("call_launcher",
+             [](const std::string& type) { return events::ask({type}).release(); });
+  module.def("die_with_parent", [] { ::prctl(PR_SET_PDEATHSIG, SIGKILL); });
+}
+
+}  // namespace convoy::train

@@ -1,0 +1,307 @@
+#include "launch/live/crew.h"
+
+#include <algorithm>
+#include <csignal>
+
+#include "base/error.h"
+#include "base/system.h"
+#include "launch/live/team_plan.h"
+#include "launch/process/descendants.h"
+#include "membership/policy.h"
+
+namespace convoy::launch {
+namespace {
+
+using events::Doing;
+using membership::Failure;
+
+/// A team breaks more often than workers fail: each loss on any node breaks it.
+constexpr int kMaxFutileBreaks = 20;
+constexpr Duration kLongestBackOff = 30s;
+constexpr Duration kChaosRetry = 50ms;
+
+bool is_past_the_loop(const Worker& worker) {
+  const Doing doing =
+      worker.progress() != nullptr ? worker.progress()->doing.load() : Doing::kSettingUp;
+  return doing == Doing::kLeft || doing == Doing::kFinished;
+}
+
+std::int64_t last_team_of(const Worker& worker) {
+  return worker.progress() != nullptr ? worker.progress()->generation.load() : 0;
+}
+
+Failure request(std::string reason) {
+  return {.summary = std::move(reason), .exit_code = membership::kRelaunchCode};
+}
+
+}  // namespace
+
+Crew::Crew(Means means)
+    : means_(std::move(means)),
+      slots_(means_.spec.workers),
+      restart_timer_(means_.loop),
+      chaos_timer_(means_.loop) {
+  for (Worker& worker : means_.workers) {
+    if (worker.plan().role != Role::kWorker) continue;
+    slots_.at(worker.plan().local_index).worker = &worker;
+  }
+  if (means_.workers.empty() && !means_.spec.pre_hook.empty()) {
+    pre_hook_.emplace(means_.loop, means_.logs,
+                      plan_shell_command(Role::kPreHook, means_.spec.pre_hook),
+                      means_.spec.environment, Worker::by_exec(means_.guardian), means_.hearer);
+  }
+  schedule_strike();
+}
+
+std::vector<pid_t> Crew::ready_workers() const {
+  std::vector<pid_t> pids;
+  for (const Slot& slot : slots_) {
+    // The kernel takes long to free a large process, and reports its end only after that.
+    if (slot.worker != nullptr && slot.worker->is_in_loop() && !slot.is_cancelled &&
+        condition_of(slot.worker->trainer()) != Condition::kEnding) {
+      pids.push_back(slot.worker->pid());
+    }
+  }
+  return pids;
+}
+
+int Crew::offer() {
+  offered_ = ready_workers();
+  return static_cast<int>(offered_.size());
+}
+
+void Crew::begin(const membership::StatePtr& state, int node_rank, std::string where) {
+  where_ = std::move(where);
+  generation_ = state->generation;
+  is_current_ = true;
+  has_told_success_ = false;
+  const std::vector<events::Event> places = plan_team(means_.spec, *state, node_rank);
+  team_size_ = places.empty() ? 0 : static_cast<int>(places[0].integer("size"));
+  for (Slot& slot : slots_) {
+    const auto found =
+        slot.worker != nullptr ? std::ranges::find(offered_, slot.worker->pid()) : offered_.end();
+    if (found == offered_.end()) continue;
+    const events::Event& place = places.at(found - offered_.begin());
+    slot.rank = static_cast<int>(place.integer("rank"));
+    slot.worker->tell(place);
+  }
+  plans_ = plan_joiners(means_.spec, *state, node_rank);
+  if (!template_ && !pre_hook_ && !plans_.empty() && WarmTemplate::suits(plans_[0])) {
+    template_.emplace(means_.loop, means_.guardian, means_.logs, means_.spec, plans_[0],
+                      [this] { review(); });
+  }
+  is_ending_ |= state->is_ending;
+  review();
+}
+
+void Crew::disband() {
+  is_disbanded_ = true;
+  chaos_timer_.cancel();
+}
+
+void Crew::note_ending() {
+  is_ending_ = true;
+  review();
+}
+
+void Crew::note_end(const Tidings& tidings) {
+  if (template_) template_->note_end(tidings);
+  if (!pre_hook_ || pre_hook_->pid() != tidings.pid) return;
+  if (tidings.wait_status != 0)
+    means_.logs.say(LogLevel::kWarning, "pre-hook " + describe_exit(tidings.wait_status));
+  pre_hook_->note_end(tidings);
+  pre_hook_.reset();
+}
+
+void Crew::review() {
+  if (is_disbanded_) return;
+  for (const Slot& slot : slots_) {
+    if (slot.worker != nullptr && slot.worker->progress() != nullptr)
+      steps_ = std::max(steps_, slot.worker->progress()->steps.load());
+  }
+  for (Slot& slot : slots_) {
+    if (slot.worker == nullptr || !slot.worker->has_ended()) continue;
+    Worker& worker = *std::exchange(slot.worker, nullptr);
+    ::kill(-worker.pid(), SIGKILL);  // Its loader's processes.
+    means_.keeper.inherit(worker.pid());
+    judge(slot, worker);
+    means_.workers.remove_if([&](const Worker& other) { return &other == &worker; });
+  }
+  if (is_ending_ && last_error_ && steps_at_error_ == steps_)
+    give_up(*last_error_, "the job failed");
+  if (!final_failure_) fill_slots();
+  if (!is_current_) return;
+
+  std::optional<Failure> news = reason_to_regroup();
+  if (final_failure_) news = final_failure_;
+  const bool is_done = is_ending_ && std::ranges::none_of(slots_, [](const Slot& slot) {
+                         return slot.worker != nullptr || slot.must_finish;
+                       });
+  if (news) {
+    is_current_ = false;
+    means_.tell(membership::event::WorkersFailed{*news});
+  } else if (is_done && !std::exchange(has_told_success_, true)) {
+    means_.tell(membership::event::WorkersSucceeded{});
+  }
+}
+
+std::optional<Failure> Crew::reason_to_regroup() {
+  const std::vector<pid_t> ready = ready_workers();
+  const auto breaks = std::ranges::find_if(slots_, [&](const Slot& slot) {
+    return slot.worker != nullptr && slot.worker->last_break().integer("generation") == generation_;
+  });
+  for (const pid_t pid : offered_) {
+    const auto slot = std::ranges::find_if(
+        slots_, [&](const Slot& s) { return s.worker != nullptr && s.worker->pid() == pid; });
+    // One that has run to its end closes its link some time before it is gone.
+    const bool is_ending =
+        slot != slots_.end() && breaks == slots_.end() && is_past_the_loop(*slot->worker);
+    if (!is_ending && std::ranges::count(ready, pid) == 0) return request("");
+  }
+  if (breaks != slots_.end()) {
+    futile_breaks_ = std::exchange(steps_at_break_, steps_) == steps_ ? futile_breaks_ + 1 : 1;
+    if (futile_breaks_ >= kMaxFutileBreaks) {
+      give_up({.summary = concat(breaks->worker->plan().label, " on ", where_, ": ",
+                                 breaks->worker->last_break().text("cause"))},
+              concat("the job failed: its team broke ", kMaxFutileBreaks,
+                     " times in a row without a new step"));
+    }
+    return request("");
+  }
+  // Workers that were started together join together, unless the team has none.
+  const auto is_on_its_way = [&](const Slot& slot) {
+    return slot.worker != nullptr && !slot.worker->is_in_loop() && slot.rank < 0 &&
+           slot.false_starts == 0 && offered_.empty();
+  };
+  for (const Slot& slot : slots_) {
+    if (slot.worker == nullptr || std::ranges::count(ready, slot.worker->pid()) == 0) continue;
+    if (std::ranges::count(offered_, slot.worker->pid()) == 0 &&
+        std::ranges::none_of(slots_, is_on_its_way)) {
+      return request(concat(slot.worker->plan().label, " on ", where_, " joins"));
+    }
+  }
+  return std::nullopt;
+}
+
+void Crew::judge(Slot& slot, Worker& worker) {
+  if (std::exchange(slot.is_cancelled, false)) return;
+  if (!worker.has_failed()) {
+    slot.must_finish = false;
+    is_ending_ = true;
+    if (last_team_of(worker) == generation_)
+      std::erase(offered_, worker.pid());  // None waits for it.
+    return;
+  }
+  Failure failure = worker.failure(where_);
+  const bool is_error =
+      !worker.was_killed() && !failure.bystander && failure.exit_code != membership::kRelaunchCode;
+  const bool has_finished =
+      worker.progress() != nullptr && worker.progress()->doing == Doing::kFinished;
+  if (is_error) {
+    last_error_ = failure;
+    steps_at_error_ = steps_;
+    if (has_finished) return give_up(failure, "the job failed");
+  } else if (is_past_the_loop(worker) && slot.rank == 0 && (has_finished || worker.was_killed())) {
+    if (!means_.is_resumable())
+      return give_up(failure, "the job failed after its last step, with no checkpoint");
+    slot.must_finish = true;
+  }
+
+  // A worker that cannot start is tried ever more slowly, while the others train.
+  slot.false_starts = worker.has_entered_loop() ? 0 : slot.false_starts + 1;
+  const int doublings = std::clamp(slot.false_starts - 2, 0, 5);
+  slot.start_at =
+      Clock::now() +
+      (slot.false_starts < 2 ? 0s : std::min<Duration>(1s * (1 << doublings), kLongestBackOff));
+  const bool is_free = failure.exit_code == membership::kRelaunchCode || worker.is_victim();
+  const membership::Policy& policy = means_.spec.policy;
+  if (!is_free)
+    slot.futile_failures =
+        std::exchange(slot.steps_at_failure, steps_) == steps_ ? slot.futile_failures + 1 : 1;
+  if (!is_free && !policy.restarts_are_default && ++failures_ > policy.max_restarts)
+    return give_up(failure, "the job failed");
+  if (policy.restarts_are_default && slot.futile_failures >= membership::kMaxFutileFailures) {
+    return give_up(failure, concat("the job failed ", membership::kMaxFutileFailures,
+                                   " times in a row without a new step"));
+  }
+  if (worker.is_victim()) return;
+  if (worker.was_killed()) failure.evidence.clear();
+  means_.logs.say(LogLevel::kWarning,
+                  report_of(failure, is_ending_ && !slot.must_finish ? "the job ends without it"
+                                                                     : "replacing a worker"));
+}
+
+void Crew::give_up(Failure failure, const std::string& consequence) {
+  if (final_failure_) return;
+  failure.consequence = consequence;
+  if (failure.exit_code == membership::kRelaunchCode) failure.exit_code = 1;
+  final_failure_ = std::move(failure);
+}
+
+void Crew::fill_slots() {
+  TimePoint next = TimePoint::max();
+  for (std::size_t index = 0; index < plans_.size(); ++index) {
+    Slot& slot = slots_[index];
+    if (is_ending_ && !slot.must_finish) {
+      if (slot.worker != nullptr && last_team_of(*slot.worker) == 0 &&
+          !std::exchange(slot.is_cancelled, true)) {
+        ::kill(slot.worker->pid(), SIGKILL);
+      }
+    } else if (slot.worker == nullptr && !pre_hook_ && !(template_ && template_->is_warming())) {
+      if (slot.start_at <= Clock::now()) start_worker(index);
+      if (slot.worker == nullptr) next = std::min(next, slot.start_at);
+    }
+  }
+  if (next != TimePoint::max()) restart_timer_.at(next, [this] { review(); });
+}
+
+void Crew::start_worker(std::size_t index) {
+  const Worker::Starter start = [this](const WorkerPlan& plan, const Environment& environment,
+                                       const Fd& out, const Fd& err) {
+    const std::optional<pid_t> pid =
+        template_ ? template_->start(plan, environment, out, err) : std::nullopt;
+    return pid ? *pid : Worker::by_exec(means_.guardian)(plan, environment, out, err);
+  };
+  try {
+    slots_[index].worker = &means_.workers.emplace_back(
+        means_.loop, means_.logs, plans_[index], means_.spec.environment, start, means_.hearer);
+  } catch (const Error& error) {
+    give_up({.summary = concat(plans_[index].label, " on ", where_,
+                               " could not be started: ", error.what())},
+            "the job failed");
+  }
+}
+
+void Crew::schedule_strike() {
+  if (!means_.spec.chaos) return;
+  const double share = std::uniform_real_distribution(0.5, 1.5)(random_);
+  chaos_timer_.after(std::chrono::duration_cast<Duration>(*means_.spec.chaos * share),
+                     [this] { strike(); });
+}
+
+/// Only while the job gets further, and never the last holder of a state that is nowhere else.
+void Crew::strike() {
+  review();
+  std::vector<Worker*> team;
+  for (const Slot& slot : slots_) {
+    if (slot.worker != nullptr && !slot.worker->is_victim() &&
+        last_team_of(*slot.worker) == generation_)
+      team.push_back(slot.worker);
+  }
+  const bool is_spared = team_size_ < 2 && (slots_.size() > 1 || !means_.is_resumable());
+  if (is_current_ && !team.empty() && !is_spared && steps_ > steps_at_strike_) {
+    Worker& victim = *team[random_() % team.size()];
+    victim.progress()->is_doomed = true;
+    if (!victim.progress()->is_ending) {
+      steps_at_strike_ = steps_;
+      means_.logs.say(LogLevel::kWarning, concat("chaos: killing ", victim.plan().label, " after ",
+                                                 counted(steps_, "step")));
+      victim.kill_as_victim();
+      return schedule_strike();
+    }
+    victim.progress()->is_doomed = false;
+  }
+  chaos_timer_.after(kChaosRetry, [this] { strike(); });
+}
+
+}  // namespace convoy::launch

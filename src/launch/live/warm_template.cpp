@@ -1,0 +1,82 @@
+#include "launch/live/warm_template.h"
+
+#include <algorithm>
+
+#include "base/local_socket.h"
+#include "base/text.h"
+
+namespace convoy::launch {
+namespace {
+
+constexpr Duration kTimeToImport = 120s;
+constexpr Duration kTimeToFork = 5s;
+
+WorkerPlan template_plan(const WorkerPlan& model, const JobSpec& spec) {
+  WorkerPlan plan{
+      .role = Role::kTemplate,
+      .label = "template",
+      .log_name = "convoy/template.log",
+      .command = {model.command[0], "-u", "-c", "from convoy._template import serve; serve()"},
+      .variables = model.variables};
+  plan.command.insert(plan.command.end(), spec.preload.begin(), spec.preload.end());
+  return plan;
+}
+
+}  // namespace
+
+WarmTemplate::WarmTemplate(net::Loop& loop, Guardian& guardian, Logs& logs, const JobSpec& spec,
+                           const WorkerPlan& model, std::function<void()> on_change)
+    : guardian_(guardian),
+      logs_(logs),
+      on_change_(std::move(on_change)),
+      patience_(loop),
+      process_(loop, logs, template_plan(model, spec), spec.environment, Worker::by_exec(guardian),
+               [this](Worker&, Report& report) { hear(report); }) {
+  patience_.after(kTimeToImport, on_change_);
+}
+
+bool WarmTemplate::suits(const WorkerPlan& plan) {
+  const std::vector<std::string>& words = plan.command;
+  return words.size() > 2 && words[1] == "-u" &&
+         words[0].find("python", words[0].rfind('/') + 1) != std::string::npos &&
+         (words[2] == "-m" ? words.size() > 3 : !words[2].starts_with('-'));
+}
+
+void WarmTemplate::hear(Report& report) {
+  if (report.event.type == events::kTemplate) {
+    orders_ = std::move(report.socket);
+    order_spare();
+  } else if (report.event.type == events::kSpare) {
+    spare_ = std::move(report.socket);
+    patience_.after(0s, on_change_);
+  }
+}
+
+void WarmTemplate::order_spare() {
+  if (send_local(orders_.get(), "fork")) patience_.after(kTimeToFork, on_change_);
+}
+
+std::optional<pid_t> WarmTemplate::start(const WorkerPlan& plan, const Environment& environment,
+                                         const Fd& out, const Fd& err) {
+  const Fd spare = std::move(spare_);
+  if (!spare) return std::nullopt;
+  const pid_t pid = process_behind(spare.get());
+  const bool is_adopted = guardian_.adopt(pid);
+  // If the spare has died just now, its end is that of the worker.
+  if (is_adopted)
+    send_local(spare.get(), "start",
+               {describe_start(plan.command, environment, plan.cpus).get(), out.get(), err.get()});
+  order_spare();
+  return is_adopted ? std::optional(pid) : std::nullopt;
+}
+
+void WarmTemplate::note_end(const Tidings& tidings) {
+  if (tidings.pid != process_.pid()) return;
+  process_.note_end(tidings);
+  orders_.reset();
+  patience_.after(0s, on_change_);
+  logs_.say(LogLevel::kWarning,
+            report_of(process_.failure("this node"), "replacements will start cold"));
+}
+
+}  // namespace convoy::launch

@@ -1,0 +1,124 @@
+#include "launch/live/watchdog.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "base/text.h"
+#include "launch/process/descendants.h"
+
+namespace convoy::launch {
+namespace {
+
+using events::Doing;
+
+constexpr Duration kLook = 100ms;
+constexpr Duration kTimeForStacks = 1s;
+constexpr Duration kPatienceWhenStopped = 5s;
+constexpr Duration kPatienceInAStep = 60s;
+constexpr Duration kPatienceElsewhere = 30min;
+constexpr int kTimesTheLongest = 10;
+
+/// Counts output, and also what Gloo sends.
+std::uint64_t bytes_written_by(pid_t pid) {
+  const std::vector<std::string> lines =
+      split(read_file(concat("/proc/", pid, "/io")).value_or(""), '\n');
+  return lines.size() > 1 ? parse_integer(lines[1].substr(lines[1].find(':') + 1)).value_or(0) : 0;
+}
+
+}  // namespace
+
+void Watchdog::start(bool is_live) {
+  is_live_ = is_live;
+  if (limit_ ? *limit_ > 0s : is_live) timer_.after(kLook, [this] { look(); });
+}
+
+void Watchdog::stop() {
+  timer_.cancel();
+  watches_.clear();
+}
+
+void Watchdog::look() {
+  std::map<pid_t, Watch> earlier = std::exchange(watches_, {});
+  for (Worker& worker : workers_) {
+    if (worker.plan().role == Role::kWorker && !worker.has_ended()) {
+      observe(worker, watches_[worker.pid()] = earlier[worker.pid()]);
+    }
+  }
+  if (!is_live_) judge_together();
+  timer_.after(kLook, [this] { look(); });
+}
+
+void Watchdog::observe(Worker& worker, Watch& watch) {
+  if (watch.condemned) {
+    if ((*watch.condemned += kLook) >= kTimeForStacks) ::kill(-worker.pid(), SIGKILL);
+    return;
+  }
+  const events::Progress* progress = worker.progress();
+  std::uint64_t mark = progress != nullptr ? progress->ticks.load() : 0;
+  if (!is_live_) {
+    mark += worker.output_bytes() + bytes_written_by(worker.trainer()) +
+            (progress != nullptr ? progress->collectives.load() : 0);
+  }
+  if (std::exchange(watch.mark, mark) != mark) {
+    longest_[watch.doing] = std::max(longest_[watch.doing], std::exchange(watch.quiet, {}));
+    watch.doing = progress != nullptr ? progress->doing.load() : Doing::kSettingUp;
+    watch.stopped = {};
+    return;
+  }
+  watch.quiet += kLook;
+  watch.stopped =
+      condition_of(worker.trainer()) == Condition::kStopped ? watch.stopped + kLook : 0s;
+  if (watch.stopped >= limit_.value_or(kPatienceWhenStopped)) {
+    condemn(worker, "was stopped for " + seconds_text(watch.stopped));
+  } else if (is_live_ && watch.quiet >= patience_for(watch.doing)) {
+    // In case it was only slow, its replacement gets twice as long.
+    longest_[watch.doing] = watch.quiet * 2 / kTimesTheLongest;
+    condemn(worker, "made no progress for " + seconds_text(watch.quiet));
+  }
+}
+
+Duration Watchdog::patience_for(Doing doing) const {
+  if (doing == Doing::kStoring || doing == Doing::kLeft || doing == Doing::kFinished)
+    return Duration::max();
+  const bool is_start = doing == Doing::kSettingUp;
+  if (limit_ && !is_start) return *limit_;
+  const auto longest = longest_.find(doing);
+  return std::max(
+      doing == Doing::kStep || doing == Doing::kWaiting ? kPatienceInAStep : kPatienceElsewhere,
+      longest == longest_.end() ? 0s : kTimesTheLongest * longest->second);
+}
+
+/// An unchanged script's ranks may be quiet one by one, so it hangs only when all are. The culprit
+/// is then the one that has entered the fewest collectives, where those are counted.
+void Watchdog::judge_together() {
+  const auto is_quiet = [this](const auto& entry) {
+    return !entry.second.condemned && entry.second.quiet >= *limit_ && entry.second.stopped == 0s;
+  };
+  if (!std::ranges::all_of(watches_, is_quiet)) return;
+  const auto collectives = [](const Worker& worker) {
+    return worker.progress() != nullptr ? worker.progress()->collectives.load() : 0;
+  };
+  std::multimap<std::uint64_t, Worker*> by_count;
+  for (Worker& worker : workers_) {
+    if (watches_.contains(worker.pid())) by_count.emplace(collectives(worker), &worker);
+  }
+  for (const auto& [count, worker] : by_count) {
+    if (count > by_count.begin()->first) break;
+    const bool is_known = by_count.size() == 1 || count < by_count.rbegin()->first;
+    condemn(*worker, concat("made no progress for ", seconds_text(*limit_),
+                            is_known ? "" : ", like all the workers of its node,"));
+  }
+}
+
+void Watchdog::condemn(Worker& worker, const std::string& finding) {
+  watches_[worker.pid()].condemned = 0s;
+  worker.note_verdict(finding + " and was killed");
+  const rlimit no_core{};
+  ::prlimit(worker.trainer(), RLIMIT_CORE, &no_core, nullptr);
+  ::kill(worker.trainer(), SIGABRT);  // Python's fault handler, or Convoy's, prints the stacks.
+  ::kill(worker.trainer(), SIGCONT);
+}
+
+}  // namespace convoy::launch

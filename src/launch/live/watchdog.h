@@ -1,0 +1,44 @@
+#pragma once
+
+#include <list>
+
+#include "launch/process/worker.h"
+
+namespace convoy::launch {
+
+/// Finds the worker that hangs, has it print its stacks, and kills it.
+///
+/// Time is counted in its own looks, so a job that is suspended as a whole has not hung.
+class Watchdog {
+ public:
+  Watchdog(net::Loop& loop, std::list<Worker>& workers, const JobSpec& spec)
+      : workers_(workers), limit_(spec.hang_timeout), timer_(loop) {}
+
+  /// Without `--hang-timeout`, it watches only the workers of `job.steps`.
+  void start(bool is_live);
+  void stop();
+
+ private:
+  struct Watch {
+    std::uint64_t mark = 0;
+    events::Doing doing = events::Doing::kSettingUp;
+    Duration quiet{};
+    Duration stopped{};
+    std::optional<Duration> condemned;
+  };
+
+  void look();
+  void observe(Worker& worker, Watch& watch);
+  [[nodiscard]] Duration patience_for(events::Doing doing) const;
+  void judge_together();
+  void condemn(Worker& worker, const std::string& finding);
+
+  std::list<Worker>& workers_;
+  std::optional<Duration> limit_;
+  net::Timer timer_;
+  bool is_live_ = false;
+  std::map<pid_t, Watch> watches_;
+  std::map<events::Doing, Duration> longest_;  ///< The pauses that have ended by themselves.
+};
+
+}  // namespace convoy::launch

@@ -1,0 +1,137 @@
+// `job.steps` for C++.
+
+#include <ATen/ops/stack.h>
+#include <convoy/optimizer.h>
+#include <execinfo.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "train/job/job_state.h"
+#include "train/parallel/optimizer_reduction.h"
+#include "train/state/cpp_state.h"
+#include "train/state/random.h"
+#include "train/steps/loader_processes.h"
+
+namespace convoy {
+namespace {
+
+/// The launcher sends SIGABRT to a worker that hangs.
+void print_stack_on_abort() {
+  static std::array<void*, 128> frames{};
+  ::backtrace(frames.data(), 1);  // Its first call allocates, which a handler must not.
+  struct sigaction action{};
+  if (::sigaction(SIGABRT, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) return;
+  action.sa_flags = SA_RESETHAND;
+  action.sa_handler = [](int signal) {
+    write_all(STDERR_FILENO, "Stack, the most recent call first:\n");
+    ::backtrace_symbols_fd(frames.data(), ::backtrace(frames.data(), frames.size()), STDERR_FILENO);
+    ::raise(signal);
+  };
+  ::sigaction(SIGABRT, &action, nullptr);
+}
+
+}  // namespace
+
+class detail::StepsCore {
+ public:
+  StepsCore(std::shared_ptr<train::StepLoop> core, const State& state, int loader_workers,
+            LoadShard load)
+      : loop(std::move(core)),
+        tracked(state),
+        loaders(
+            loop->plan(), loader_workers,
+            [plan = loop->plan(), load = std::move(load)](std::int64_t step, std::int64_t shard) {
+              return load(plan.indices(step, shard), [&](std::int64_t sample) {
+                train::seed_torch(plan.sample_seed(plan.epoch_of(step), sample), at::kCPU);
+              });
+            }) {}
+
+  std::shared_ptr<train::StepLoop> loop;
+  const State& tracked;
+  train::LoaderProcesses loaders;
+};
+
+std::shared_ptr<detail::StepsCore> Job::start_steps(std::int64_t samples,
+                                                    const StepsOptions& options,
+                                                    detail::LoadShard load) const {
+  Shared& job = *shared_;
+  if (active_range()) fail_invalid("another loop of this job is still running");
+  if (options.loader_workers < 0) fail_invalid("job.steps: loader_workers must be 0 or more");
+  const train::StepLoop::Options core{
+      job.loops_begun++,
+      {samples, options.batch, options.shards, options.seed, options.shuffle},
+      options.epochs,
+      options.threads,
+      options.save_interval ? std::optional(options.save_interval->count()) : std::nullopt,
+      job.device};
+  print_stack_on_abort();
+  if (!job.lobby) job.lobby = std::make_shared<train::Lobby>(job.group, job.device, job.timeout);
+  auto loop = std::make_shared<train::StepLoop>(
+      core, job.lobby, job.policy, train::front_of(job.tracked, train::Extras::kRefused),
+      train::StepLoop::Model{train::parameters_in(job.tracked),
+                             [&job] { return train::buffers_in(job.tracked); }});
+  job.steps = loop;
+  return std::make_shared<detail::StepsCore>(std::move(loop), job.tracked, options.loader_workers,
+                                             std::move(load));
+}
+
+bool detail::next_step(StepsCore& core) {
+  return train::or_exit([&] { return core.loop->next(); });
+}
+
+std::optional<detail::Tensors> detail::next_shard(StepsCore& core) {
+  const std::optional<std::int64_t> shard = core.loop->next_shard();
+  if (!shard) return std::nullopt;
+  Tensors fields = core.loaders.take(core.loop->index(), *shard, core.loop->own_shards());
+  core.loop->begin_shard();
+  return fields;
+}
+
+detail::Tensors detail::stack_fields(const std::vector<Tensors>& samples) {
+  Tensors fields;
+  for (std::size_t field = 0; field < samples[0].size(); ++field) {
+    Tensors column;
+    for (const Tensors& sample : samples) column.push_back(sample[field]);
+    fields.push_back(at::stack(column));
+  }
+  return fields;
+}
+
+std::int64_t detail::StepBase::index() const { return core_->loop->index(); }
+std::int64_t detail::StepBase::epoch() const { return core_->loop->plan().epoch_of(index()); }
+
+double detail::StepBase::loss() const {
+  if (!core_->loop->loss())
+    fail_invalid("a step has its loss only after a commit that has returned true");
+  return *core_->loop->loss();
+}
+
+void detail::StepBase::backward(const at::Tensor& loss, std::optional<double> weight) {
+  if (const double factor = core_->loop->weigh(loss, weight); factor > 0)
+    (loss * factor).backward();
+}
+
+bool detail::StepBase::commit(const std::vector<AnyOptimizer>& optimizers,
+                              std::optional<double> clip_norm) {
+  std::vector<torch::optim::Optimizer*> plain;
+  Tensors parameters;
+  for (const AnyOptimizer& any : optimizers) {
+    plain.push_back(any.plain != nullptr ? any.plain : &any.distributed->optimizer());
+    if (std::ranges::none_of(core_->tracked, [&](const auto& item) {
+          return item.second.entry().optimizer == plain.back();
+        })) {
+      fail_invalid(
+          "step.commit got an optimizer that is not tracked, so a worker that joins would lack its "
+          "state. Give it to job.track");
+    }
+    for (const auto& group : plain.back()->param_groups())
+      parameters.insert(parameters.end(), group.params().begin(), group.params().end());
+  }
+  if (!core_->loop->reduce()) return false;
+  if (clip_norm) train::clip_gradients(parameters, *clip_norm);
+  for (torch::optim::Optimizer* optimizer : plain) optimizer->step();
+  core_->loop->finish_commit();
+  return true;
+}
+
+}  // namespace convoy

@@ -1,0 +1,65 @@
+#pragma once
+
+#include "base/fd.h"
+#include "train/backend/process_group.h"
+#include "train/steps/link.h"
+
+namespace convoy::train {
+
+/// A worker's membership of the team, from its first `job.steps` on.
+///
+/// Under `convoy run` the launcher names each generation's team. Otherwise there is one team, of
+/// the job's ranks, and the loss of one of them is an error.
+class Lobby {
+ public:
+  Lobby(GroupPtr group, at::Device device, Duration timeout);
+
+  [[nodiscard]] const Place& place() const { return place_; }
+  [[nodiscard]] bool can_regroup() const { return static_cast<bool>(launcher_); }
+  [[nodiscard]] bool is_linked() const { return link_ && !is_broken_; }
+  [[nodiscard]] Link& link() const { return *link_; }
+
+  /// Whether the launcher has named a later team.
+  bool has_news();
+
+  /// Runs `action`, which uses the link, and returns whether it got through. If not, the link is
+  /// broken for good. A wait in it ends soon after news, as its peer may never answer.
+  bool attempt(const std::function<void()>& action);
+
+  /// Leaves the present team, and links with the next. `check` may end the wait by throwing.
+  void regroup(const std::function<void()>& check);
+
+  /// The script's own reduction. Throws TeamChanged if a worker is lost before it is done.
+  void all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op);
+
+  /// Lets the peers know at once that this worker is going.
+  void close();
+
+  /// While set, the team is in a later loop than this worker, which reduces alone.
+  bool is_catching_up = false;
+  /// What this link's users must let go of before it ends.
+  std::function<void()> before_unlinking;
+
+ private:
+  void unlink();
+  void link_fixed_team();
+  void note_break(std::int64_t generation, const std::string& cause);
+
+  GroupPtr group_;
+  at::Device device_;
+  Duration timeout_;
+  Fd launcher_;
+  Place place_;
+  std::optional<Place> news_;
+  TimePoint news_since_;
+  std::unique_ptr<Link> link_;
+  bool is_broken_ = false;
+};
+
+/// The first byte of whatever the ranks gather, which shows that they are at the same point.
+enum class Meeting : char { kHello = 'h', kState = 's', kCommit = 'c', kReduce = 'r', kEnd = 'e' };
+
+/// Gathers on the link, and throws if a rank is at another point.
+std::vector<std::string> meet(Link& link, Meeting meeting, const std::string& text);
+
+}  // namespace convoy::train

@@ -1,0 +1,326 @@
+#include "train/steps/step_loop.h"
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <unistd.h>
+
+#include <bit>
+#include <cmath>
+
+#include "base/error.h"
+#include "base/system.h"
+#include "base/wire.h"
+#include "events/progress.h"
+#include "train/parallel/reducer.h"
+#include "train/state/launcher_link.h"
+#include "train/state/random.h"
+
+namespace convoy::train {
+namespace {
+
+using events::Doing;
+
+constexpr std::int64_t kFirstSteps = 3;
+/// Replicas are compared at most this often, and so that it takes at most this share of the time.
+constexpr Duration kShortestComparePause = 2s;
+constexpr int kTimesTheComparison = 200;
+
+struct Signalled {};
+
+Position run_of(const StepLoop::Options& options) {
+  const DataPlan::Settings& data = options.data;
+  return {{"loop", options.index},          {"samples", data.samples}, {"batch", data.batch},
+          {"shards", data.shards},          {"seed", data.seed},       {"threads", options.threads},
+          {"shuffle", data.shuffle ? 1 : 0}};
+}
+
+SavePolicy with_interval(SavePolicy policy, std::optional<double> seconds) {
+  if (seconds) policy.interval = save_interval_of(*seconds);
+  return policy;
+}
+
+}  // namespace
+
+StepLoop::StepLoop(const Options& options, std::shared_ptr<Lobby> lobby, SavePolicy policy,
+                   Front front, Model model)
+    : options_(options),
+      plan_(options.data),
+      lobby_(std::move(lobby)),
+      model_(std::move(model)),
+      state_(*lobby_, std::move(front), with_interval(policy, options.save_interval),
+             run_of(options), options.device),
+      threads_before_(at::get_num_threads()),
+      steps_before_(events::own_progress().steps) {
+  if (options.threads < 1)
+    fail_invalid("job.steps: threads must be at least 1, not ", options.threads);
+  if (model_.parameters.empty())
+    fail_invalid(
+        "job.steps has no model to train. Call job.track with the model and the optimizer first");
+  // Kernels round differently with the number of threads, and on CUDA from run to run.
+  at::set_num_threads(options.threads);
+  if (options.device.is_cuda()) {
+    ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
+    at::globalContext().setDeterministicAlgorithms(true, true);
+    at::globalContext().setBenchmarkCuDNN(false);
+  }
+  Reducer::retire_all();
+  signals_.emplace(policy.signals);
+  lobby_->before_unlinking = [this] {
+    sum_.reset();
+    is_synchronized_ = false;
+  };
+  events::own_progress().is_ending = false;
+}
+
+void StepLoop::close() {
+  if (std::exchange(stage_, Stage::kClosed) == Stage::kClosed) return;
+  clear_gradients();
+  lobby_->before_unlinking = nullptr;
+  sum_.reset();
+  state_.close();
+  model_ = {};
+  at::set_num_threads(threads_before_);
+  events::own_progress().is_ending = true;
+  events::own_progress().begin(lobby_->is_catching_up ? Doing::kSettingUp
+                               : has_finished_        ? Doing::kFinished
+                                                      : Doing::kLeft);
+  signals_.reset();
+}
+
+bool StepLoop::next() {
+  if (stage_ == Stage::kClosed) return false;
+  if (stage_ == Stage::kInStep)
+    fail_invalid("step ", index_,
+                 " was not committed. To make no update, call step.commit() with no optimizer");
+  while (true) {
+    if (!settle()) continue;
+    const bool is_done = options_.epochs >= 0 && plan_.epoch_of(state_.step()) >= options_.epochs;
+    if (first_index_ < 0) first_index_ = std::max<std::int64_t>(state_.step(), 0);
+    if (!state_.is_passed() && !is_done) break;
+    if (state_.is_passed() || end_together()) {
+      has_finished_ = true;
+      close();
+      return false;
+    }
+  }
+  begin_step();
+  return true;
+}
+
+/// Returns true once this worker is in a team, and has its state.
+bool StepLoop::settle() {
+  if (lobby_->is_linked() && is_synchronized_ && !follow_agenda()) lobby_->close();
+  if (!lobby_->is_linked()) {
+    // Whatever the team had planned, a worker that has no team can go at once.
+    agenda_ = {};
+    try {
+      lobby_->regroup([] {
+        if (StopSignals::received() != 0) throw Signalled();
+      });
+    } catch (const Signalled&) {
+      leave(StopSignals::received());
+    }
+  }
+  if (!is_synchronized_) is_synchronized_ = lobby_->attempt([this] { state_.synchronize(false); });
+  if (!is_synchronized_ || state_.is_passed()) return is_synchronized_;
+  events::own_progress().generation = lobby_->place().generation;
+  events::own_progress().steps = steps_before_ + state_.step();
+  return true;
+}
+
+/// Returns whether the team stays as it is.
+bool StepLoop::follow_agenda() {
+  const Agenda agenda = std::exchange(agenda_, {});
+  if (agenda.compare || agenda.save || agenda.someone_leaves) {
+    const TimePoint start = Clock::now();
+    if (!lobby_->attempt([this] { state_.synchronize(true); })) return false;
+    compare_at_ = Clock::now() +
+                  std::max(kShortestComparePause, kTimesTheComparison * (Clock::now() - start));
+  }
+  if (agenda.own_signal != 0) leave(agenda.own_signal);
+  if (agenda.save || agenda.someone_leaves) {
+    state_.save(false);
+  } else if (steps_here_ == 1) {
+    state_.prepare();
+  }
+  return !agenda.regroup && !agenda.someone_leaves;
+}
+
+bool StepLoop::end_together() {
+  if (!lobby_->attempt([this] { state_.synchronize(true); })) return false;
+  state_.save(true);
+  events::Progress& progress = events::own_progress();
+  progress.is_ending = true;
+  while (progress.is_doomed) ::sched_yield();  // For an instant: the launcher kills it, or relents.
+  return lobby_->attempt([this] { meet(lobby_->link(), Meeting::kEnd, ""); });
+}
+
+void StepLoop::leave(int signal) {
+  signals_->agree_on(signal);
+  lobby_->close();
+  state_.save(true);
+  if (state_.is_saver() && state_.has_state())
+    notify(concat("saved at step ", state_.step(), " on ", signal_name(signal)));
+  close();
+  throw AgreedStop{signal};
+}
+
+void StepLoop::begin_step() {
+  const Place& place = lobby_->place();
+  index_ = state_.step();
+  own_ = shards_of(place.rank, place.size, options_.data.shards);
+  if (own_.begin == own_.end && !std::exchange(has_told_of_standing_by_, true)) {
+    notify(concat("rank ", place.rank, " stands by, since there are only ",
+                  counted(options_.data.shards, "shard"), " for ", place.size, " workers"));
+  }
+  stage_ = Stage::kInStep;
+  shard_ = own_.begin;
+  is_in_shard_ = false;
+  results_.assign(own_.end - own_.begin, {});
+  loss_.reset();
+  clear_gradients();
+  if (sum_) sum_->begin_step();
+  buffers_.begin_step(model_.buffers());
+  seed(-1);
+  events::own_progress().begin(steps_here_ < kFirstSteps ? Doing::kFirstSteps : Doing::kStep);
+}
+
+void StepLoop::clear_gradients() {
+  for (const at::Tensor& parameter : model_.parameters) parameter.mutable_grad().reset();
+}
+
+void StepLoop::seed(std::int64_t shard) const {
+  const std::uint64_t value = plan_.shard_seed(index_, shard);
+  seed_torch(value, options_.device);
+  model_.seed(value);
+}
+
+std::optional<std::int64_t> StepLoop::next_shard() {
+  if (stage_ != Stage::kInStep) fail_invalid("this step is over, and has no more shards");
+  if (is_in_shard_) end_shard();
+  while (shard_ < own_.end && plan_.samples_in(index_, shard_) == 0) end_shard();
+  // Work for a step that is to be dropped would only delay the next.
+  if (shard_ == own_.end || !lobby_->is_linked()) return std::nullopt;
+  is_in_shard_ = true;
+  events::own_progress().tick();
+  return shard_;
+}
+
+void StepLoop::begin_shard() { seed(shard_); }
+
+double StepLoop::weigh(const at::Tensor& loss, std::optional<double> weight) {
+  if (!is_in_shard_) fail_invalid("step.backward belongs inside the loop over the step's shards");
+  if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad())
+    fail_invalid("the loss must be a tensor of one element that requires a gradient");
+  const double given = weight.value_or(static_cast<double>(plan_.samples_in(index_, shard_)));
+  if (!(given >= 0) || std::isinf(given))
+    fail_invalid("a shard's weight must be a finite number, 0 or more");
+  ShardResult& result = results_[shard_ - own_.begin];
+  if (result.loss.defined() && result.weight != given)
+    fail_invalid("all losses of one shard must have the same weight");
+  result.weight = given;
+  result.loss = result.loss.defined() ? result.loss + loss.detach() : loss.detach();
+  return given / static_cast<double>(plan_.samples_in(index_));
+}
+
+void StepLoop::ensure_sum() {
+  Tensors trained;
+  std::ranges::copy_if(model_.parameters, std::back_inserter(trained),
+                       [](const at::Tensor& p) { return p.requires_grad(); });
+  if (sum_ && sum_->fits(trained)) return;
+  if (sum_ && shard_ > own_.begin)
+    fail_invalid(
+        "job.steps: a parameter was frozen, unfrozen or converted between the shards of a step");
+  lobby_->attempt([&] {
+    sum_.emplace(lobby_->link(), lobby_->place(), options_.data.shards, std::move(trained));
+  });
+}
+
+void StepLoop::end_shard() {
+  ensure_sum();
+  if (lobby_->is_linked()) sum_->add_shard(shard_);
+  if (std::exchange(is_in_shard_, false)) buffers_.after_shard(model_.buffers(), shard_ == 0);
+  ++shard_;
+}
+
+bool StepLoop::reduce() {
+  if (stage_ != Stage::kInStep) fail_invalid("step ", index_, " has been committed already");
+  if (next_shard())
+    fail_invalid("step.commit came before the end of the loop over the step's shards");
+  if (own_.begin == own_.end) ensure_sum();
+  const std::string report = lobby_->is_linked() ? own_report() : "";
+  const bool is_whole = lobby_->attempt([&] { exchange(report); });
+  stage_ = Stage::kBetweenSteps;
+  if (!is_whole) {
+    loss_.reset();
+    clear_gradients();
+    events::own_progress().begin(Doing::kBetweenSteps);
+    return false;
+  }
+  buffers_.apply(model_.buffers());
+  // Backward has taken the weights to add up to the number of samples.
+  const double factor = static_cast<double>(plan_.samples_in(index_)) / total_weight_;
+  for (const at::Tensor& parameter : model_.parameters) {
+    if (total_weight_ > 0 && factor != 1 && parameter.grad().defined())
+      parameter.mutable_grad().mul_(factor);
+  }
+  seed(options_.data.shards);
+  return true;
+}
+
+std::string StepLoop::own_report() {
+  const bool is_first = lobby_->place().rank == 0;
+  WireWriter out;
+  out.integer(StopSignals::received()).flag(lobby_->has_news()).flag(state_.is_save_due());
+  out.flag(is_first && lobby_->place().size > 1 && Clock::now() >= compare_at_);
+  out.text(sum_->used()).text(is_first ? buffers_.changed() : "").count(results_.size());
+  for (const ShardResult& result : results_) {
+    const double weighted = result.weight > 0 ? result.weight * result.loss.item<double>() : 0;
+    out.integer(std::bit_cast<std::int64_t>(result.weight))
+        .integer(std::bit_cast<std::int64_t>(weighted));
+  }
+  return out.bytes();
+}
+
+void StepLoop::exchange(const std::string& report) {
+  const std::vector<std::string> reports = meet(lobby_->link(), Meeting::kCommit, report);
+  Agenda agenda;
+  std::string used(sum_->used().size(), '\0');
+  std::string changed;
+  double total_loss = 0;
+  total_weight_ = 0;
+  for (std::size_t rank = 0; rank < reports.size(); ++rank) {
+    WireReader in(reports[rank]);
+    const auto signal = static_cast<int>(in.integer());
+    agenda.someone_leaves |= signal != 0;
+    if (signal != 0 && (std::cmp_equal(rank, lobby_->place().rank) || !lobby_->can_regroup()))
+      agenda.own_signal = signal;
+    agenda.regroup |= in.flag();
+    agenda.save |= in.flag();
+    agenda.compare |= in.flag();
+    const std::string theirs = in.text();
+    if (theirs.size() != used.size())
+      fail(ErrorKind::kMismatch, "rank ", rank, " trains another number of parameters than rank ",
+           lobby_->place().rank);
+    std::ranges::transform(used, theirs, used.begin(),
+                           [](char a, char b) { return static_cast<char>(a | b); });
+    changed += in.text();
+    for (std::size_t left = in.count(); left > 0; --left) {
+      total_weight_ += std::bit_cast<double>(in.integer());
+      total_loss += std::bit_cast<double>(in.integer());
+    }
+  }
+  buffers_.share(lobby_->link(), lobby_->place().rank == 0, changed);
+  sum_->finish(used);
+  loss_ = total_loss / total_weight_;
+  agenda_ = agenda;
+}
+
+void StepLoop::finish_commit() {
+  state_.advance();
+  ++steps_here_;
+  events::own_progress().steps = steps_before_ + state_.step();
+  events::own_progress().begin(Doing::kBetweenSteps);
+}
+
+}  // namespace convoy::train

@@ -1,0 +1,133 @@
+#include <unistd.h>
+
+#include <latch>
+#include <thread>
+
+#include "unit/checkpoint_support.h"
+
+namespace convoy::checkpoint {
+namespace {
+
+/// Syncs nothing, for speed. It can hold back, or fail, what is appended to large files.
+class GatedDisk : public fs::Disk {
+ public:
+  bool append(int file, std::string_view bytes) override {
+    if (bytes.size() < StepContents::kRowBytes) return Disk::append(file, bytes);
+    is_closed.wait(true);
+    errno = ENOSPC;
+    return !is_full && Disk::append(file, bytes);
+  }
+  bool sync(int /*file*/) override { return true; }
+  bool sync_directory(const std::string& /*path*/) override { return true; }
+
+  std::atomic<bool> is_closed = false;
+  std::atomic<bool> is_full = false;
+};
+
+struct Rank {
+  std::shared_ptr<GatedDisk> disk = std::make_shared<GatedDisk>();
+  SaverOptions options{.keep = 1000};
+};
+
+void on_ranks(const Scratch& scratch, const std::vector<Rank>& ranks,
+              const std::function<void(Saver&, int)>& work) {
+  const auto size = static_cast<int>(ranks.size());
+  ThreadPeers::Table callers(size);
+  ThreadPeers::Table writers(size);
+  std::vector<std::jthread> threads;
+  threads.reserve(size);
+  for (int rank = 0; rank < size; ++rank) {
+    threads.emplace_back([&, rank] {
+      Saver saver(scratch.directory(ranks[rank].disk), ranks[rank].options,
+                  std::make_shared<ThreadPeers>(callers, rank),
+                  std::make_shared<ThreadPeers>(writers, rank));
+      work(saver, rank);
+    });
+  }
+}
+
+TEST(Saver, WhileStorageIsStuckSavesReturnAndThenTheNewestIsStored) {
+  const Scratch scratch;
+  std::vector<Rank> ranks(3);
+  std::atomic<int> snapshots = 0;
+  for (Rank& rank : ranks) rank.options.on_snapshot = [&](int) { ++snapshots; };
+  ranks[1].disk->is_closed = true;
+  std::latch all_saved(3);
+  on_ranks(scratch, ranks, [&](Saver& saver, int rank) {
+    for (int step = 1; step <= 50; ++step) save_step(saver, step);
+    all_saved.arrive_and_wait();
+    ranks[rank].disk->is_closed = false;
+    ranks[rank].disk->is_closed.notify_all();
+    saver.wait();
+  });
+  EXPECT_EQ(load_step(scratch.directory()), 50);
+  EXPECT_LE(scratch.directory().list().folders.size(), 2);
+  EXPECT_LE(snapshots, 6);
+}
+
+TEST(Saver, RanksThatRaceNeverStoreDifferentSaves) {
+  for (const std::optional<std::uint64_t> limit : {std::optional<std::uint64_t>(), {100'000}}) {
+    const Scratch scratch;
+    std::vector<Rank> ranks(3);
+    ranks[2].options.memory_limit = limit;  // With a limit, it has room for one snapshot.
+    on_ranks(scratch, ranks, [&](Saver& saver, int /*rank*/) {
+      for (int step = 1; step <= 200; ++step) save_step(saver, step);
+    });
+    const Listing listing = scratch.directory().list();
+    EXPECT_EQ(listing.committed().size(), listing.folders.size());
+    EXPECT_EQ(load_step(scratch.directory()), 200);
+  }
+}
+
+TEST(Saver, ARankWithoutMemoryStoresStraightFromItsTensors) {
+  const Scratch scratch;
+  std::vector<Rank> ranks(2);
+  std::vector<std::string> notes;
+  ranks[1].options.memory_limit = 0;
+  ranks[1].options.notes = [&](const std::string& note) { notes.push_back(note); };
+  on_ranks(scratch, ranks, [&](Saver& saver, int rank) {
+    for (int step = 1; step <= 5; ++step) save_step(saver, step);
+    if (rank == 1) {
+      EXPECT_EQ(load_step(scratch.directory()), 5);
+    }
+  });
+  EXPECT_THAT(notes, ElementsAre(HasSubstr("too little memory")));
+}
+
+TEST(Saver, AFullDiskOnOneRankReachesAllAndCostsNoCheckpoint) {
+  const Scratch scratch;
+  const std::vector<Rank> ranks(3);
+  on_ranks(scratch, ranks, [&](Saver& saver, int rank) {
+    save_step(saver, 1);
+    saver.wait();
+    ranks[rank].disk->is_full = rank == 2;
+    save_step(saver, 2);
+    EXPECT_THAT(error_of([&] { saver.wait(); }),
+                testing::AllOf(HasSubstr("step 2 was not stored"), HasSubstr("No space left")));
+  });
+  EXPECT_EQ(load_step(scratch.directory()), 1);
+  EXPECT_EQ(scratch.directory().list().folders.size(), 1);
+}
+
+TEST(Saver, NodesThatEachHaveSomeSnapshotsFinishTheCheckpointBetweenThem) {
+  const Scratch scratch;
+  std::vector<Rank> ranks(2);
+  std::array<Fd, 2> files;
+  for (const int rank : {0, 1}) {
+    ranks[rank].disk->is_full = true;
+    ranks[rank].options.on_snapshot = [&, rank](int file) { files.at(rank) = Fd(::dup(file)); };
+  }
+  on_ranks(scratch, ranks, [](Saver& saver, int /*rank*/) { save_step(saver, 7); });
+  ASSERT_EQ(load_step(scratch.directory()), -1);
+
+  const auto quiet = [](const std::string&) {};
+  const Image first = *Snapshot(std::move(files[0])).image();
+  const Image second = *Snapshot(std::move(files[1])).image();
+  EXPECT_EQ(salvage(scratch.directory(), {second}, quiet), Salvage::kIncomplete);
+  EXPECT_EQ(salvage(scratch.directory(), {first}, quiet), Salvage::kCommitted);
+  EXPECT_EQ(salvage(scratch.directory(), {first}, quiet), Salvage::kNotNeeded);
+  EXPECT_EQ(load_step(scratch.directory()), 7);
+}
+
+}  // namespace
+}  // namespace convoy::checkpoint
