@@ -47,7 +47,7 @@ class Job:
         return found
 
     def kill_one(self, turn: int) -> float | None:
-        """Kills a worker that has trained lately, and returns when. None if there is no such one."""
+        """Kills a worker that has trained lately, and returns when. None if there is none."""
         recent = sorted({c.pid for c in self.read()[-4:] if c.time > time.monotonic() - 1})
         with suppress(ProcessLookupError, ZeroDivisionError):
             self.victim = recent[turn % len(recent)]

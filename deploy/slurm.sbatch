@@ -6,6 +6,10 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+# Two minutes before the time limit the job saves and stops, and is queued again.
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
 set -euo pipefail
 
 # srun hands the environment to all nodes, so a token of this job's own costs nothing.
@@ -15,6 +19,13 @@ export CONVOY_TOKEN
 mkdir -p "log/$SLURM_JOB_ID"
 (umask 077 && echo "$CONVOY_TOKEN" >"log/$SLURM_JOB_ID/token")
 
+# A requeued job keeps its id, and so its checkpoints.
+export CONVOY_CHECKPOINT_DIR=${CONVOY_CHECKPOINT_DIR:-checkpoints/$SLURM_JOB_ID}
+
 # The nodes share a file system, so each gets its own log directory.
+code=0
 # shellcheck disable=SC2016
-exec srun bash -c 'exec convoy run --max-restarts 3 --log-dir "log/$SLURM_JOB_ID/$SLURM_PROCID" "$@"' - "$@"
+srun bash -c 'exec convoy run --preempt-signal USR1 --shutdown-timeout 110 \
+  --log-dir "log/$SLURM_JOB_ID/$SLURM_PROCID" "$@"' - "$@" || code=$?
+if ((code == 128 + $(kill -l USR1))); then scontrol requeue "$SLURM_JOB_ID"; fi
+exit "$code"

@@ -34,7 +34,7 @@ def check(build: str, entry: dict[str, str], version: bytes) -> bool:
     settings = [p / ".clang-tidy" for p in source.parents if (p / ".clang-tidy").is_file()]
     digest = hashlib.sha256(version + entry["command"].replace(str(ROOT), "").encode())
     for path in settings + sorted(own_includes(source, set())):
-        digest.update(path.read_bytes())
+        digest.update(path.read_bytes().replace(bytes(ROOT), b""))
     mark = CLEAN / digest.hexdigest()
     if mark.exists():
         return True

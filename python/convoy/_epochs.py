@@ -127,8 +127,8 @@ class _Passes:
         self._running = index
         if saved is not None and is_resuming and "loader" in saved:
             loader.load_state_dict(saved["loader"])
-            return iter(loader)
-        iterator = iter(loader)
+            skip = 0
+        iterator: Iterator[Any] = iter(loader)
         _skip(loader, iterator, skip)
         if saved is not None and is_resuming:
             _set_states(generators, saved["now"])

@@ -197,7 +197,7 @@ class _Restorer:
         actions = {}
         for key, value in present.items():
             # Lazy modules and observers take their shapes from what they load.
-            is_shaped = isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)  # type: ignore[attr-defined]
+            is_shaped = isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
             if is_shaped and value.numel() > 0 and not key.endswith("_extra_state"):
                 if value.is_meta:
                     raise ValueError(f"'{join(path, key)}' is on the meta device. Use to_empty()")

@@ -59,12 +59,13 @@ class ShardLoader:
                 sampler=self._order,
                 num_workers=workers,
                 collate_fn=_as_it_is,
+                multiprocessing_context="fork",  # A regrouping cannot wait for imports.
                 persistent_workers=True,
                 generator=torch.Generator(),
             )
 
     def take(self, step: int, shard: int, own: tuple[int, int]) -> Any:
-        """Loader processes go on from here, if this is not the shard that they were to make next."""
+        """Loader processes go on from here, if this is not the shard that they were to make."""
         if self._loader is None:
             return self._shards[step, self._plan.indices(step, shard)]
         if own != self._order.own or next(self._expected, ())[:2] != (step, shard):

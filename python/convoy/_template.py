@@ -67,7 +67,7 @@ def _become_worker() -> None:
 
     # All that the imports have read from the template's environment is set anew.
     os.environ.clear()
-    os.environ.update(entry.split("=", 1) for entry in variables)
+    os.environ.update(entry.partition("=")[::2] for entry in variables)
     if cpus:
         os.sched_setaffinity(0, cpus)
     if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(threads) > 0:

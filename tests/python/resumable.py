@@ -36,7 +36,7 @@ class Stream(IterableDataset):
 LOADERS = {
     "plain": lambda: DataLoader(Noisy(), 4, shuffle=True),
     "generator": lambda: DataLoader(Noisy(), 4, True, generator=torch.Generator().manual_seed(1)),
-    "workers": lambda: DataLoader(Noisy(), 4, shuffle=True, num_workers=1),
+    "workers": lambda: DataLoader(Noisy(), 4, True, num_workers=1, multiprocessing_context="fork"),
     "iterable": lambda: DataLoader(Stream(), 4),
 }
 

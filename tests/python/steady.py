@@ -63,8 +63,8 @@ class Faults:
             os.kill(os.getpid(), signal.SIGKILL)
 
     def state_dict(self):
-        # With a save after every step, a capture for the checksum comes before the saver's. One in a
-        # team that is not the last step's is for a transfer.
+        # With a save after every step, a capture for the checksum comes before the saver's.
+        # One in a team that is not the last step's is for a transfer.
         self.captures += 1
         if self.team not in (None, self._job.world_size):
             self.kill_at("send")

@@ -167,7 +167,10 @@ def test_every_flag_of_the_installed_torchrun_is_known(convoy):
 
 def test_the_migration_page_names_every_flag(convoy):
     page = (ROOT / "docs" / "migration.md").read_text().replace("_", "-")
-    manual = "".join((ROOT / "docs" / name).read_text() for name in ("launcher.md", "elastic.md"))
+    manual = "".join(
+        (ROOT / "docs" / name).read_text()
+        for name in ("launcher.md", "elastic.md", "checkpoints.md", "steps.md")
+    )
     flags = set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", convoy("--help-all").stdout, re.MULTILINE))
     assert len(flags) > 60
     assert {flag for flag in flags if flag not in page + manual} == set()

@@ -8,6 +8,7 @@ import subprocess
 import parity
 import pytest
 from launching import CONVOY, DUMP, ROOT, SCRIPTS, column, dumps, free_port, wait_until
+from live import PROGRAMS, commits
 from test_example import EXAMPLES, digest_in
 
 pytestmark = pytest.mark.slow
@@ -126,3 +127,24 @@ def test_the_batch_script_of_deploy_runs(run, slurm, tmp_path):
     run("--nproc=2", *DUMP, launcher=sbatch, env={**slurm, "PATH": path})
     assert column(dumps(tmp_path), "RANK") == ["0", "1"]
     assert len(dumps(tmp_path)[0]["CONVOY_TOKEN"]) == 64
+
+
+def test_the_batch_script_saves_on_slurms_signal_and_requeues(slurm, tmp_path):
+    def call(*command):
+        environment = {
+            **os.environ,
+            **slurm,
+            "PATH": f"{os.path.dirname(CONVOY)}:{os.environ['PATH']}",
+        }
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).strip()
+
+    script = [ROOT / "deploy" / "slurm.sbatch", PROGRAMS["c++"], "-1", "slow"]
+    job = call("sbatch", "--parsable", "--nodes=1", "--output=slurm.out", *script)
+    try:
+        wait_until(lambda: commits(tmp_path))
+        call("scancel", "--signal=USR1", job)
+        wait_until(lambda: "Restarts=1" in call("scontrol", "show", "job", job))
+    finally:
+        call("scancel", job)
+    steps = commits(tmp_path)[-1].step + 1
+    assert f"  step {steps}  " in call(CONVOY, "checkpoint", "list", f"checkpoints/{job}")

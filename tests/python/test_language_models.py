@@ -2,12 +2,13 @@
 
 import hashlib
 import os
+import re
 import signal
 import subprocess
 
 import pytest
 import torch
-from launching import CONVOY, SCRIPTS
+from launching import CONVOY, ROOT, SCRIPTS
 from ranks import on_ranks
 from states import digest
 
@@ -84,3 +85,12 @@ def test_the_trainer_resumes_bit_for_bit_after_a_pre_emption_and_after_max_steps
         on_ranks(2, use_trainer, tmp_path, True, 7)
     assert on_ranks(2, use_trainer, tmp_path, True, None, 12)[0][1] == list(range(8, 13))
     assert on_ranks(2, use_trainer, tmp_path, True)[0] == (unbroken, [13, 14, 15])
+
+
+def test_the_gpt2_example_learns_from_real_text(run, tmp_path):
+    text = (ROOT / "LICENSE").read_text()[:1500].replace("\n", "\r\n")
+    (tmp_path / "a text.txt").write_bytes(text.encode("utf-8-sig"))
+    example = [ROOT / "examples/gpt2/gpt2.py", "--text=a text.txt", "--batch=99", "--length=16"]
+    output = run("--nproc-per-node=2", *example, "--epochs=3").out
+    first, _, last = map(float, re.findall(r"perplexity (\S+)", output))
+    assert last < first / 1.5
