@@ -1,5 +1,6 @@
 #include "base/system.h"
 #include "bind.h"
+#include "train/state/accumulation_watch.h"
 #include "train/state/epoch_loop.h"
 #include "train/state/launcher_link.h"
 
@@ -111,6 +112,10 @@ void bind_checkpoints(py::module_& module) {
       .def_property_readonly("pass_index", &EpochLoop::pass)
       .def_property_readonly("batches", &EpochLoop::batches)
       .def_property_readonly("is_resuming", &EpochLoop::is_resuming);
+  py::class_<AccumulationWatch>(module, "AccumulationWatch")
+      .def(py::init<>())
+      .def("note_update", &AccumulationWatch::note_update)
+      .def("is_settled", &AccumulationWatch::is_settled);
   module.def("catchable_signal", catchable_signal);
 }
 

@@ -64,7 +64,7 @@ class Pass {
       : loop_(std::move(loop)), owns_loop_(owns_loop), options_(options) {}
 
   /// How many batches to skip, or nothing for all.
-  std::optional<std::int64_t> begin();
+  std::optional<std::int64_t> begin(std::int64_t batch_size);
   void skipped();
   void finish_batch();
   void finish();
@@ -99,7 +99,10 @@ class Batches {
   };
 
   Iterator begin() {
-    if (const std::optional<std::int64_t> skip = pass_.begin()) {
+    std::int64_t batch_size = 0;
+    if constexpr (requires { loader_.options().batch_size; })
+      batch_size = loader_.options().batch_size;
+    if (const std::optional<std::int64_t> skip = pass_.begin(batch_size)) {
       at_.emplace(loader_.begin());
       for (std::int64_t i = 0; i < *skip && *at_ != loader_.end(); ++i) step_over();
     }

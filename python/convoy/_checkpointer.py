@@ -90,4 +90,4 @@ def _front(state: MutableMapping[str, Any]) -> _native.Front:
         raise ValueError(f"the state must be a dict, not {type(state).__name__}")
     if any(str(key).startswith(RESERVED_PREFIX) for key in state):
         raise ValueError(f"names that begin with '{RESERVED_PREFIX}' are Convoy's own")
-    return front_of(state, refuse_extras=False)
+    return front_of(state, is_tracked=False)

@@ -11,10 +11,10 @@ from ._restore import stage
 from ._state_kinds import numpy
 
 
-def front_of(state: MutableMapping[str, Any], *, refuse_extras: bool) -> _native.Front:
+def front_of(state: MutableMapping[str, Any], *, is_tracked: bool) -> _native.Front:
     front = _native.Front()
     front.capture = lambda captured: capture(state, captured)
-    front.stage = lambda stored: stage(state, stored, refuse_extras=refuse_extras)
+    front.stage = lambda stored: stage(state, stored, is_tracked=is_tracked)
     front.get_random = _get_random
     front.set_random = _set_random
     return front

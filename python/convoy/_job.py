@@ -16,6 +16,7 @@ import torch.distributed as dist
 from . import _backend, _native
 from ._epochs import ActiveRange, EpochRun, Loop
 from ._front import front_of
+from ._passes import Passes
 from ._shards import Collate, ShardLoader, seed_python
 from ._steps import Step, StepRun
 from ._tracked import Tracked
@@ -48,6 +49,7 @@ class Job:
         self._device = device
         self._policy = policy
         self._tracked = Tracked()
+        self._passes = Passes()
         self._checkpoints: _native.Checkpoints | None = None
         self._loops_begun = 0
         self._run: EpochRun | StepRun | None = None
@@ -196,7 +198,7 @@ class Job:
         def start(parameters: list[torch.Tensor], buffers: Any) -> _native.StepLoop:
             index = self._begin_loop()
             self._lobby = self._lobby or _native.Lobby(default_group(), self._device, self._timeout)
-            front = front_of(self._tracked, refuse_extras=True)
+            front = front_of(self._tracked, is_tracked=True)
             settings = (index, plan, epochs, threads, save_interval, self._device)
             return _native.StepLoop(
                 *settings, self._lobby, self._policy, front, parameters, buffers, seed_python
@@ -230,6 +232,7 @@ class Job:
             )
         self._run = run = EpochRun(
             self._tracked,
+            self._passes,
             lambda front: _native.EpochLoop(
                 index, epochs, interval, self._device, policy, self._checkpoints, front
             ),

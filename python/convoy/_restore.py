@@ -31,11 +31,11 @@ _Box = tuple[list[int], list[int]]
 
 
 def stage(
-    state: MutableMapping[str, Any], stored: _native.Stored, *, refuse_extras: bool
+    state: MutableMapping[str, Any], stored: _native.Stored, *, is_tracked: bool
 ) -> Callable[[], None]:
     """Returns what fills ``state``. Entries that only the checkpoint has are added if they are
     plain values or ``state`` is empty; objects among them are otherwise passed over or refused."""
-    restorer = _Restorer(stored)
+    restorer = _Restorer(stored, may_grow=is_tracked)
     nodes = _pairs(json.loads(stored.state)) or {}
     actions = {}
     for key in state:
@@ -45,7 +45,7 @@ def stage(
         if key not in state:
             if str(key).startswith(RESERVED_PREFIX):
                 continue
-            if refuse_extras or (state and _tag(node) == "tensor"):
+            if is_tracked or (state and _tag(node) == "tensor"):
                 raise MismatchError(f"the checkpoint has '{key}', but the state does not")
             if state and _holds_tensors(node):
                 continue
@@ -108,8 +108,11 @@ def _check_keys(own: Any, stored: Any, path: str) -> None:
 
 
 class _Restorer:
-    def __init__(self, stored: _native.Stored) -> None:
+    def __init__(self, stored: _native.Stored, *, may_grow: bool) -> None:
+        """With ``may_grow``, a plain container gets the tensors that only the checkpoint has."""
         self._stored = stored
+        self._may_grow = may_grow
+        self._filled: set[int] = set()
         self._own = None if stored.own is None else json.loads(stored.own)
         self._wanted: list[tuple[str, _Box | None]] = []
         self._views: list[torch.Tensor] = []
@@ -120,7 +123,10 @@ class _Restorer:
         self._views = self._stored.fetch(self._wanted)
 
     def load_unchecked(self) -> None:
-        """Objects of unknown classes can still refuse their state. If one does, none is changed."""
+        """Objects of unknown classes can still refuse their state, so they come first.
+
+        If one does, those before it get their plain values back.
+        """
         changed = []
         try:
             for target, present, action in self._unchecked:
@@ -151,7 +157,7 @@ class _Restorer:
         if _is_fixed(target):
             return self._fill_container(target, node, path)
         created = self.create(node, None, path)
-        return lambda: _replace(target, created())
+        return lambda: _replace(target, created(), self._filled)
 
     def _fill_own(self, target: Any, node: Any, path: str) -> Action:
         if _tag(node) == "per_rank":
@@ -175,17 +181,24 @@ class _Restorer:
             if pairs is None:
                 _other_kind(path, "a dict")
             fixed = [key for key, value in target.items() if _is_fixed(value) or key in pairs]
-            _check_keys(
-                fixed, [k for k, v in pairs.items() if k in target or _holds_tensors(v)], path
-            )
+            required = [
+                k
+                for k, v in pairs.items()
+                if k in target or (_holds_tensors(v) and not self._may_grow)
+            ]
+            _check_keys(fixed, required, path)
             actions = {k: self.fill(target.get(k), v, join(path, k)) for k, v in pairs.items()}
-            return lambda: _replace(target, {key: action() for key, action in actions.items()})
+            return lambda: _replace(
+                target, {key: action() for key, action in actions.items()}, self._filled
+            )
         items = _items(node)
         if items is None:
             _other_kind(path, "a sequence")
-        _check_keys(range(len(target)), range(len(items)), path)
-        parts = [self.fill(target[i], item, join(path, i)) for i, item in enumerate(items)]
-        return lambda: _replace(target, [action() for action in parts])
+        count = min(len(items), len(target)) if self._may_grow else len(items)
+        _check_keys(range(len(target)), range(count), path)
+        own = dict(enumerate(target))
+        parts = [self.fill(own.get(i), item, join(path, i)) for i, item in enumerate(items)]
+        return lambda: _replace(target, [action() for action in parts], self._filled)
 
     def _fill_module(self, target: nn.Module, node: Any, path: str) -> Action:
         module = unwrap(target)
@@ -331,25 +344,32 @@ def _bytes_of(tensor: torch.Tensor) -> bytes:
     return bytes(data[:-1])
 
 
-def _replace(target: Any, value: Any) -> Any:
-    """Changes a container or an array in place, since the script may have another name for it."""
+def _replace(target: Any, value: Any, filled: set[int]) -> Any:
+    """Changes containers and arrays in place, since the script may have other names for them.
+
+    One that stands in two places takes the value of the first.
+    """
+    if target is value or target is None or id(target) in filled:
+        return value
     if isinstance(target, dict) and isinstance(value, dict):
-        if not target and type(target) is dict and type(value) is not dict:
-            target.update(value)
-            return value
+        items = [(key, _replace(target.get(key), item, filled)) for key, item in value.items()]
         target.clear()
-        for key, item in value.items():
+        for key, item in items:
             target[key] = item
-    elif isinstance(target, list) and isinstance(value, list):
-        target[:] = value
-    elif (
-        isinstance(target, tuple) and isinstance(value, list | tuple) and len(target) == len(value)
-    ):
-        return target._make(value) if hasattr(target, "_make") else tuple(value)
+        if type(target) is dict and type(value) is not dict:  # A placeholder for a Counter.
+            return type(value)(target)
+    elif isinstance(target, list | tuple) and isinstance(value, list | tuple):
+        own = dict(enumerate(target))
+        parts = [_replace(own.get(index), item, filled) for index, item in enumerate(value)]
+        if isinstance(target, tuple) or isinstance(value, tuple):
+            is_named = hasattr(target, "_make") and len(target) == len(parts)
+            return type(target)(*parts) if is_named else tuple(parts)
+        target[:] = parts
     elif _is_same_array(target, value):
         target[...] = value
     else:
         return value
+    filled.add(id(target))
     return target
 
 

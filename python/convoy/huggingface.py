@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers.trainer_callback import ExportableState, TrainerCallback
 
 from ._epochs import EpochRun
 from ._job import init
@@ -53,13 +53,13 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
             model=trainer.model,
             optimizer=trainer.optimizer,
             scheduler=trainer.lr_scheduler,
-            trainer=_TrainerState(state),
+            trainer=(saved := _TrainerState(state, trainer.callback_handler.callbacks)),
         )
         if trainer.accelerator.scaler is not None:
             job.track(scaler=trainer.accelerator.scaler)
         run = self._stack.enter_context(job._epoch_run(-1, self._when[0]))
         trainer._globalstep_last_logged = trainer._initial_global_step = state.global_step
-        stand_in = _StandIn(trainer, run, *self._when, on_error=self._stack)
+        stand_in = _StandIn(trainer, saved, run, *self._when, on_error=self._stack)
         for name in _STOOD_IN_FOR:
             setattr(trainer, name, getattr(stand_in, name))
             self._stack.callback(delattr, trainer, name)
@@ -78,14 +78,23 @@ class _TrainerState:
         "best_metric",
     )
 
-    def __init__(self, state: Any) -> None:
+    def __init__(self, state: Any, callbacks: list[Any]) -> None:
         self._state = state
+        self._callbacks = {type(c).__name__: c for c in callbacks if isinstance(c, ExportableState)}
+        self.stopped_early = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self._state, name) for name in self._KEPT}
+        return {
+            "state": {name: getattr(self._state, name) for name in self._KEPT},
+            "callbacks": {name: c.state()["attributes"] for name, c in self._callbacks.items()},
+            "stopped_early": self.stopped_early,
+        }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        vars(self._state).update(saved)
+        vars(self._state).update(saved["state"])
+        for name, callback in self._callbacks.items():
+            vars(callback).update(saved["callbacks"].get(name, {}))
+        self.stopped_early = saved["stopped_early"]
 
 
 @dataclasses.dataclass
@@ -93,6 +102,7 @@ class _StandIn:
     """One update of the Trainer is one batch of the core's loop."""
 
     trainer: Any
+    saved: _TrainerState
     run: EpochRun
     interval: float | None
     every: int | None
@@ -106,11 +116,19 @@ class _StandIn:
 
     def _run_epoch(self, *, epoch: int, num_update_steps_per_epoch: int, **rest: Any) -> None:
         core, state = self.run.core, self.trainer.state
-        if epoch != self._epoch or state.global_step >= state.max_steps:
+        if epoch != self._epoch or state.global_step >= state.max_steps or self.saved.stopped_early:
             return
         with ExitStack() as unless_fine:
             unless_fine.push(self.on_error)
-            done = core.begin_pass(self.interval, self.every) or 0
+            done = (
+                core.begin_pass(
+                    self.interval,
+                    self.every,
+                    self.trainer.args.train_batch_size
+                    * self.trainer.args.gradient_accumulation_steps,
+                )
+                or 0
+            )
             self._to_skip = done * self.trainer.args.gradient_accumulation_steps
             rest.update(
                 epochs_trained=epoch,
@@ -121,6 +139,7 @@ class _StandIn:
                 epoch=epoch, num_update_steps_per_epoch=num_update_steps_per_epoch, **rest
             )
             stops = self.trainer.control.should_training_stop
+            self.saved.stopped_early = stops and state.global_step < state.max_steps
             if stops and core.batches + 1 < num_update_steps_per_epoch:
                 core.finish_batch(True)  # A higher max_steps goes on from here.
             else:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "checkpoint/header.h"
 
 namespace convoy::checkpoint {
@@ -16,7 +17,8 @@ class ModelSource : public fs::Source {
 
   ModelSource(const Reading& reading, const std::string& key, Progress progress)
       : reading_(reading), progress_(std::move(progress)) {
-    for (const auto& [name, reference] : tensors_under(reading.manifest().state, key)) {
+    for (const auto& [path, reference] : tensors_under(reading.manifest().state, key)) {
+      const std::string name = replace_all(path, "_orig_mod.", "");  // Of torch.compile's wrappers.
       const Piece& piece = reading.about(stored_as_[name] = reading.resolve(reference, 0));
       header_.pieces.push_back({name, piece.dtype, piece.whole, Box::all_of(piece.whole)});
     }

@@ -37,6 +37,11 @@ std::string list_candidates(const Directory& directory, const LoadOptions& optio
   std::set<Id, std::greater<>> ids;
   for (const Id& id : listing.committed()) ids.insert(id);
   if (in_memory) ids.insert(*in_memory);
+  if (ids.empty() && directory.storage().is_local()) {
+    const std::optional<fs::Entry> entry = directory.storage().stat(directory.url());
+    if (entry && !entry->is_directory)
+      fail_invalid(directory.url(), " is a file, not a directory of checkpoints");
+  }
   if (ids.empty() && !listing.folders.empty() && !options.step) {
     options.notes(concat(listing.folders.rbegin()->first.name(), " in ", directory.url(),
                          " was never finished, and there is no other checkpoint"));

@@ -20,12 +20,16 @@ enum class Doing : std::uint32_t {
   kFinished,      ///< The loop has run to its end.
 };
 
+inline constexpr std::int64_t kStepsOfALoop = std::int64_t{1} << 40;
+
 /// A page that a worker writes and its launcher reads. A report costs one store.
 struct Progress {
   std::atomic<std::uint64_t> ticks;
   std::atomic<std::uint64_t> collectives;
-  std::atomic<std::int64_t> steps;       ///< Committed in the job so far, over all its loops.
+  /// The index of the script's loop times kStepsOfALoop, plus the steps committed in it.
+  std::atomic<std::int64_t> steps;
   std::atomic<std::int64_t> generation;  ///< Of the last team whose state it has had.
+  std::atomic<int> rank;                 ///< In that team.
   std::atomic<Doing> doing;
   /// The launcher sets the first before a kill for `--chaos`, and the worker the second before it
   /// ends its loop. Each then looks at the other's, so no such kill comes too late to be mended.

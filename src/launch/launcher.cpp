@@ -63,7 +63,9 @@ class Launcher {
     for (const auto& note : spec_.notes) logs_.say(LogLevel::kWarning, note);
     poll();
     loop_.run();
-    return exit_code_;
+    if (exit_code_ != 0 || !keeper_.has_failed()) return exit_code_;
+    logs_.say(LogLevel::kWarning, "the job failed: its last checkpoint could not be stored");
+    return 1;
   }
 
  private:
@@ -140,8 +142,11 @@ class Launcher {
         host_name() + (state.roster.size() > 1
                            ? concat(" (node ", start.rank, ", ", meeting_point_.address(), ')')
                            : "");
-    if (state.is_live)
+    if (state.is_live) {
+      logs_.say(LogLevel::kDebug,
+                concat("generation ", state.generation, " has the nodes ", join(peers, " ")));
       return supervisor_.begin_generation(start.state, start.rank, where, listener());
+    }
     std::vector<Stage> stages = plan_attempt(spec_, state, start.rank);
     std::string text =
         concat("generation ", state.generation, " has the nodes ", join(peers, " "), '\n');

@@ -1,5 +1,6 @@
 """job.epochs and job.batches: a broken run ends with the bits of an unbroken one."""
 
+import collections
 import functools
 import json
 import os
@@ -12,6 +13,7 @@ import resumable
 import torch
 from launching import CONVOY, SCRIPTS, wait_until
 from ranks import error_of, join, on_ranks
+from torch.utils.data import DataLoader
 
 import convoy
 
@@ -102,6 +104,115 @@ def test_each_of_a_scripts_loops_resumes_on_its_own(tmp_path):
     assert on_ranks(1, two_loops, tmp_path, 9) == [expected]
 
 
+class Counting:
+    """A stream that keeps its own place."""
+
+    def __init__(self):
+        self.last = 0
+
+    def __iter__(self):
+        for _ in range(3):
+            self.last += 1
+            yield self.last
+
+    def state_dict(self):
+        return {"last": self.last}
+
+    def load_state_dict(self, state):
+        self.last = state["last"]
+
+
+def keep_much(folder, stop_at):
+    """Two passes that share a generator, code between them, and state that is nested and grows."""
+    job = join(checkpoint_dir=folder, save_interval=0)
+    seen, tally = [], collections.defaultdict(list)
+    state = {"seen": seen, "tally": tally, "rate": torch.ones(1)}
+    job.track(state=state)
+    generator, stream = torch.Generator().manual_seed(3), Counting()
+    loaders = [DataLoader(range(6), 2, True, generator=generator) for _ in "ab"]
+    for epoch in job.epochs(3):
+        if stop_at == (epoch, None):
+            return None
+        seen += job.batches(stream)
+        for name, loader in zip("ab", loaders, strict=True):
+            state["rate"] /= 2
+            for batch in job.batches(loader, save_every=1):
+                if stop_at == (epoch, name, len(tally[name]) % 3):
+                    return None
+                tally[name].append(batch.tolist())
+        state[f"best{epoch}"] = {"weights": torch.ones(1)}
+    return seen, dict(tally), state["rate"].item(), sorted(state)
+
+
+@pytest.mark.parametrize("stop_at", [(1, None), (1, "b", 2)])
+def test_nested_state_loaders_and_the_code_between_passes_resume_exactly(tmp_path, stop_at):
+    assert on_ranks(1, keep_much, tmp_path, stop_at) == [None]
+    assert on_ranks(1, keep_much, tmp_path, None) == on_ranks(1, keep_much, None, None)
+
+
+def read_until(folder, batch_size, last):
+    seen = []
+    for batch in join(checkpoint_dir=folder).batches(
+        DataLoader(range(12), batch_size), save_every=1
+    ):
+        if batch[0] == last:
+            break
+        seen += batch.tolist()
+    return seen
+
+
+def test_another_batch_size_skips_no_unseen_sample(tmp_path):
+    on_ranks(1, read_until, tmp_path, 2, 6)
+    assert on_ranks(1, read_until, tmp_path, 4, None) == [list(range(4, 12))]
+
+
+def saved_batches(folder):
+    """After which batches a save is made: with two optimizers, and then in a validation."""
+    job = join(checkpoint_dir=folder)
+    weights = [torch.ones(1, requires_grad=True) for _ in "ab"]
+    often, seldom = (torch.optim.SGD([weight]) for weight in weights)
+    now, saves = [None], set()
+
+    class Witness(Counting):
+        def state_dict(self):
+            saves.update(now)
+            return {"last": 0}
+
+    job.track(often=often, seldom=seldom, witness=Witness())
+    for _ in job.epochs(1):
+        for index in job.batches(range(6), save_every=1):
+            now.clear()
+            often.zero_grad()
+            sum(weights).backward()
+            often.step()
+            if index % 3 == 2:
+                seldom.step()
+                seldom.zero_grad()
+            now.append(index)
+        for name in job.batches("xy", save_every=1):
+            now[:] = [name]
+    return saves - {None}
+
+
+def test_saves_wait_for_each_optimizer_but_not_for_gradients_that_are_only_left_over(tmp_path):
+    assert on_ranks(1, saved_batches, tmp_path) == [{2, 5, "x", "y"}]
+
+
+BLOCKS_ITS_SAVES = """
+import pathlib, convoy
+job = convoy.init(checkpoint_dir="saved")
+pathlib.Path("saved").mkdir(exist_ok=True)
+for claim in range(1, 5):  # Files, where the checkpoints' folders belong.
+    pathlib.Path("saved", f"step-00000002.{claim}.1").touch()
+list(job.epochs(2))
+"""
+
+
+def test_a_job_whose_last_save_cannot_be_stored_fails(run, tmp_path):
+    (tmp_path / "blocks.py").write_text(BLOCKS_ITS_SAVES)
+    assert "step 2 was not stored" in run("blocks.py", code=1).err
+
+
 def misuse(folder):
     job = join(checkpoint_dir=folder)
     return [
@@ -172,6 +283,7 @@ def test_on_pre_emption_all_ranks_save_at_one_batch_and_exit(launch, tmp_path, n
 @pytest.mark.slow
 def test_paddles_variables_alone_save_to_hdfs_and_resume_at_epoch_2(launch, hdfs, tmp_path):
     environment = {
+        "HADOOP_USER_NAME": hdfs.user,  # In place of the login name.
         "PADDLE_RUNNING_ENV": "PADDLE_EDL_AUTO_CHECKPOINT",
         "PADDLE_RUNNING_PLATFORM": "PADDLE_CLOUD",
         "PADDLE_JOB_ID": "auto_checkpoint",

@@ -83,8 +83,8 @@ def test_the_trainer_resumes_bit_for_bit_after_a_pre_emption_and_after_max_steps
     assert steps == list(range(1, 16))
     with pytest.raises(convoy.WorkerError, match="143"):
         on_ranks(2, use_trainer, tmp_path, True, 7)
-    assert on_ranks(2, use_trainer, tmp_path, True, None, 12)[0][1] == list(range(8, 13))
-    assert on_ranks(2, use_trainer, tmp_path, True)[0] == (unbroken, [13, 14, 15])
+    assert on_ranks(2, use_trainer, tmp_path, True, None, 14)[0][1] == list(range(8, 15))
+    assert on_ranks(2, use_trainer, tmp_path, True)[0] == (unbroken, [15])
 
 
 def test_the_gpt2_example_learns_from_real_text(run, tmp_path):

@@ -4,6 +4,7 @@ import os
 import random
 import re
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -136,6 +137,39 @@ def test_rank_0_lost_after_the_loop_redoes_its_part_or_else_the_job_fails(run, t
     assert "after its last step" in run("--nproc-per-node=2", program, 2, code=137).err
     (tmp_path / "after.1").touch()
     assert final_digests(run("--nproc-per-node=2", program, 2)) == final_digests(job)
+
+
+def test_a_rank_0_that_is_lost_between_two_loops_gets_the_others_state(run, tmp_path):
+    arguments = ["--nproc-per-node=2", "--checkpoint-dir=saved", PROGRAMS["c++"], 2, "twice"]
+    (tmp_path / "after.0").touch()
+    assert final_digests(run(*arguments)) == final_digests(run(*arguments[2:])) != set()
+
+
+def test_a_worker_that_joins_late_does_not_break_a_reduction_after_the_loop(launch, tmp_path):
+    script = 'test -z "$CONVOY_JOINER" || until test -f late; do sleep 0.02; done; exec "$0" 2 meet'
+    for fault in ("forward.2", "hang_after.1"):
+        (tmp_path / fault).touch()
+    job = launch(
+        "--nproc-per-node=3", "--log-level=debug", "/bin/sh", "-c", script, PROGRAMS["c++"]
+    )
+    job.wait_for("hanging")
+    (tmp_path / "late").touch()
+    job.wait_for(" joins").wait_for("generation 4")
+    time.sleep(0.5)  # Longer than a step would wait after such news. Nothing is to happen.
+    (tmp_path / "go on").touch()
+    assert final_digests(job.finish()) == {undisturbed(PROGRAMS["c++"], 10)[9]}
+
+
+def test_success_needs_the_loop_finished_and_no_error_after_it(launch, run, tmp_path):
+    job = launch("--nproc-per-node=2", PROGRAMS["c++"], -1, "slow")
+    team = team_of(tmp_path, 2, job)
+    (tmp_path / "quit.1").touch()
+    os.kill(team[1], signal.SIGKILL)
+    job.wait_for("exited with code 0 before the end of job.steps")
+    team_of(tmp_path, 2, job)
+    stop(job)
+    (tmp_path / "reset.1").touch()
+    assert "Connection reset" in run("--nproc-per-node=2", PROGRAMS["c++"], 1, code=1).err
 
 
 def test_a_worker_with_other_kernels_is_reported_on_joining(run, tmp_path):

@@ -151,7 +151,7 @@ def misuse():
         error_of(lambda: loop(job, model, optimizer)),
         error_of(lambda: loop(job, model, optimizer, shards=5)),
         error_of(lambda: list(job.steps(data, batch=4, shards=2))),
-        error_of(lambda: [step.commit() for step in job.steps(data, batch=4, shards=2)]),
+        str(error_of(lambda: [step.commit() for step in job.steps(data, batch=4, shards=2)])),
     ]
     job.track(own=convoy.PerRank(1))
     return [str(error) for error in [*errors, error_of(lambda: loop(job, model, optimizer))]]

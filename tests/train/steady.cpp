@@ -190,7 +190,13 @@ int main(int argc, char** argv) try {
   } else if (words[0] == "epochs") {
     train_epochs(job, net, optimizer, scheduler, faults);
   } else {
+    if (Faults::is_due("quit")) return 0;
     train_steps(job, std::stoi(words[0]), *net, optimizer, scheduler, faults);
+    if (faults.has("twice"))
+      train_steps(job, std::stoi(words[0]), *net, optimizer, scheduler, faults);
+    if (Faults::is_due("hang_after")) hang_here();
+    if (Faults::is_due("reset")) throw std::runtime_error("Connection reset by peer");
+    if (faults.has("meet")) job.barrier();
   }
   if (job.rank() == 0) std::cout << "digest " << net->digest() << '\n';
 } catch (const std::exception& error) {

@@ -75,15 +75,15 @@ void Crew::begin(const membership::StatePtr& state, int node_rank, std::string w
   generation_ = state->generation;
   is_current_ = true;
   has_told_success_ = false;
-  const std::vector<events::Event> places = plan_team(means_.spec, *state, node_rank);
+  const std::vector<events::Event> places =
+      plan_team(means_.spec, std::exchange(state_, state).get(), *state, node_rank);
   team_size_ = places.empty() ? 0 : static_cast<int>(places[0].integer("size"));
   for (Slot& slot : slots_) {
     const auto found =
         slot.worker != nullptr ? std::ranges::find(offered_, slot.worker->pid()) : offered_.end();
     if (found == offered_.end()) continue;
-    const events::Event& place = places.at(found - offered_.begin());
-    slot.rank = static_cast<int>(place.integer("rank"));
-    slot.worker->tell(place);
+    slot.was_in_a_team = true;
+    slot.worker->tell(places.at(found - offered_.begin()));
   }
   plans_ = plan_joiners(means_.spec, *state, node_rank);
   if (!template_ && !pre_hook_ && !plans_.empty() && WarmTemplate::suits(plans_[0])) {
@@ -170,7 +170,7 @@ std::optional<Failure> Crew::reason_to_regroup() {
   }
   // Workers that were started together join together, unless the team has none.
   const auto is_on_its_way = [&](const Slot& slot) {
-    return slot.worker != nullptr && !slot.worker->is_in_loop() && slot.rank < 0 &&
+    return slot.worker != nullptr && !slot.worker->is_in_loop() && !slot.was_in_a_team &&
            slot.false_starts == 0 && offered_.empty();
   };
   for (const Slot& slot : slots_) {
@@ -185,23 +185,31 @@ std::optional<Failure> Crew::reason_to_regroup() {
 
 void Crew::judge(Slot& slot, Worker& worker) {
   if (std::exchange(slot.is_cancelled, false)) return;
-  if (!worker.has_failed()) {
+  if (!worker.has_failed() && is_past_the_loop(worker)) {
     slot.must_finish = false;
+    steps_at_success_ = steps_at_success_.value_or(steps_);
     is_ending_ = true;
     if (last_team_of(worker) == generation_)
       std::erase(offered_, worker.pid());  // None waits for it.
     return;
   }
   Failure failure = worker.failure(where_);
-  const bool is_error =
-      !worker.was_killed() && !failure.bystander && failure.exit_code != membership::kRelaunchCode;
+  if (!worker.has_failed()) {
+    failure.summary += " before the end of job.steps";
+    failure.exit_code = 1;
+  }
+  // Others have trained on since one left the loop, and now none is replaced.
+  if (steps_at_success_ && steps_ > *steps_at_success_ + 1 && !is_past_the_loop(worker))
+    return give_up(failure, "the job failed");
+  const bool is_error = !worker.was_killed() && failure.exit_code != membership::kRelaunchCode;
   const bool has_finished =
       worker.progress() != nullptr && worker.progress()->doing == Doing::kFinished;
-  if (is_error) {
+  if (is_error && is_past_the_loop(worker)) {
     last_error_ = failure;
     steps_at_error_ = steps_;
     if (has_finished) return give_up(failure, "the job failed");
-  } else if (is_past_the_loop(worker) && slot.rank == 0 && (has_finished || worker.was_killed())) {
+  } else if (is_past_the_loop(worker) && worker.progress()->rank == 0 &&
+             (has_finished || worker.was_killed())) {
     if (!means_.is_resumable())
       return give_up(failure, "the job failed after its last step, with no checkpoint");
     slot.must_finish = true;
@@ -295,7 +303,7 @@ void Crew::strike() {
     if (!victim.progress()->is_ending) {
       steps_at_strike_ = steps_;
       means_.logs.say(LogLevel::kWarning, concat("chaos: killing ", victim.plan().label, " after ",
-                                                 counted(steps_, "step")));
+                                                 counted(steps_ % events::kStepsOfALoop, "step")));
       victim.kill_as_victim();
       return schedule_strike();
     }

@@ -47,7 +47,7 @@ class Crew {
  private:
   struct Slot {
     Worker* worker = nullptr;
-    int rank = -1;             ///< In the last team that it was in.
+    bool was_in_a_team = false;
     bool must_finish = false;  ///< It is to redo what a lost rank 0 did after the loop.
     bool is_cancelled = false;
     std::int64_t steps_at_failure = -1;
@@ -75,6 +75,7 @@ class Crew {
   std::mt19937_64 random_{std::random_device()()};
 
   std::string where_;
+  membership::StatePtr state_;
   std::int64_t generation_ = 0;
   int team_size_ = 0;
   std::vector<pid_t> offered_;
@@ -83,6 +84,7 @@ class Crew {
   bool is_ending_ = false;
   bool has_told_success_ = false;
   std::int64_t steps_ = 0;  ///< The most that any worker here has seen committed.
+  std::optional<std::int64_t> steps_at_success_;
   std::int64_t steps_at_break_ = -1;
   std::int64_t steps_at_strike_ = 0;
   int futile_breaks_ = 0;

@@ -1,11 +1,19 @@
 #include "launch/live/team_plan.h"
 
+#include <algorithm>
+
 #include "base/text.h"
 
 namespace convoy::launch {
 
-std::vector<events::Event> plan_team(const JobSpec& spec, const membership::JobState& state,
-                                     int node_rank) {
+std::vector<events::Event> plan_team(const JobSpec& spec, const membership::JobState* last,
+                                     const membership::JobState& state, int node_rank) {
+  std::map<std::string, int> counts;
+  for (const membership::Member& member : state.roster) counts[member.id] = member.workers;
+  const bool has_shrunk =
+      last != nullptr && std::ranges::any_of(last->roster, [&](const membership::Member& member) {
+        return counts[member.id] < member.workers;
+      });
   const membership::Member& self = state.roster.at(node_rank);
   const membership::Member* host = nullptr;
   int size = 0;
@@ -23,6 +31,7 @@ std::vector<events::Event> plan_team(const JobSpec& spec, const membership::JobS
          {{"generation", concat(state.generation)},
           {"rank", concat(first + index)},
           {"size", concat(size)},
+          {"has_shrunk", has_shrunk ? "1" : "0"},
           {"one_machine", self.workers == size ? "1" : "0"},
           {"name", concat(self.id, '-', self.ports.at(kTorchPort), '-', state.generation)},
           {"store_host", host->address},

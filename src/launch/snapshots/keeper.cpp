@@ -1,9 +1,10 @@
 #include "launch/snapshots/keeper.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/interrupt.h"
 #include "base/local_socket.h"
-#include "checkpoint/commit.h"
 
 namespace convoy::launch {
 
@@ -99,28 +100,33 @@ void Keeper::store_next() {
     });
     std::vector<std::string> notes;
     const auto note = [&](const std::string& text) { notes.push_back(text); };
-    bool is_stored = false;
+    std::optional<Salvage> outcome;
     try {
-      const Salvage outcome =
-          salvage(checkpoint::Directory(key.first, spec_.environment), images, note);
-      is_stored = outcome != Salvage::kIncomplete;
+      outcome = salvage(checkpoint::Directory(key.first, spec_.environment), images, note);
     } catch (const std::exception& error) {
       note(concat("warning: the snapshot of step ", key.second.step,
                   " was not stored: ", error.what()));
     }
-    loop_.post([this, key, is_stored, notes] { conclude(key, is_stored, notes); });
+    loop_.post([this, key, outcome, notes] { conclude(key, outcome, notes); });
   });
 }
 
-void Keeper::conclude(const Key& key, bool is_stored, const std::vector<std::string>& notes) {
+void Keeper::conclude(const Key& key, std::optional<Salvage> outcome,
+                      const std::vector<std::string>& notes) {
+  const bool is_stored = outcome && outcome != Salvage::kIncomplete;
   storing_.get();
   for (const std::string& note : notes) logs_.say(LogLevel::kWarning, note);
   if (is_stored) stored_step_ = std::max(stored_step_, key.second.step);
   if (const auto entry = bundles_.find(key); entry != bundles_.end()) {
     entry->second.was_tried = true;
+    entry->second.has_failed = !outcome;
     entry->second.is_stored = is_stored;
   }
   store_next();
+}
+
+bool Keeper::has_failed() const {
+  return std::ranges::any_of(bundles_, [](const auto& entry) { return entry.second.has_failed; });
 }
 
 void Keeper::when_idle(std::function<void()> action) {

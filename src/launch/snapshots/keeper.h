@@ -3,7 +3,7 @@
 #include <atomic>
 #include <future>
 
-#include "checkpoint/snapshot.h"
+#include "checkpoint/commit.h"
 #include "launch/process/worker.h"
 
 namespace convoy::launch {
@@ -27,6 +27,9 @@ class Keeper {
   /// The highest step that is known to be in a checkpoint, or -1.
   [[nodiscard]] std::int64_t stored_step() const { return stored_step_; }
 
+  /// Whether a snapshot could not be stored, and no later checkpoint makes up for it.
+  [[nodiscard]] bool has_failed() const;
+
   /// Calls `action` once nothing is being stored, perhaps at once.
   void when_idle(std::function<void()> action);
   /// Cancels what is being stored, and stores no more.
@@ -41,12 +44,14 @@ class Keeper {
     std::vector<checkpoint::Image> images;
     bool is_stored = false;
     bool was_tried = false;
+    bool has_failed = false;
   };
   using Key = std::pair<std::string, checkpoint::Id>;
 
   void take_over(std::vector<Fd> files);
   void store_next();
-  void conclude(const Key& key, bool is_stored, const std::vector<std::string>& notes);
+  void conclude(const Key& key, std::optional<checkpoint::Salvage> outcome,
+                const std::vector<std::string>& notes);
   void lend(const Fd& socket) const;
 
   net::Loop& loop_;

@@ -86,9 +86,9 @@ Epochs::Iterator& Epochs::Iterator::operator++() {
   return *this;
 }
 
-std::optional<std::int64_t> detail::Pass::begin() {
+std::optional<std::int64_t> detail::Pass::begin(std::int64_t batch_size) {
   if (owns_loop_ && !loop_->next_epoch()) return std::nullopt;
-  return loop_->begin_pass(seconds_of(options_), options_.save_every);
+  return loop_->begin_pass(seconds_of(options_), options_.save_every, batch_size);
 }
 
 void detail::Pass::skipped() { loop_->skipped(); }

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "checkpoint/json.h"
+#include "train/state/accumulation_watch.h"
 
 namespace convoy::train {
 namespace {
@@ -211,23 +212,17 @@ void check_tensor(const at::Tensor& target, const IValue& stored, const std::str
 }
 
 Front front_of(const State& state, Extras extras) {
-  // LibTorch's optimizers have no hooks, but an update shows in a parameter's version.
-  const auto is_settled = [&state, last = std::int64_t{-1}]() mutable {
-    std::int64_t versions = 0;
-    bool has_gradients = false;
-    for (const at::Tensor& parameter : parameters_in(state)) {
-      versions += parameter._version();
-      has_gradients |= parameter.grad().defined();
-    }
-    const std::int64_t before = std::exchange(last, versions);
-    return !has_gradients || (before >= 0 && before != versions);
-  };
-  Front front{
-      .capture = [&state](Captured* captured) { capture(state, *captured); },
-      .stage = [&state, extras](const Stored* stored) { return stage(state, *stored, extras); },
-      .is_settled = is_settled};
-  front.is_settled();
-  return front;
+  return {.capture = [&state](Captured* captured) { capture(state, *captured); },
+          .stage = [&state, extras](const Stored* stored) { return stage(state, *stored, extras); },
+          .is_settled =
+              [&state, watches = std::map<std::string, AccumulationWatch>()]() mutable {
+                bool is_settled = true;
+                for (const auto& [name, value] : state) {
+                  if (value.entry().optimizer != nullptr)
+                    is_settled &= watches[name].is_settled(parameters_in({{name, value}}));
+                }
+                return is_settled;
+              }};
 }
 
 }  // namespace convoy::train

@@ -4,6 +4,7 @@
 #include "base/system.h"
 #include "base/wire.h"
 #include "train/job/placement.h"
+#include "train/parallel/reducer.h"
 #include "train/state/launcher_link.h"
 #include "train/state/random.h"
 
@@ -22,6 +23,10 @@ EpochLoop::EpochLoop(const Options& options, const SavePolicy& policy,
       interval_(options.save_interval ? save_interval_of(*options.save_interval) : policy.interval),
       checkpoints_(std::move(checkpoints)),
       front_(std::move(front)) {
+  if (Reducer::are_retired() && checkpoints_) {
+    fail_invalid(
+        "job.epochs and job.batches cannot follow job.steps, after which the ranks may be others");
+  }
   // A worker that joins a live job has only the set-up to run: the team is past this loop.
   is_over_ = read_placement(current_environment()).stands_for.has_value();
   if (is_over_) checkpoints_.reset();
@@ -48,11 +53,17 @@ void EpochLoop::load() {
     if (is_ours) return stage(*stored);
     return [this, loop, step = stored->manifest().step] {
       is_over_ = loop > options_.index;
+      if (is_over_ && checkpoints_->peers().rank() == 0) notify(skip_notice(options_.index, loop));
       all_batches_ = step;
     };
   };
   const checkpoint::Loaded loaded = checkpoints_->load(loading);
-  if (!loaded.id || !is_ours || checkpoints_->peers().rank() != 0) return;
+  if (!loaded.id || !is_ours) return;
+  if (is_over_ && loaded.from_memory) {  // It may be there only because storing it has failed.
+    checkpoints_->save(all_batches_, with_position(false));
+    checkpoints_->wait();
+  }
+  if (checkpoints_->peers().rank() != 0) return;
   const std::string source = concat(loaded.from_memory ? "the snapshot in memory of " : "",
                                     fs::join_path(checkpoints_->url(), loaded.id->name()));
   notify(is_over_ ? concat("all ", counted(epoch_, "epoch"), " are done, by ", source)
@@ -81,13 +92,7 @@ std::function<void()> EpochLoop::stage(const Stored& stored) {
     is_over_ = options_.epochs >= 0 && epoch_ >= options_.epochs;
     restore(position["pass"] < 0 ? random_.now : random_.epoch);
     if (position["pass"] < 0) return;
-    // Each batch of each rank took the same number of samples, so this many cover no more.
-    const int size = checkpoints_->peers().size();
-    resume_ = {position["pass"], position["batches"] * ranks / size};
-    if (size != ranks && checkpoints_->peers().rank() == 0) {
-      notify(concat("the checkpoint was saved after ", position["batches"], " batches on each of ",
-                    counted(ranks, "rank"), "; each of these ", size, " skips ", resume_->batches));
-    }
+    resume_ = {position["pass"], position["batches"], ranks, position["batch_size"]};
   };
 }
 
@@ -106,7 +111,8 @@ Front EpochLoop::with_position(bool inside) const {
     captured->values.position = encode_position({{"loop", options_.index},
                                                  {"epoch", epoch_},
                                                  {"pass", inside ? pass_ : -1},
-                                                 {"batches", inside ? batches_ : 0}});
+                                                 {"batches", inside ? batches_ : 0},
+                                                 {"batch_size", batch_size_}});
   }};
 }
 
@@ -141,7 +147,8 @@ std::optional<std::int64_t> EpochLoop::next_epoch(bool is_last) {
 }
 
 std::optional<std::int64_t> EpochLoop::begin_pass(std::optional<double> save_interval,
-                                                  std::optional<std::int64_t> save_every) {
+                                                  std::optional<std::int64_t> save_every,
+                                                  std::int64_t batch_size) {
   if (save_every && *save_every < 1)
     fail_invalid("save_every must be at least 1, not ", *save_every);
   // The epochs' interval of 0 means every epoch, not every batch.
@@ -149,19 +156,36 @@ std::optional<std::int64_t> EpochLoop::begin_pass(std::optional<double> save_int
                    : interval_ > 0s ? interval_
                                     : Duration::max();
   save_every_ = save_every;
+  batch_size_ = batch_size;
   ++pass_;
   batches_ = 0;
   if (resume_ && pass_ < resume_->pass) return std::nullopt;
   if (is_resuming()) {
+    // The script's code since the epoch's start has run a second time, and may have changed it.
+    checkpoints_->load(front_);
     restore(random_.pass);
-    batches_ = resume_->batches;
+    batches_ = batches_to_skip();
   } else if (checkpoints_) {
     random_.pass = get_random_state(options_.device, front_);
   }
   return batches_;
 }
 
+/// As many as cover no more samples than were seen.
+std::int64_t EpochLoop::batches_to_skip() const {
+  const bool are_known = batch_size_ > 0 && resume_->batch_size > 0;
+  const std::int64_t before = resume_->ranks * (are_known ? resume_->batch_size : 1);
+  const std::int64_t now = checkpoints_->peers().size() * (are_known ? batch_size_ : 1);
+  const std::int64_t count = resume_->batches * before / now;
+  if (before != now && checkpoints_->peers().rank() == 0) {
+    notify(concat("the global batch has changed, so the ", resume_->batches,
+                  " batches of the checkpoint count as ", count));
+  }
+  return count;
+}
+
 void EpochLoop::skipped() {
+  if (checkpoints_) front_.is_settled();  // What happened before the pass is not its first batch's.
   if (!is_resuming()) return;
   restore(random_.now);
   resume_.reset();

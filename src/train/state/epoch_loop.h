@@ -34,8 +34,10 @@ class EpochLoop {
   std::optional<std::int64_t> next_epoch(bool is_last = false);
 
   /// How many batches to skip, after which `skipped` is due. Nothing if the pass is long over.
+  /// `batch_size` is 0 where it is not known.
   std::optional<std::int64_t> begin_pass(std::optional<double> save_interval,
-                                         std::optional<std::int64_t> save_every);
+                                         std::optional<std::int64_t> save_every,
+                                         std::int64_t batch_size);
   void skipped();
   /// After the script has used a batch. May throw AgreedStop.
   void finish_batch(bool is_last = false);
@@ -62,6 +64,8 @@ class EpochLoop {
   struct Resume {
     std::int64_t pass;
     std::int64_t batches;
+    std::int64_t ranks;
+    std::int64_t batch_size;
   };
   struct Verdict {
     bool is_due = false;
@@ -72,6 +76,7 @@ class EpochLoop {
   void load();
   std::function<void()> stage(const Stored& stored);
   [[nodiscard]] Front with_position(bool inside) const;
+  [[nodiscard]] std::int64_t batches_to_skip() const;
   Verdict agree(char place, Duration interval, bool is_settled);
   void act(const Verdict& verdict, bool inside);
   void restore(const std::string& random) const;
@@ -89,6 +94,7 @@ class EpochLoop {
   std::int64_t epoch_ = 0;
   std::int64_t pass_ = -1;
   std::int64_t batches_ = 0;
+  std::int64_t batch_size_ = 0;
   std::int64_t all_batches_ = 0;
   std::optional<Resume> resume_;
   Randoms random_;

@@ -7,6 +7,11 @@ namespace convoy::train {
 
 std::string encode_position(const Position& position) { return checkpoint::text_of(position); }
 
+std::string skip_notice(std::int64_t loop, std::int64_t saved_loop) {
+  return concat("skipping the script's loop ", loop, ", since the checkpoint is from its loop ",
+                saved_loop, ". The tracked state is restored only there");
+}
+
 Position decode_position(const std::string& text) {
   if (text == "null") {
     fail(ErrorKind::kMismatch,

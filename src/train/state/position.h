@@ -11,6 +11,8 @@ using Position = std::map<std::string, std::int64_t>;
 
 std::string encode_position(const Position& position);
 
+std::string skip_notice(std::int64_t loop, std::int64_t saved_loop);
+
 /// Throws, saying what to do, if no loop of a job has saved this checkpoint.
 Position decode_position(const std::string& text);
 

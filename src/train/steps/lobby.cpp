@@ -60,6 +60,7 @@ Lobby::Lobby(GroupPtr group, at::Device device, Duration timeout)
   const Placement placement = read_placement(current_environment());
   place_.rank = placement.stands_for ? placement.stands_for->first : group_->getRank();
   place_.size = placement.stands_for ? placement.stands_for->second : group_->getSize();
+  if (placement.stands_for) last_loop_held = -1;
   events::own_progress();
   if (placement.can_regroup) launcher_ = events::ask({events::kEntered});
   if (placement.stands_for && !launcher_)
@@ -74,16 +75,18 @@ bool Lobby::has_news() {
     if (!event || event->type != events::kTeam) continue;
     if (!news_) news_since_ = Clock::now();
     news_ = place_of(*event);
+    has_news_of_loss_ |= event->integer("has_shrunk") != 0;
   }
   return news_.has_value();
 }
 
-bool Lobby::attempt(const std::function<void()>& action) {
+bool Lobby::attempt(const std::function<void()>& action, bool is_patient) {
   if (!is_linked()) return false;
   const Waiting waiting;
   const TimePoint start = Clock::now();
   const InterruptScope scope([&] {
-    if (has_news() && Clock::now() - std::max(start, news_since_) > kGraceAfterNews)
+    if (has_news() && (has_news_of_loss_ || !is_patient) &&
+        Clock::now() - std::max(start, news_since_) > kGraceAfterNews)
       throw Superseded();
   });
   try {
@@ -126,6 +129,7 @@ void Lobby::regroup(const std::function<void()>& check) {
     }
     if (!has_news()) continue;
     place_ = *std::exchange(news_, std::nullopt);
+    has_news_of_loss_ = false;
     const InterruptScope newer([this] {
       if (has_news()) throw Superseded();
     });
@@ -157,15 +161,15 @@ void Lobby::link_fixed_team() {
 
 void Lobby::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) {
   const at::NoGradGuard no_grad;
-  if (is_catching_up || attempt([&] {
-        meet(*link_, Meeting::kReduce, "");
-        link_->all_reduce(tensor, op);
-      })) {
-    return;
-  }
+  const auto reduce = [&] {
+    meet(*link_, Meeting::kReduce, "");
+    link_->all_reduce(tensor, op);
+  };
+  // Unlike a step, this is not done again, so a worker that only joins must not end it.
+  if (is_catching_up || attempt(reduce, true)) return;
   throw TeamChanged(
-      "lost a peer: the team changed during job.all_reduce. Catch TeamChanged, and the loop goes "
-      "on");
+      "lost a peer: a worker was lost before job.all_reduce was done. Inside job.steps, catch "
+      "TeamChanged and the loop goes on");
 }
 
 std::vector<std::string> meet(Link& link, Meeting meeting, const std::string& text) {

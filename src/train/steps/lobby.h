@@ -24,7 +24,8 @@ class Lobby {
 
   /// Runs `action`, which uses the link, and returns whether it got through. If not, the link is
   /// broken for good. A wait in it ends soon after news, as its peer may never answer.
-  bool attempt(const std::function<void()>& action);
+  /// With `is_patient`, only news of a loss does that.
+  bool attempt(const std::function<void()>& action, bool is_patient = false);
 
   /// Leaves the present team, and links with the next. `check` may end the wait by throwing.
   void regroup(const std::function<void()>& check);
@@ -37,6 +38,9 @@ class Lobby {
 
   /// While set, the team is in a later loop than this worker, which reduces alone.
   bool is_catching_up = false;
+  /// The last of the script's loops whose state this worker holds. One that began with the job
+  /// has been through them all.
+  std::int64_t last_loop_held = INT64_MAX;
   /// What this link's users must let go of before it ends.
   std::function<void()> before_unlinking;
 
@@ -52,6 +56,7 @@ class Lobby {
   Place place_;
   std::optional<Place> news_;
   TimePoint news_since_;
+  bool has_news_of_loss_ = false;
   std::unique_ptr<Link> link_;
   bool is_broken_ = false;
 };

@@ -82,6 +82,7 @@ std::vector<ReplicaState::Hello> ReplicaState::greet(bool with_checksum) {
   out.integer(run_["loop"])
       .integer(step_)
       .flag(is_saver_)
+      .flag(lobby_.last_loop_held >= run_["loop"] - 1)
       .count(checksum)
       .text(encode_position(run_))
       .text(conditions_)
@@ -89,7 +90,7 @@ std::vector<ReplicaState::Hello> ReplicaState::greet(bool with_checksum) {
   std::vector<Hello> hellos;
   for (const std::string& text : meet(lobby_.link(), Meeting::kHello, out.bytes())) {
     WireReader in(text);
-    hellos.push_back({in.integer(), in.integer(), in.flag(),
+    hellos.push_back({in.integer(), in.integer(), in.flag(), in.flag(),
                       static_cast<std::uint64_t>(in.integer()), in.text(), in.text(), in.text()});
   }
   return hellos;
@@ -113,9 +114,12 @@ void ReplicaState::synchronize(bool compare) {
 
   const bool is_start = hellos[highest()].step < 0;
   if (is_start) {
-    choose_saver(hellos, 0);
-    if (rank == 0) load_checkpoint();
-    is_passed_ = meet(lobby_.link(), Meeting::kState, is_passed_ ? "passed" : "")[0] == "passed";
+    const auto first =
+        static_cast<int>(std::ranges::max_element(hellos, {}, &Hello::can_begin) - hellos.begin());
+    choose_saver(hellos, first);
+    if (rank == first) begin(hellos[first].can_begin);
+    is_passed_ =
+        meet(lobby_.link(), Meeting::kState, is_passed_ ? "passed" : "")[first] == "passed";
     if (is_passed_) return;
     hellos = greet(true);
   }
@@ -145,6 +149,7 @@ void ReplicaState::synchronize(bool compare) {
       stage(Stored(reading, 0))();
     }
   }
+  lobby_.last_loop_held = run_["loop"];
   choose_saver(hellos, donor);
 }
 
@@ -191,22 +196,36 @@ Checkpoints& ReplicaState::checkpoints() {
   return *checkpoints_;
 }
 
-void ReplicaState::load_checkpoint() {
+void ReplicaState::begin(bool can_begin) {
   const Storing storing;
+  bool is_stored = false;
   if (!policy_.directory.empty()) {
     const checkpoint::Loaded loaded =
         checkpoints().load({.stage = [this](const Stored* stored) -> std::function<void()> {
           const std::int64_t loop = decode_position(stored->manifest().position)["loop"];
           if (loop == run_["loop"]) return stage(*stored);
-          return [this, loop] { is_passed_ = loop > run_["loop"]; };
+          return [this, loop] {
+            is_passed_ = loop > run_["loop"];
+            if (is_passed_) notify(skip_notice(run_["loop"], loop));
+          };
         }});
+    is_stored = has_state() && !loaded.from_memory;
     if (has_state()) {
       notify(concat("resuming at step ", step_, " from ",
                     loaded.from_memory ? "the snapshot in memory of " : "",
                     fs::join_path(policy_.directory, loaded.id->name())));
     }
   }
-  if (!is_passed_) saved_step_ = step_ = std::max<std::int64_t>(step_, 0);
+  if (is_passed_) return;
+  if (!has_state() && !can_begin) {
+    fail(ErrorKind::kSystem,
+         "every worker that had the state of the script's earlier loops is lost. Start the job "
+         "again with the same command");
+  }
+  const bool is_handed_on = !has_state() && run_["loop"] > 0;
+  step_ = std::max<std::int64_t>(step_, 0);
+  saved_step_ = is_stored ? step_ : -1;
+  if (is_handed_on) save(false);  // No replacement could work it out again.
 }
 
 std::function<void()> ReplicaState::stage(const Stored& stored) {

@@ -44,6 +44,7 @@ class ReplicaState {
     std::int64_t loop = 0;
     std::int64_t step = -1;
     bool is_saver = false;
+    bool can_begin = false;  ///< It has the state that the earlier loops have left.
     std::uint64_t checksum = 0;
     std::string run;
     std::string conditions;
@@ -54,7 +55,7 @@ class ReplicaState {
   void check_settings(const Position& other, const char* whose) const;
   void check_conditions(const std::vector<Hello>& hellos, int donor);
   void choose_saver(const std::vector<Hello>& hellos, int donor);
-  void load_checkpoint();
+  void begin(bool can_begin);
   std::function<void()> stage(const Stored& stored);
   void capture(Captured* captured) const;
   Checkpoints& checkpoints();

@@ -30,7 +30,7 @@ void StepBuffers::after_shard(const Tensors& buffers, bool is_first) {
   if (!std::ranges::equal(buffers, start_, is_alike)) {
     fail_invalid(
         "job.steps: a module's buffer changed its shape or type in a step. Run one forward pass "
-        "before the loop, or register it with persistent=False");
+        "before the loop");
   }
   for (std::size_t i = 0; is_first && i < buffers.size(); ++i) {
     at::Tensor now;

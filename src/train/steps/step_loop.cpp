@@ -50,7 +50,7 @@ StepLoop::StepLoop(const Options& options, std::shared_ptr<Lobby> lobby, SavePol
       state_(*lobby_, std::move(front), with_interval(policy, options.save_interval),
              run_of(options), options.device),
       threads_before_(at::get_num_threads()),
-      steps_before_(events::own_progress().steps) {
+      steps_before_(options.index * events::kStepsOfALoop) {
   if (options.threads < 1)
     fail_invalid("job.steps: threads must be at least 1, not ", options.threads);
   if (model_.parameters.empty())
@@ -123,6 +123,7 @@ bool StepLoop::settle() {
   }
   if (!is_synchronized_) is_synchronized_ = lobby_->attempt([this] { state_.synchronize(false); });
   if (!is_synchronized_ || state_.is_passed()) return is_synchronized_;
+  events::own_progress().rank = lobby_->place().rank;
   events::own_progress().generation = lobby_->place().generation;
   events::own_progress().steps = steps_before_ + state_.step();
   return true;
@@ -180,7 +181,7 @@ void StepLoop::begin_step() {
   loss_.reset();
   clear_gradients();
   if (sum_) sum_->begin_step();
-  buffers_.begin_step(model_.buffers());
+  has_begun_shards_ = false;
   seed(-1);
   events::own_progress().begin(steps_here_ < kFirstSteps ? Doing::kFirstSteps : Doing::kStep);
 }
@@ -197,6 +198,7 @@ void StepLoop::seed(std::int64_t shard) const {
 
 std::optional<std::int64_t> StepLoop::next_shard() {
   if (stage_ != Stage::kInStep) fail_invalid("this step is over, and has no more shards");
+  if (!std::exchange(has_begun_shards_, true)) buffers_.begin_step(model_.buffers());
   if (is_in_shard_) end_shard();
   while (shard_ < own_.end && plan_.samples_in(index_, shard_) == 0) end_shard();
   // Work for a step that is to be dropped would only delay the next.

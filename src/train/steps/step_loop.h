@@ -107,13 +107,14 @@ class StepLoop {
   bool has_finished_ = false;
   Agenda agenda_;
   TimePoint compare_at_;
-  std::int64_t steps_before_;  ///< Of the script's earlier loops.
+  std::int64_t steps_before_;
   std::int64_t steps_here_ = 0;
 
   std::int64_t index_ = 0;
   std::int64_t first_index_ = -1;
   Span own_;
   std::int64_t shard_ = 0;  ///< The running one, or else the next.
+  bool has_begun_shards_ = false;
   bool is_in_shard_ = false;
   std::vector<ShardResult> results_;
   std::optional<double> loss_;

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <utility>
+#include <vector>
+
+namespace convoy::train {
+
+/// Tells whether one optimizer's gradients wait for an update, which a checkpoint would lose. They
+/// do from a batch that changes them without an update, until one updates or clears them.
+class AccumulationWatch {
+ public:
+  /// An update shows in the parameters' versions, unless it goes through `.data`.
+  void note_update() { versions_ = -1; }
+
+  /// Call it after every batch.
+  bool is_settled(const std::vector<at::Tensor>& parameters) {
+    std::int64_t versions = 0;
+    std::vector<Mark> marks;
+    for (const at::Tensor& parameter : parameters) {
+      versions += parameter._version();
+      const at::Tensor& gradient = parameter.grad();
+      if (gradient.defined()) marks.emplace_back(gradient.getIntrusivePtr(), gradient._version());
+    }
+    const bool is_updated = std::exchange(versions_, versions) != versions;
+    is_waiting_ = !is_updated && !marks.empty() && (is_waiting_ || marks != marks_);
+    marks_ = std::move(marks);
+    return !is_waiting_;
+  }
+
+ private:
+  /// The weak pointer keeps a new gradient from taking an old one's address.
+  using Mark =
+      std::pair<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>, std::int64_t>;
+
+  std::int64_t versions_ = -1;
+  std::vector<Mark> marks_;
+  bool is_waiting_ = false;
+};
+
+}  // namespace convoy::train
