@@ -39,7 +39,7 @@ class Job:
         return self.commits
 
     def wait_for(self, find: Callable[[list[Commit]], T | None]) -> T:
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + 60
         while (found := find(self.read())) is None:
             if time.monotonic() > deadline:
                 raise TimeoutError("the job has stopped making steps")

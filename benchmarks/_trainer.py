@@ -91,17 +91,20 @@ def with_torchft() -> None:
         min_replica_size=1,
         replica_id=f"replica{replica}",
         hostname="127.0.0.1",
-        manager_bind="127.0.0.1:0",
     )
-    parallel, guarded = (
-        torchft.DistributedDataParallel(manager, model),
-        torchft.Optimizer(manager, optimizer),
-    )
+    guarded = torchft.Optimizer(manager, optimizer)
     while True:
         step = manager.current_step()
         x, y = share(step, replica)
         guarded.zero_grad()
-        F.cross_entropy(parallel(x), y).backward()
+        F.cross_entropy(model(x), y).backward()
+        # Its DDP wrapper fails an assertion on the survivor of a kill, so this reduces by hand.
+        flat = torch.cat([parameter.grad.view(-1) for parameter in model.parameters()])
+        manager.allreduce(flat).wait()
+        for parameter, mean in zip(
+            model.parameters(), flat.split([p.numel() for p in model.parameters()]), strict=True
+        ):
+            parameter.grad = mean.view_as(parameter)
         guarded.step()
         if manager.current_step() == step + 1:
             note(step, manager.num_participants() * BATCH // 2, manager.num_participants())

@@ -10,6 +10,7 @@ from _jobs import SYSTEMS, Commit, Job, running
 
 WINDOW = 10
 ROUNDS = 3
+SAMPLES = 64 * 280
 TARGETS = {10: 0.95, 2: 0.80}
 
 
@@ -34,14 +35,17 @@ def speed(job: Job, kill_every: int | None) -> float:
 
 
 def compare_loops() -> None:
-    """One worker of the MLP of `step`, with one shard a worker. The loops take turns."""
+    """One worker of the MLP of `step`, with one shard a worker. The loops take turns.
+
+    Only the last steps are timed: during the first, the warm template does its imports.
+    """
     import torch
     from torch import nn
 
     import convoy
 
     job = convoy.init(device="cpu")
-    data = torch.utils.data.TensorDataset(torch.randn(6400, 784), torch.randint(10, (6400,)))
+    data = torch.utils.data.TensorDataset(torch.randn(SAMPLES, 784), torch.randint(10, (SAMPLES,)))
     layers = [
         nn.Linear(784, 2048),
         nn.ReLU(),
@@ -66,7 +70,7 @@ def compare_loops() -> None:
             nn.functional.cross_entropy(model(x), y).backward()
             optimizer.step()
             marks.append(time.perf_counter())
-    print(json.dumps((marks[-1] - marks[-81]) / 80 * 1e3))
+    print(json.dumps((marks[-1] - marks[-121]) / 120 * 1e3))
 
 
 def main() -> None:
@@ -86,7 +90,7 @@ def main() -> None:
     print_table("Speed relative to an undisturbed run", header, rows)
 
     times: dict[str, list[float]] = {"plain": [], "steps": []}
-    for _ in range(5):
+    for _ in range(3):
         for loop, values in times.items():
             values.append(json.loads(run_ranks(2, __file__, "worker", loop).splitlines()[-1]))
     plain, steps = map(statistics.median, times.values())
