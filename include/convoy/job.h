@@ -68,8 +68,8 @@ class Job {
   [[nodiscard]] auto steps(Dataset& dataset, const StepsOptions& options,
                            Collate collate_fn = nullptr) const {
     using Sample = std::decay_t<decltype(dataset.get(0))>;
-    const auto load = [&dataset, collate_fn](const std::vector<std::int64_t>& indices,
-                                             const std::function<void(std::int64_t)>& seed) {
+    const auto load = [=, &dataset](const std::vector<std::int64_t>& indices,
+                                    const std::function<void(std::int64_t)>& seed) {
       std::vector<Sample> samples;
       for (const std::int64_t index : indices) {
         seed(index);

@@ -85,8 +85,7 @@ class Stateful {
 
   /// Anything with `IValue state_dict()` and `load_state_dict(const IValue&)`.
   template <typename T>
-    requires(!std::derived_from<T, DistributedOptimizer>) &&
-            requires(T& object) { object.load_state_dict(c10::IValue(object.state_dict())); }
+    requires requires(T& object) { object.load_state_dict(c10::IValue(object.state_dict())); }
   Stateful(T& object)
       : entry_{.get = [&object] { return c10::IValue(object.state_dict()); },
                .set = [&object](const c10::IValue& value) { object.load_state_dict(value); }} {}

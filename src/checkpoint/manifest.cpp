@@ -173,6 +173,7 @@ std::vector<std::pair<std::string, std::string>> tensors_under(const std::string
     if (chosen == dicts.end() && path.empty() && dicts.size() == 1) chosen = dicts.begin();
     if (chosen == dicts.end()) {
       std::vector<std::string> paths;
+      paths.reserve(dicts.size());
       for (const auto& [known, pairs] : dicts) paths.push_back(concat('\'', known, '\''));
       fail_invalid("the checkpoint has no model named '", path.empty() ? "model" : path, "'. ",
                    paths.empty() ? "It holds none" : "Give --key, one of " + join(paths, ", "));

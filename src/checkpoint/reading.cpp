@@ -268,7 +268,8 @@ void Reading::verify(const std::function<void(std::uint64_t)>& progress) const {
             const std::string_view taken = bytes.substr(0, left);
             sum->add(taken);
             bytes.remove_prefix(taken.size());
-            if ((left -= taken.size()) > 0) return;
+            left -= taken.size();
+            if (left > 0) return;
             const Piece* piece = stretch == 0 ? nullptr : &part.pieces[stretch - 1];
             if (sum->value() != (piece != nullptr ? piece->checksum : part.header_checksum)) {
               fail_checksum(part, piece != nullptr ? quoted_name(*piece) : "the header");

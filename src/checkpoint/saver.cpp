@@ -81,6 +81,7 @@ Saver::Saver(Directory directory, SaverOptions options, std::shared_ptr<Peers> c
   writer_ = std::thread([this] { write_in_turn(); });
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only a lack of memory could throw.
 Saver::~Saver() {
   {
     const std::scoped_lock lock(mutex_);

@@ -9,7 +9,7 @@
 namespace convoy::events {
 
 /// What a worker is doing, which decides how long it may show no progress.
-enum class Doing : std::uint32_t {
+enum class Doing : std::uint8_t {
   kSettingUp,
   kFirstSteps,  ///< They may compile kernels or start loaders.
   kStep,

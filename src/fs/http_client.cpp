@@ -195,6 +195,7 @@ std::string HttpReply::header(const std::string& name) const {
   return found == headers.end() ? "" : found->second;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): where there is a session, the library is loaded.
 HttpClient::~HttpClient() {
   forget_sessions_after_fork();
   for (void* session : idle_sessions_) curl().multi_cleanup(session);

@@ -220,13 +220,12 @@ Coordinator::Losses Coordinator::find_losses(Round& round) {
       done_.insert(member.id);
     }
     // No other node would know that the leader had finished, so it says so before it can be lost.
-    if (node != nullptr && node->leaving_with < 0 &&
-        !(member.id == id_ && done_.contains(id_) && member.servers == 0 &&
-          state.phase == Phase::kRunning))
-      continue;
+    const bool has_finished =
+        done_.contains(member.id) && member.servers == 0 && state.phase == Phase::kRunning;
+    if (node != nullptr && node->leaving_with < 0 && (member.id != id_ || !has_finished)) continue;
     if (std::ranges::count(state.completed, member.id) != 0 || is_dismissed(state, member.id))
       continue;
-    if (done_.contains(member.id) && member.servers == 0 && state.phase == Phase::kRunning) {
+    if (has_finished) {
       state.completed.push_back(member.id);
     } else if (node != nullptr) {
       losses.texts.push_back(label(member) + " left");

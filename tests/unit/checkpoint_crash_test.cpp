@@ -82,7 +82,8 @@ class FaultyDisk : public fs::Disk {
   }
   bool strikes() {
     errno = ENOSPC;
-    return --countdown_ == -1 || (for_good_ && countdown_ < 0);
+    --countdown_;
+    return countdown_ == -1 || (for_good_ && countdown_ < 0);
   }
   void note_new(const stdfs::path& path) {
     changes_.push_back({path.parent_path(), [path] { stdfs::remove_all(path); }});

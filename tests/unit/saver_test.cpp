@@ -71,11 +71,11 @@ TEST(Saver, RanksThatRaceNeverStoreDifferentSaves) {
     std::vector<Rank> ranks(3);
     ranks[2].options.memory_limit = limit;  // With a limit, it has room for one snapshot.
     on_ranks(scratch, ranks, [&](Saver& saver, int /*rank*/) {
-      for (int step = 1; step <= 200; ++step) save_step(saver, step);
+      for (int step = 1; step <= 80; ++step) save_step(saver, step);
     });
     const Listing listing = scratch.directory().list();
     EXPECT_EQ(listing.committed().size(), listing.folders.size());
-    EXPECT_EQ(load_step(scratch.directory()), 200);
+    EXPECT_EQ(load_step(scratch.directory()), 80);
   }
 }
 

@@ -52,7 +52,8 @@ void Watchdog::look() {
 
 void Watchdog::observe(Worker& worker, Watch& watch) {
   if (watch.condemned) {
-    if ((*watch.condemned += kLook) >= kTimeForStacks) ::kill(-worker.pid(), SIGKILL);
+    *watch.condemned += kLook;
+    if (*watch.condemned >= kTimeForStacks) ::kill(-worker.pid(), SIGKILL);
     return;
   }
   const events::Progress* progress = worker.progress();

@@ -237,7 +237,7 @@ void EpochLoop::act(const Verdict& verdict, bool inside) {
                   signal_name(verdict.signal)));
   }
   close();
-  throw AgreedStop{verdict.signal};
+  throw AgreedStop(verdict.signal);
 }
 
 void EpochLoop::close() {

@@ -1,13 +1,15 @@
 #pragma once
 
 #include <csignal>
+#include <exception>
 #include <map>
 #include <vector>
 
 namespace convoy::train {
 
 /// Thrown once the ranks have saved on a signal. The front ends the process with 128 plus it.
-struct AgreedStop {
+struct AgreedStop : std::exception {
+  explicit AgreedStop(int number) : signal(number) {}
   int signal;
 };
 

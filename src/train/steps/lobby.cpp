@@ -21,7 +21,7 @@ namespace {
 constexpr Duration kGraceAfterNews = 100ms;
 constexpr std::size_t kUsualText = 504;
 
-struct Superseded {};
+struct Superseded : std::exception {};
 
 Place place_of(const events::Event& event) {
   const auto number = [&](const char* name) { return static_cast<int>(event.integer(name)); };
@@ -85,6 +85,8 @@ bool Lobby::attempt(const std::function<void()>& action, bool is_patient) {
   const Waiting waiting;
   const TimePoint start = Clock::now();
   const InterruptScope scope([&] {
+    // A load waits for no peer, and the next team needs its result too.
+    if (events::own_progress().doing == events::Doing::kStoring) return;
     if (has_news() && (has_news_of_loss_ || !is_patient) &&
         Clock::now() - std::max(start, news_since_) > kGraceAfterNews)
       throw Superseded();

@@ -25,7 +25,7 @@ constexpr std::int64_t kFirstSteps = 3;
 constexpr Duration kShortestComparePause = 2s;
 constexpr int kTimesTheComparison = 200;
 
-struct Signalled {};
+struct Signalled : std::exception {};
 
 Position run_of(const StepLoop::Options& options) {
   const DataPlan::Settings& data = options.data;
@@ -41,7 +41,7 @@ SavePolicy with_interval(SavePolicy policy, std::optional<double> seconds) {
 
 }  // namespace
 
-StepLoop::StepLoop(const Options& options, std::shared_ptr<Lobby> lobby, SavePolicy policy,
+StepLoop::StepLoop(const Options& options, std::shared_ptr<Lobby> lobby, const SavePolicy& policy,
                    Front front, Model model)
     : options_(options),
       plan_(options.data),
@@ -163,7 +163,7 @@ void StepLoop::leave(int signal) {
   if (state_.is_saver() && state_.has_state())
     notify(concat("saved at step ", state_.step(), " on ", signal_name(signal)));
   close();
-  throw AgreedStop{signal};
+  throw AgreedStop(signal);
 }
 
 void StepLoop::begin_step() {

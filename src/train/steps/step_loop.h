@@ -31,8 +31,8 @@ class StepLoop {
     std::function<void(std::uint64_t)> seed = [](std::uint64_t) {};
   };
 
-  StepLoop(const Options& options, std::shared_ptr<Lobby> lobby, SavePolicy policy, Front front,
-           Model model);
+  StepLoop(const Options& options, std::shared_ptr<Lobby> lobby, const SavePolicy& policy,
+           Front front, Model model);
   StepLoop(const StepLoop&) = delete;
   StepLoop& operator=(const StepLoop&) = delete;
   ~StepLoop() { close(); }
