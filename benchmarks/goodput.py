@@ -75,6 +75,14 @@ def compare_loops() -> None:
 
 def main() -> None:
     describe_machine()
+    parts = sys.argv[1:] or ["kills", "undisturbed"]
+    if "kills" in parts:
+        under_kills()
+    if "undisturbed" in parts:
+        undisturbed()
+
+
+def under_kills() -> None:
     rows = []
     for system in SYSTEMS:
         with running(system) as job:
@@ -89,6 +97,8 @@ def main() -> None:
     header = ["", "samples a second", *(f"with a kill every {every} s" for every in TARGETS)]
     print_table("Speed relative to an undisturbed run", header, rows)
 
+
+def undisturbed() -> None:
     times: dict[str, list[float]] = {"plain": [], "steps": []}
     for _ in range(3):
         for loop, values in times.items():

@@ -1,5 +1,6 @@
 """Starting launchers and watching what they do."""
 
+import itertools
 import os
 import random
 import socket
@@ -40,10 +41,14 @@ def wait_until(condition, what="the condition", seconds=120):
     return result
 
 
+_FIRST_PORT = 7000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 3)
+_PORTS = itertools.cycle(random.SystemRandom().sample(range(_FIRST_PORT, _FIRST_PORT + 1000), 1000))
+
+
 def free_port():
-    """Below the ranges from which the kernel and Convoy pick their own."""
+    """Below the ranges of the kernel and of Convoy, and apart from the other test processes'."""
     while True:
-        port = random.SystemRandom().randrange(7000, 10000)
+        port = next(_PORTS)
         with socket.socket() as probe:
             try:
                 probe.bind(("", port))

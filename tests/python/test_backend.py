@@ -113,16 +113,15 @@ def holders_of(inodes):
 
 
 def test_no_shared_memory_outlives_a_killed_job(launch):
-    names_before = set(os.listdir("/dev/shm"))
     launcher = launch("--nproc-per-node=2", SCRIPTS / "large_model.py", "stay").wait_for("pid", 2)
     pids = [line.split()[-1] for line in launcher.out.splitlines()]
     lines = Path(f"/proc/{pids[0]}/maps").read_text().splitlines()
-    inodes = {line.split()[4] for line in lines if "memfd:convoy" in line}
+    inodes = {line.split()[4] for line in lines if "memfd:convoy " in line}
+    assert [line for line in lines if "/dev/shm" in line] == []
     assert len(set(holders_of(inodes))) == 2
     launcher.signal(signal.SIGKILL)
     wait_until(lambda: not any(map(is_alive, pids)))
     wait_until(lambda: not any(holders_of(inodes)))
-    assert set(os.listdir("/dev/shm")) <= names_before
 
 
 @pytest.mark.slow

@@ -240,6 +240,11 @@ def test_hang_timeout_also_watches_an_unchanged_script(run, tmp_path, backend):
     assert backend == "gloo" or "the job failed: rank 1 " in job.err
 
 
+def test_a_slow_and_silent_start_is_no_hang(run, tmp_path):
+    (tmp_path / "busy.py").write_text("import time\nwhile time.process_time() < 4: pass")
+    assert "no progress" not in run("--hang-timeout=3", "busy.py").err
+
+
 def test_a_quiet_rank_of_an_unchanged_script_is_left_alone_while_another_prints(run):
     script = 'for i in $(seq 30); do test "$RANK" = 0 && echo $i; sleep 0.1; done'
     assert "30" in run("--nproc-per-node=2", "--hang-timeout=2", "/bin/sh", "-c", script).out

@@ -18,6 +18,8 @@ constexpr Duration kTimeForStacks = 1s;
 constexpr Duration kPatienceWhenStopped = 5s;
 constexpr Duration kPatienceInAStep = 60s;
 constexpr Duration kPatienceElsewhere = 30min;
+/// Imports are slow and silent, so for this long the use of the processor counts as progress.
+constexpr Duration kStartUp = 2min;
 constexpr int kTimesTheLongest = 10;
 
 /// Counts output, and also what Gloo sends.
@@ -25,6 +27,13 @@ std::uint64_t bytes_written_by(pid_t pid) {
   const std::vector<std::string> lines =
       split(read_file(concat("/proc/", pid, "/io")).value_or(""), '\n');
   return lines.size() > 1 ? parse_integer(lines[1].substr(lines[1].find(':') + 1)).value_or(0) : 0;
+}
+
+/// Coarse, so that the few wake-ups of a wait do not count.
+std::uint64_t work_done_by(pid_t pid) {
+  const std::string fields = read_file(concat("/proc/", pid, "/schedstat")).value_or("");
+  return std::chrono::nanoseconds(parse_integer(fields.substr(0, fields.find(' '))).value_or(0)) /
+         250ms;
 }
 
 }  // namespace
@@ -58,6 +67,8 @@ void Watchdog::observe(Worker& worker, Watch& watch) {
   }
   const events::Progress* progress = worker.progress();
   std::uint64_t mark = progress != nullptr ? progress->ticks.load() : 0;
+  watch.age += kLook;
+  if (!is_live_ && watch.age < kStartUp) mark += work_done_by(worker.trainer());
   if (!is_live_) {
     mark += worker.output_bytes() + bytes_written_by(worker.trainer()) +
             (progress != nullptr ? progress->collectives.load() : 0);

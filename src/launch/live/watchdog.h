@@ -22,6 +22,7 @@ class Watchdog {
   struct Watch {
     std::uint64_t mark = 0;
     events::Doing doing = events::Doing::kSettingUp;
+    Duration age{};
     Duration quiet{};
     Duration stopped{};
     std::optional<Duration> condemned;
