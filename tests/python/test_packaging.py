@@ -31,6 +31,7 @@ def wheel(tmp_path_factory):
         *pip,
         f"-Cbuild-dir={ROOT}/build/wheel",
         "-Ccmake.define.CONVOY_WERROR=ON",
+        "-Ccmake.define.CMAKE_CXX_COMPILER=c++",  # Under Python's name for it, nothing is cached.
         "-w",
         folder,
         ROOT,
