@@ -53,7 +53,7 @@ def installed(wheel, tmp_path_factory):
 
 def train(installed, program):
     environment = clean_environment({"PYTHONPATH": "", "PATH": "/usr/bin:/bin"})
-    command = [installed / "bin/convoy", "run", "--nproc-per-node=2", program, "--steps=60"]
+    command = [installed / "bin/convoy", "run", "--nproc-per-node=2", program, "--steps", "60"]
     return accuracy_in(call(*command, cwd=installed, env=environment))
 
 
