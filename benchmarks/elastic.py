@@ -37,10 +37,21 @@ def starts(folder: Path, size: int) -> list[list[str]]:
     return [line.split() for line in path.read_text().splitlines()] if path.exists() else []
 
 
+def kill_workers(folder: Path, size: int) -> None:
+    for _, pid in starts(folder, size):
+        with contextlib.suppress(OSError):
+            if Path(f"/proc/{pid}/cwd").resolve() == folder.resolve():
+                os.kill(int(pid), signal.SIGKILL)
+
+
 def recover(
     command: list[str], nodes: int, first: list[str], count_requests: Callable[[], int] = int
 ) -> tuple[float, int]:
-    """The seconds until the last new worker starts, and the store's requests meanwhile."""
+    """The seconds until the last new worker starts, and the store's requests meanwhile.
+
+    The workers end with the node, as their collectives would make them. Only so does torchrun
+    notice the loss.
+    """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         launchers: list[subprocess.Popen[bytes]] = []
@@ -52,7 +63,8 @@ def recover(
                     *(first if node == 0 else []),
                     *WORKER,
                 ]
-                launchers.append(subprocess.Popen(words, cwd=folder, stderr=subprocess.DEVNULL))
+                quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+                launchers.append(subprocess.Popen(words, cwd=folder, **quiet))
                 if node == 0 and first:
                     time.sleep(5 if "torch.distributed.run" in command else 0.1)  # It hosts.
             wait_until(lambda: len(starts(folder, nodes)) >= nodes)
@@ -60,17 +72,15 @@ def recover(
             earlier = len(starts(folder, nodes - 1))
             requests, killed = count_requests(), time.time()
             launchers[-1].kill()
+            kill_workers(folder, nodes)
             wait_until(lambda: len(starts(folder, nodes - 1)) >= earlier + nodes - 1)
             return float(starts(folder, nodes - 1)[-1][0]) - killed, count_requests() - requests
         finally:
             for launcher in launchers:
                 launcher.kill()
                 launcher.wait()
-            # torchrun's workers outlive it.
-            for _, pid in starts(folder, nodes) + starts(folder, nodes - 1):
-                with contextlib.suppress(OSError):
-                    if Path(f"/proc/{pid}/cwd").resolve() == folder.resolve():
-                        os.kill(int(pid), signal.SIGKILL)
+            for size in (nodes, nodes - 1):  # torchrun's workers outlive it.
+                kill_workers(folder, size)
 
 
 @contextlib.contextmanager
@@ -96,7 +106,7 @@ def requests_at(address: str) -> int:
 
 def main() -> None:
     describe_machine()
-    convoy = [*CONVOY, "--nproc-per-node=1", "--elastic-timeout=0", f"--lease-time={LEASE}"]
+    convoy = [*CONVOY, "--nproc-per-node=1", "--max-restarts=9", "--elastic-timeout=0", f"--lease-time={LEASE}"]
 
     def embedded() -> float:
         return recover([*convoy, f"--master=127.0.0.1:{free_port()}"], 3, ["--node-rank=0"])[0]
