@@ -25,5 +25,6 @@ using Owner = std::unique_ptr<T, DeleteWithoutGil<T>>;
 
 void bind_state(py::module_& module);
 void bind_steps(py::module_& module);
+void bind_strategy(py::module_& module);
 
 }  // namespace convoy::train

@@ -84,13 +84,6 @@ void bind_parallel(py::module_& module) {
       }))
       .def("before_forward", &Reducer::before_forward, NoGil())
       .def("set_synchronized", &Reducer::set_synchronized);
-
-  py::class_<OptimizerReduction, Owner<OptimizerReduction>>(module, "OptimizerReduction")
-      .def(py::init<GroupPtr>())
-      .def(
-          "follow", [](OptimizerReduction& self, const Described& all) { self.follow(named(all)); },
-          NoGil())
-      .def("reduce", &OptimizerReduction::reduce, NoGil());
   module.def("clip_gradients", clip_gradients, NoGil());
 }
 
@@ -107,4 +100,5 @@ PYBIND11_MODULE(_native, module) {
   convoy::train::bind_parallel(module);
   convoy::train::bind_state(module);
   convoy::train::bind_steps(module);
+  convoy::train::bind_strategy(module);
 }

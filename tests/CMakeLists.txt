@@ -45,7 +45,7 @@ target_link_libraries(storage_tool PRIVATE convoy_fs)
 
 if(CONVOY_TORCH)
   convoy_tests(train_tests LABEL train
-    SOURCES train/parity_test.cpp train/spawn_test.cpp
+    SOURCES train/parity_test.cpp train/spawn_test.cpp train/strategy_test.cpp
     USES Convoy::convoy mnist_idx)
   # The C++ twin of tests/python/steady.py.
   add_executable(steady train/steady.cpp)

@@ -6,4 +6,5 @@
 #include <convoy/file_system.h>
 #include <convoy/job.h>
 #include <convoy/optimizer.h>
+#include <convoy/recompute.h>
 #include <convoy/spawn.h>

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <convoy/job.h>
+#include <convoy/strategy.h>
 #include <torch/optim/optimizer.h>
 
 #include <concepts>
@@ -8,46 +9,89 @@
 #include <optional>
 
 namespace convoy {
-namespace train {
-class OptimizerReduction;
-}
 
-/// How to train. The default averages gradients over the ranks, once a step.
-struct Strategy {};
+/// While this lives, torch's autocast is as given for one kind of device, in this thread.
+class [[nodiscard]] Autocast {
+ public:
+  /// It changes nothing.
+  Autocast() = default;
+  Autocast(at::DeviceType device, at::ScalarType type, bool is_enabled = true);
+  Autocast(const Autocast&) = delete;
+  Autocast& operator=(const Autocast&) = delete;
+  ~Autocast();
 
-/// Steps any optimizer with gradients that are equal on all ranks.
+ private:
+  std::optional<at::DeviceType> device_;
+  at::ScalarType type_before_ = at::kFloat;
+  bool was_enabled_ = false;
+};
+
+/// A reference to a module, or to the one in a ModuleHolder, a shared_ptr or a DataParallel.
+struct AnyModel {
+  AnyModel() = default;
+  // NOLINTBEGIN(*-explicit-*)
+  AnyModel(torch::nn::Module& model) : module(&model) {}
+  template <typename Holder>
+    requires std::convertible_to<decltype(std::declval<Holder&>().operator->()), torch::nn::Module*>
+  AnyModel(Holder& holder) : module(holder.operator->()) {}
+  // NOLINTEND(*-explicit-*)
+
+  torch::nn::Module* module = nullptr;
+};
+
+/// Steps any optimizer with gradients that are equal on all ranks, by a strategy. Its copies are
+/// the same optimizer.
 ///
 /// Parameters under a DataParallel have been averaged during backward. All others are averaged
 /// here, and get rank 0's values at construction, which all ranks therefore do together.
 class DistributedOptimizer {
  public:
+  /// `model` is needed by `recompute`, `sync_batch_norm`, and settings that name parameters.
   explicit DistributedOptimizer(std::shared_ptr<torch::optim::Optimizer> optimizer,
-                                const Strategy& strategy = {});
+                                const Strategy& strategy = {}, AnyModel model = {});
 
   template <std::derived_from<torch::optim::Optimizer> Inner>
-  explicit DistributedOptimizer(Inner optimizer, const Strategy& strategy = {})
-      : DistributedOptimizer(std::make_shared<Inner>(std::move(optimizer)), strategy) {}
+  explicit DistributedOptimizer(Inner optimizer, const Strategy& strategy = {}, AnyModel model = {})
+      : DistributedOptimizer(std::make_shared<Inner>(std::move(optimizer)), strategy, model) {}
 
-  /// A whole step: backward, reduction, clipping, update, and clearing the gradients.
-  void minimize(const at::Tensor& loss, std::optional<double> clip_norm = std::nullopt);
+  /// Strategies do not stack: this throws, and names the switches of both.
+  DistributedOptimizer(const DistributedOptimizer& optimizer, const Strategy& strategy,
+                       AnyModel model = {});
 
+  /// A whole step: backward, reduction, clipping, update, and clearing the gradients. Returns what
+  /// `step` does.
+  bool minimize(const at::Tensor& loss, std::optional<double> clip_norm = std::nullopt);
+
+  /// Keep the result for the forward pass. Without `amp` it changes no type.
+  Autocast autocast() const;
   void backward(const at::Tensor& loss);
   /// Makes the gradients equal on all ranks. The next two begin with it; twice does no harm.
-  void reduce_gradients();
-  /// Limits the joint 2-norm of the reduced gradients, and returns what it was.
+  /// Returns what `step` will.
+  bool reduce_gradients();
+  /// Limits the joint 2-norm of the reduced gradients, and returns what it was: not a number if
+  /// this batch brings no update.
   at::Tensor clip_gradients(double max_norm);
-  void step();
+  /// False if there was no update: `gradient_merge` waits for more, or `amp` met an overflow.
+  bool step();
   void zero_grad(bool set_to_none = true);
 
+  /// For the end of training, on all ranks: applies the remainder of `gradient_merge`, and averages
+  /// the weights of `localsgd`. The end of `job.epochs` does it for tracked optimizers.
+  void flush();
+
+  [[nodiscard]] const Strategy& strategy() const;
+  [[nodiscard]] double loss_scale() const;
+
   /// The wrapped optimizer, for schedulers and for `torch::save`.
-  [[nodiscard]] torch::optim::Optimizer& optimizer() const { return *optimizer_; }
-  operator torch::optim::Optimizer&() const { return *optimizer_; }  // NOLINT(*-explicit-*)
+  [[nodiscard]] torch::optim::Optimizer& optimizer() const;
+  operator torch::optim::Optimizer&() const { return optimizer(); }  // NOLINT(*-explicit-*)
+
+  /// Not for users.
+  [[nodiscard]] train::Stepper& stepper() const;
 
  private:
-  void follow_parameters();
-
-  std::shared_ptr<torch::optim::Optimizer> optimizer_;
-  std::shared_ptr<train::OptimizerReduction> reduction_;
+  struct Shared;
+  std::shared_ptr<Shared> shared_;
 };
 
 }  // namespace convoy

@@ -96,7 +96,8 @@ class StepBase {
   void backward(const at::Tensor& loss, std::optional<double> weight = std::nullopt);
 
   /// Sums the shards' gradients, clips their joint 2-norm if asked, and updates. False if a worker
-  /// was lost first: nothing has changed, and the loop does this step again.
+  /// was lost first: nothing has changed, and the loop does this step again. Also false if `amp`
+  /// has skipped the update for an overflow, and then the loop goes on.
   bool commit(const std::vector<AnyOptimizer>& optimizers = {},
               std::optional<double> clip_norm = std::nullopt);
   bool commit(AnyOptimizer optimizer, std::optional<double> clip_norm = std::nullopt) {

@@ -11,7 +11,7 @@ from torch import nn
 from . import _native
 from ._native import Sharing
 from ._per_rank import PerRank
-from ._state_kinds import MAPPINGS, is_distributed, is_stateful, join, local_box, numpy, unwrap
+from ._state_kinds import MAPPINGS, OWN_KEY, is_distributed, is_stateful, join, local_box, numpy, unwrap
 
 _MAX_DEPTH = 64
 
@@ -53,7 +53,8 @@ class _Encoder:
         return self._encode_buffer(value, path, sharing)
 
     def _pair(self, key: Any, value: Any, path: str, sharing: Sharing, depth: int) -> list[Any]:
-        return [_encode_key(key, path), self.encode(value, join(path, key), sharing, depth)]
+        encode = self._encode_own if key == OWN_KEY else self.encode
+        return [_encode_key(key, path), encode(value, join(path, key), sharing, depth)]
 
     def _encode_own(self, value: Any, path: str, sharing: Sharing, depth: int) -> Any:
         node = self.encode(value, path, Sharing.OWN, depth)

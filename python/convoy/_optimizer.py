@@ -1,6 +1,8 @@
 """DistributedOptimizer over Python's optimizers."""
 
 import copy
+import json
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
@@ -8,19 +10,15 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from . import _native
-from ._data_parallel import describe_parameters
+from . import _inner, _model_switches, _native
+from ._errors import MismatchError
 from ._job import default_group
-from ._strategy import Strategy
-
-
-def _is_sharded(parameter: torch.Tensor) -> bool:
-    """FSDP reduces these itself: its first version marks them, its second makes them DTensors."""
-    return hasattr(parameter, "placements") or hasattr(parameter, "_fsdp_flattened")
+from ._state_kinds import OWN_KEY, SHARD_KEY
+from ._strategy import Strategy, json_of
 
 
 class DistributedOptimizer(torch.optim.Optimizer):
-    """Steps any optimizer with gradients that are equal on all ranks.
+    """Steps any optimizer with gradients that are equal on all ranks, by a strategy.
 
     Parameters under DataParallel or FSDP have been averaged during backward. All others are
     averaged here, and get rank 0's values at construction, which all ranks therefore do together.
@@ -29,7 +27,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
     Args:
         optimizer: The optimizer to wrap.
         strategy: How to train. It is copied.
-        model: Lets errors name parameters, keeps sparse gradients sparse, and shows that a stock
+        model: Needed by ``recompute``, ``sync_batch_norm``, and settings that name parameters. It
+            also lets errors name parameters, keeps sparse gradients sparse, and shows that a stock
             DistributedDataParallel has done the averaging.
     """
 
@@ -42,87 +41,181 @@ class DistributedOptimizer(torch.optim.Optimizer):
         # The base class's state is the wrapped optimizer's, through __getattr__.
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise ValueError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
-        if isinstance(optimizer, DistributedOptimizer):
-            raise ValueError("the optimizer is already a DistributedOptimizer")
         if strategy is not None and not isinstance(strategy, Strategy):
             raise ValueError(f"strategy must be a convoy.Strategy, not {type(strategy).__name__}")
+        if model is not None and not isinstance(model, nn.Module):
+            raise ValueError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        settings = _native.checked_strategy("{}" if strategy is None else json_of(strategy))
+        if isinstance(optimizer, DistributedOptimizer):
+            _native.refuse_second_strategy(json_of(optimizer._strategy), settings)
+        self._stepper = _native.Stepper(
+            settings,
+            _inner.inner_of(optimizer),
+            _inner.describe(optimizer, model),
+            _inner.class_name_of(optimizer),
+            _inner.wrapper_of(optimizer, model),
+            None if model is None else _model_switches.submodules_of(model),
+            default_group(),
+        )
         self.optimizer = optimizer
-        self.strategy = Strategy() if strategy is None else copy.deepcopy(strategy)
+        self._strategy = Strategy(**json.loads(settings))
         self._model = model
-        self._reduction = _native.OptimizerReduction(default_group())
-        self._in_minimize = False
-        self._followed: list[int] = []
-        self._described: list[tuple[str, torch.Tensor, bool]] = []
-        self._follow_parameters()
+        self._followed = list(map(id, _inner.parameters_of(optimizer)))
+        if model is not None:
+            self._switch_on_in(model)
 
-    def minimize(self, loss: torch.Tensor, *, clip_norm: float | None = None) -> None:
-        """A whole step: backward, reduction, clipping, update, and clearing the gradients."""
+    def _switch_on_in(self, model: nn.Module) -> None:
+        stand_ins = []
+        if self._strategy.sync_batch_norm:
+            stand_ins += _model_switches.sync_batch_norm(model, self._stepper.group)
+        if self._strategy.recompute:
+            stand_ins += _model_switches.recompute(model, self._stepper.checkpoints)
+        weakref.finalize(self, _model_switches.remove_all, stand_ins)
+
+    @property
+    def strategy(self) -> Strategy:
+        """A copy of the one in use."""
+        return copy.deepcopy(self._strategy)
+
+    @property
+    def loss_scale(self) -> float:
+        return self._stepper.loss_scale
+
+    def minimize(self, loss: torch.Tensor, *, clip_norm: float | None = None) -> bool:
+        """A whole step: backward, reduction, clipping, update, and clearing the gradients.
+
+        Returns whether there was an update.
+        """
         self.backward(loss)
-        self.reduce_gradients()
         if clip_norm is not None:
-            self._clip(clip_norm)
-        self._in_minimize = True  # Schedulers count calls of `step`, which need not reduce again.
-        try:
-            self.step()
-        finally:
-            self._in_minimize = False
+            self.clip_gradients(clip_norm)
+        is_due = self._stepper.prepare()
+        self.step()
         self.zero_grad()
+        return is_due
 
-    def autocast(self) -> AbstractContextManager[None]:
-        """The context for the forward pass. The default strategy changes no type."""
-        return nullcontext()
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The context for the forward pass. Without ``amp`` it changes no type."""
+        if (wanted := self._stepper.autocast) is None:
+            return nullcontext()
+        return torch.autocast(wanted[0].type, wanted[1])
 
     def backward(self, loss: torch.Tensor) -> None:
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.requires_grad:
+        if not isinstance(loss, torch.Tensor):
             raise ValueError("the loss must be a tensor of one element that requires a gradient")
-        torch.autograd.backward(loss)
+        scale = self._following().before_backward(loss)
+        torch.autograd.backward(loss if scale == 1 else _native.scaled_loss(loss, scale))
 
-    def reduce_gradients(self) -> None:
-        """Makes the gradients equal on all ranks. Doing so twice changes nothing."""
-        self._follow_parameters()
-        self._reduction.reduce()
+    def reduce_gradients(self) -> bool:
+        """Makes the gradients equal on all ranks. Doing so twice changes nothing.
+
+        Returns whether ``step`` will update: not while ``gradient_merge`` waits for more batches,
+        nor after an overflow under ``amp``.
+        """
+        return self._following().prepare()
 
     def clip_gradients(self, max_norm: float) -> torch.Tensor:
-        """Reduces the gradients and limits their joint 2-norm. Returns what that was."""
-        self.reduce_gradients()
-        return self._clip(max_norm)
+        """Reduces the gradients and limits their joint 2-norm.
 
-    def _clip(self, max_norm: float) -> torch.Tensor:
-        parameters = self._parameters()
-        if any(map(_is_sharded, parameters)):
-            return nn.utils.clip_grad_norm_(parameters, max_norm)
-        return _native.clip_gradients(parameters, max_norm)
+        Returns what that was: not a number if this batch brings no update.
+        """
+        parameters = _inner.parameters_of(self.optimizer)
+        if not any(map(_inner.is_under_fsdp, parameters)):
+            return self._following().clip(max_norm)
+        self.reduce_gradients()
+        return nn.utils.clip_grad_norm_(parameters, max_norm)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if self._stepper.has_units:
+            return self._step_through_units(closure)
         if closure is None:
-            if not self._in_minimize:
-                self.reduce_gradients()
+            self._reduce_and_end_batch()
             return self.optimizer.step()
 
         def evaluate_everywhere() -> Any:
             """A line search decides by the loss, so that too must be equal on all ranks."""
             loss = closure()
-            self.reduce_gradients()
+            self._reduce_and_end_batch()
             if not isinstance(loss, torch.Tensor):
                 return loss
-            mean = loss.detach() / default_group().size()
-            torch.distributed.all_reduce(mean)
+            mean = loss.detach() / self._stepper.group.size()
+            torch.distributed.all_reduce(mean, group=self._stepper.group)
             return mean
 
         return self.optimizer.step(evaluate_everywhere)
 
+    def _reduce_and_end_batch(self) -> None:
+        self.reduce_gradients()
+        self._stepper.forget_batch()
+
+    def _step_through_units(self, closure: Callable[[], Any] | None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        inner = self.optimizer
+        if self.reduce_gradients():
+            for before in list(inner._optimizer_step_pre_hooks.values()):
+                before(inner, (inner,), {})
+        if self._stepper.update():
+            for after in list(inner._optimizer_step_post_hooks.values()):
+                after(inner, (inner,), {})
+        return loss
+
     def zero_grad(self, set_to_none: bool = True) -> None:
+        self._stepper.forget_batch()
         self.optimizer.zero_grad(set_to_none)
+
+    def flush(self) -> None:
+        """For the end of training, on all ranks. ``job.epochs`` does it for tracked optimizers.
+
+        It applies the remainder of ``gradient_merge``, and averages the weights of ``localsgd``.
+        """
+
+        def update() -> None:
+            self.step()
+            self.zero_grad()
+
+        self._following().flush(update)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
-        self._follow_parameters()
+        try:
+            self._following()
+        except ValueError:
+            self.optimizer.param_groups.pop()
+            raise
 
     def state_dict(self) -> dict[str, Any]:
-        return self.optimizer.state_dict()
+        """The wrapped optimizer's, and the strategy's. Parts of it may be this rank's alone."""
+        numbers, own = self._following().state()
+        state = self.optimizer.state_dict()
+        if numbers:
+            state |= {"strategy": numbers, OWN_KEY: own}
+        if self._shard is not None:
+            state[SHARD_KEY] = self._shard
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(state_dict)
+        inner = dict(state_dict)
+        numbers, own = inner.pop("strategy", {}), inner.pop(OWN_KEY, None) or {}
+        self._following().check_loadable(numbers)
+        if (shard := inner.pop(SHARD_KEY, self._shard)) != self._shard:
+            raise MismatchError(
+                f"the state is only that of {shard} under sharding. Load it there, or save with "
+                "convoy.Checkpointer, whose checkpoints load at any size"
+            )
+        if self._shard is not None:  # Whole tensors are cut in place, and these are the caller's.
+            inner["state"] = {
+                index: {k: v.detach() if torch.is_tensor(v) else v for k, v in values.items()}
+                for index, values in inner["state"].items()
+            }
+        self.optimizer.load_state_dict(inner)
+        self._stepper.load(numbers, own)
+
+    @property
+    def _shard(self) -> str | None:
+        group = self._stepper.group
+        is_cut = self._strategy.sharding and group.size() > 1
+        return f"rank {group.rank()} of {group.size()}" if is_cut else None
 
     def __getattr__(self, name: str) -> Any:
         # GradScaler would set its scale on the wrapper, where a fused optimizer does not look.
@@ -131,24 +224,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return getattr(self.optimizer, name)
 
     def __repr__(self) -> str:
-        return f"DistributedOptimizer({self.optimizer!r})"
+        return f"DistributedOptimizer({self.optimizer!r}, {self._strategy!r})"
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a DistributedOptimizer cannot be copied or pickled. Use its state_dict()")
 
-    def _parameters(self) -> list[torch.Tensor]:
-        return [p for group in self.optimizer.param_groups for p in group["params"]]
-
-    def _follow_parameters(self) -> None:
-        parameters = self._parameters()
-        if list(map(id, parameters)) != self._followed:
-            described = [] if self._model is None else describe_parameters(self._model)
-            known = {id(entry[1]): entry for entry in described}
-            stock_ddp = isinstance(self._model, nn.parallel.DistributedDataParallel)
-            self._described = [
-                known.get(id(p), (f"optimizer[{index}]", p, False))
-                for index, p in enumerate(parameters)
-                if not _is_sharded(p) and not (stock_ddp and id(p) in known)
-            ]
-            self._followed = list(map(id, parameters))
-        self._reduction.follow(self._described)
+    def _following(self) -> _native.Stepper:
+        """The core, with any group that was added to the wrapped optimizer."""
+        identities = list(map(id, _inner.parameters_of(self.optimizer)))
+        if identities != self._followed:
+            self._stepper.set_parameters(_inner.describe(self.optimizer, self._model))
+            self._followed = identities
+        return self._stepper

@@ -8,7 +8,7 @@ import copy
 import json
 from collections import OrderedDict
 from collections.abc import Callable, MutableMapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
@@ -18,7 +18,10 @@ from ._errors import MismatchError
 from ._per_rank import PerRank
 from ._state_kinds import (
     MAPPINGS,
+    OWN_KEY,
     RESERVED_PREFIX,
+    SHARD_KEY,
+    stepper_of,
     is_distributed,
     is_stateful,
     join,
@@ -28,6 +31,14 @@ from ._state_kinds import (
 
 Action = Callable[[], Any]
 _Box = tuple[list[int], list[int]]
+
+
+class _Rows(NamedTuple):
+    """A guide for some rows of a tensor that is like ``whole``."""
+
+    whole: torch.Tensor
+    first: int
+    length: int
 
 
 def stage(
@@ -57,6 +68,8 @@ def stage(
             restorer.load_unchecked()
             for key, action in actions.items():
                 state[key] = action()
+            for action in restorer.last:
+                action()
 
     return apply
 
@@ -118,6 +131,7 @@ class _Restorer:
         self._views: list[torch.Tensor] = []
         self._copies: dict[str, torch.Tensor] = {}
         self._unchecked: list[tuple[Any, Any, Action]] = []
+        self.last: list[Action] = []
 
     def read(self) -> None:
         self._views = self._stored.fetch(self._wanted)
@@ -236,6 +250,7 @@ class _Restorer:
         # A fresh optimizer has no state to go by, so each parameter stands for its own.
         parameters = [p for group in target.param_groups for p in group["params"]]
         is_torch = type(getattr(target, "optimizer", target)).__module__.startswith("torch.optim")
+        stepper = stepper_of(target)
         guides: dict[Any, dict[Any, Any]] = {}
         for index, state in states.items():
             guides[index] = {}
@@ -245,14 +260,21 @@ class _Restorer:
                 shape, parameter = self._stored.shape_of(value["tensor"]), parameters[index]
                 is_alike = shape == list(parameter.shape) and key != "step"
                 if is_alike or (is_torch and key in _SHAPED_LIKE_THE_PARAMETER):
-                    guides[index][key] = parameter
+                    rows = stepper and stepper.own_rows(index)
+                    guides[index][key] = _Rows(parameter, *rows) if rows else parameter
         created = self.create(node, {"state": guides}, path)
+        if stepper is not None:
+            stepper.check_loadable(self.create(pairs.get("strategy"), None, path)() or {})
 
-        def action() -> torch.optim.Optimizer:
-            target.load_state_dict(created())
-            return target
+        def load() -> None:
+            state = created()
+            state.pop(SHARD_KEY, None)  # This rank's rows have been read, whoever saved them.
+            if isinstance(state.get(OWN_KEY), PerRank):
+                state[OWN_KEY] = state[OWN_KEY].value
+            target.load_state_dict(state)
 
-        return action
+        self.last.append(load)  # A strategy may put this rank's own weights over the model's.
+        return lambda: target
 
     def create(self, node: Any, guide: Any, path: str) -> Action:
         """A new value. A tensor at the same place in ``guide`` gives the shape and the sharding."""
@@ -275,6 +297,12 @@ class _Restorer:
         if tag == "tensor" and isinstance(guide, torch.Tensor) and guide.numel() > 0:
             view = self._view_for(guide, node, path, any_type=True)
             return lambda: view().to(guide.device, copy=True)
+        if isinstance(guide, _Rows):
+            shape = list(guide.whole.shape)
+            self._stored.check_fits(node[tag], path, shape, None)
+            box = ([guide.first] + [0] * len(shape[1:]), [guide.length, *shape[1:]])
+            view = self._want(node[tag], box)
+            return lambda: view().to(guide.whole.device, copy=True)
         name = self._stored.resolve(node[tag])
         view = self._want(name, None)
         if tag == "bytes":

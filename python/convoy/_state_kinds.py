@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import _native
+
 RESERVED_PREFIX = "convoy."
+OWN_KEY = "convoy.own"
+"""What stands under this key, at any depth of a state, is each rank's own."""
+SHARD_KEY = "convoy.shard"
+"""In the state dict of a sharded optimizer, whose rows it has."""
 MAPPINGS: dict[str, type[dict[Any, Any]]] = {
     "counter": Counter,
     "ordered_dict": OrderedDict,
@@ -26,6 +32,11 @@ def is_stateful(value: object) -> bool:
 
 def is_distributed(tensor: object) -> bool:
     return isinstance(tensor, torch.Tensor) and hasattr(tensor, "placements")
+
+
+def stepper_of(optimizer: object) -> _native.Stepper | None:
+    """The core of a DistributedOptimizer."""
+    return getattr(optimizer, "_stepper", None)
 
 
 def unwrap(module: nn.Module) -> nn.Module:

@@ -10,6 +10,7 @@ import torch
 from . import _native
 from ._epochs import ActiveRange
 from ._shards import ShardLoader
+from ._state_kinds import stepper_of
 from ._tracked import Tracked
 
 
@@ -52,18 +53,24 @@ class Step:
             raise ValueError("the loss must be a tensor of one element that requires a gradient")
         factor = self._core().weigh(loss, None if weight is None else float(weight))
         if factor > 0:
+            if self._run.scaler is not None:
+                loss = _native.scaled_loss(loss, self._run.scaler.loss_scale)
             torch.autograd.backward(loss, torch.full_like(loss, factor))
 
     def commit(self, *optimizers: Any, clip_norm: float | None = None) -> bool:
         """Sums the shards' gradients, clips their joint 2-norm if asked, and updates.
 
         Takes one optimizer, several, or a list. Returns False if a worker was lost first: nothing
-        has changed, and the loop does this step again.
+        has changed, and the loop does this step again. It is also False if ``amp`` has skipped the
+        update for an overflow, and then the loop goes on.
         """
         if len(optimizers) == 1 and isinstance(optimizers[0], list | tuple):
             optimizers = tuple(optimizers[0])
         for optimizer in optimizers:
-            if id(getattr(optimizer, "optimizer", optimizer)) not in self._run.optimizers:
+            stepper = stepper_of(optimizer)
+            has_own_state = stepper is not None and stepper.has_units
+            stateful = optimizer if has_own_state else getattr(optimizer, "optimizer", optimizer)
+            if id(stateful) not in self._run.optimizers:
                 raise ValueError(
                     "step.commit got an optimizer that is not tracked, so a worker that joins "
                     "would lack its state. Give it to job.track"
@@ -71,14 +78,12 @@ class Step:
         core = self._core()
         if not core.reduce():
             return False
-        if clip_norm is not None:
-            groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-            _native.clip_gradients([p for group in groups for p in group["params"]], clip_norm)
-        for optimizer in optimizers:
-            optimizer.step()
+        is_finite = self._run.scaler is None or self._run.scaler.inspect(self._run.parameters)
+        if is_finite:
+            _update(optimizers, clip_norm)
         self._loss = core.loss
         core.finish_commit()
-        return True
+        return is_finite
 
     def _core(self) -> _native.StepLoop:
         if self._run.core.index != self._index:
@@ -87,6 +92,16 @@ class Step:
 
     def __repr__(self) -> str:
         return f"Step(index={self.index}, epoch={self.epoch})"
+
+
+def _update(optimizers: tuple[Any, ...], clip_norm: float | None) -> None:
+    if clip_norm is not None:
+        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+        _native.clip_gradients([p for group in groups for p in group["params"]], clip_norm)
+    for optimizer in optimizers:
+        if stepper := stepper_of(optimizer):
+            stepper.accept_gradients()
+        optimizer.step()
 
 
 Start = Callable[[list[torch.Tensor], Callable[[], list[torch.Tensor]]], _native.StepLoop]
@@ -101,7 +116,10 @@ class StepRun:
         self.plan = plan
         self.loader = loader
         modules, optimizers = tracked.modules(), tracked.optimizers()
-        self.optimizers = {id(optimizer) for optimizer in optimizers}
+        wrappers = tracked.distributed_optimizers()
+        self.optimizers = {id(optimizer) for optimizer in optimizers + wrappers}
+        place = _native.scaler_for_steps([wrapper._stepper for wrapper in wrappers])
+        self.scaler = None if place is None else stepper_of(wrappers[place])
         if any(isinstance(module, torch.nn.parallel.DistributedDataParallel) for module in modules):
             raise ValueError(
                 "job.steps sums the gradients itself. Do not wrap the model in torch's DDP"
@@ -121,8 +139,9 @@ class StepRun:
             faulthandler.enable(
                 sys.__stderr__
             )  # The launcher asks a worker that hangs for its stacks.
+        self.parameters = list({id(p): p for p in parameters}.values())
         self.core = start(
-            list({id(p): p for p in parameters}.values()),
+            self.parameters,
             lambda: [registry[name] for registry, name in places],  # type: ignore[misc]
         )
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ._per_rank import PerRank
-from ._state_kinds import RESERVED_PREFIX, is_stateful
+from ._state_kinds import RESERVED_PREFIX, is_stateful, stepper_of
 
 
 class Tracked(dict[str, Any]):
@@ -28,6 +28,9 @@ class Tracked(dict[str, Any]):
     def optimizers(self) -> list[torch.optim.Optimizer]:
         found = self._find(torch.optim.Optimizer)
         return [getattr(optimizer, "optimizer", optimizer) for optimizer in found]
+
+    def distributed_optimizers(self) -> list[Any]:
+        return [found for found in self._find(torch.optim.Optimizer) if stepper_of(found)]
 
     def modules(self) -> list[nn.Module]:
         return self._find(nn.Module)

@@ -1,4 +1,4 @@
 convoy_require(HEADER xxhash.h PACKAGE libxxhash-dev)
 convoy_component(base SOURCES checksum.cpp clock.cpp environment.cpp fd.cpp interrupt.cpp
-                              local_socket.cpp memory.cpp system.cpp text.cpp
+                              local_socket.cpp memory.cpp system.cpp text.cpp text_file.cpp
                  USES Threads::Threads)

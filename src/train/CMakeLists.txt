@@ -10,10 +10,16 @@ add_library(convoy SHARED
   parallel/optimizer_reduction.cpp parallel/reducer.cpp parallel/replica.cpp
   state/captured.cpp state/checkpoints.cpp state/cpp_libtorch.cpp
   state/cpp_state.cpp state/epoch_loop.cpp state/launcher_link.cpp state/position.cpp state/random.cpp
-  state/save_policy.cpp state/stop_signals.cpp state/team_peers.cpp
+  state/save_policy.cpp state/stand_ins.cpp state/stop_signals.cpp state/team_peers.cpp
   steps/data_plan.cpp steps/gradient_sum.cpp steps/loader_processes.cpp steps/lobby.cpp
   steps/memory_link.cpp steps/network_link.cpp steps/replica_state.cpp steps/step_buffers.cpp
-  steps/step_loop.cpp steps/transfer.cpp)
+  steps/step_loop.cpp steps/transfer.cpp
+  strategy/amp.cpp strategy/cpp_batch_norm.cpp strategy/cpp_optimizer.cpp strategy/cpp_recompute.cpp
+  strategy/dgc.cpp strategy/gradient_merge.cpp strategy/lamb.cpp strategy/lars.cpp
+  strategy/local_sgd.cpp strategy/sharding.cpp strategy/stepper.cpp strategy/sync_batch_norm.cpp
+  strategy/tensors.cpp
+  strategy/settings/fields.cpp strategy/settings/file.cpp strategy/settings/paddle_names.cpp
+  strategy/settings/rules.cpp)
 convoy_compile_by_folder(convoy)
 # The loops over data are in torch and in the other components. This code only calls them.
 target_compile_options(convoy PRIVATE $<$<CONFIG:Release>:-O1>)

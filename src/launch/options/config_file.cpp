@@ -1,34 +1,15 @@
 #include "launch/options/config_file.h"
 
-#include <iconv.h>
-
 #include <nlohmann/json.hpp>
 
 #define TOML_HEADER_ONLY 1
 #define TOML_ENABLE_FORMATTERS 0
 #include <toml++/toml.h>
 
-#include "base/fd.h"
+#include "base/text_file.h"
 
 namespace convoy::launch {
 namespace {
-
-constexpr std::size_t kMaxFileBytes = std::size_t{1} << 20;
-
-std::string from_utf16(std::string bytes, const std::string& path) {
-  std::string text(bytes.size() * 2, '\0');
-  char* in = bytes.data();
-  char* out = text.data();
-  std::size_t in_left = bytes.size();
-  std::size_t out_left = text.size();
-  iconv_t converter = ::iconv_open("UTF-8", "UTF-16");
-  if (reinterpret_cast<std::intptr_t>(converter) != -1) {
-    ::iconv(converter, &in, &in_left, &out, &out_left);
-    ::iconv_close(converter);
-  }
-  if (in_left != 0) fail_invalid(path, " cannot be read as UTF-16. Save it as UTF-8");
-  return text.substr(0, text.size() - out_left);
-}
 
 /// The value as it would stand on the command line.
 std::string as_text(const toml::node& node, const std::string& origin, bool in_list = false) {
@@ -46,15 +27,6 @@ std::string as_text(const toml::node& node, const std::string& origin, bool in_l
 }
 
 }  // namespace
-
-std::string read_text_file(const std::string& path, const std::string& what) {
-  auto text = read_file(path, kMaxFileBytes + 1);
-  if (!text) fail_invalid("cannot read the ", what, ' ', path, ": ", errno_text(errno));
-  if (text->size() > kMaxFileBytes) fail_invalid("the ", what, ' ', path, " is larger than 1 MiB");
-  if (text->starts_with("\xFF\xFE") || text->starts_with("\xFE\xFF"))
-    return from_utf16(*text, path);
-  return text->starts_with("\xEF\xBB\xBF") ? text->substr(3) : *text;
-}
 
 void read_config_file(const std::string& path, Settings& settings) {
   toml::table table;

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "launch/options/config_file.h"
+#include "base/text_file.h"
 #include "launch/options/describe.h"
 
 namespace convoy::launch {

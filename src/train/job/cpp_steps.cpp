@@ -11,6 +11,7 @@
 #include "train/state/cpp_state.h"
 #include "train/state/random.h"
 #include "train/steps/loader_processes.h"
+#include "train/strategy/stepper.h"
 
 namespace convoy {
 namespace {
@@ -28,6 +29,15 @@ void print_stack_on_abort() {
     ::raise(signal);
   };
   ::sigaction(SIGABRT, &action, nullptr);
+}
+
+train::Stepper* scaler_in(const State& state) {
+  std::vector<train::Stepper*> steppers;
+  for (const auto& [name, value] : state) {
+    if (value.entry().stepper != nullptr) steppers.push_back(value.entry().stepper);
+  }
+  const std::optional<std::size_t> place = train::scaler_for_steps(steppers);
+  return place ? steppers[*place] : nullptr;
 }
 
 }  // namespace
@@ -49,6 +59,7 @@ class detail::StepsCore {
   std::shared_ptr<train::StepLoop> loop;
   const State& tracked;
   train::LoaderProcesses loaders;
+  train::Stepper* scaler = scaler_in(tracked);
 };
 
 std::shared_ptr<detail::StepsCore> Job::start_steps(std::int64_t samples,
@@ -57,6 +68,7 @@ std::shared_ptr<detail::StepsCore> Job::start_steps(std::int64_t samples,
   Shared& job = *shared_;
   if (active_range()) fail_invalid("another loop of this job is still running");
   if (options.loader_workers < 0) fail_invalid("job.steps: loader_workers must be 0 or more");
+  scaler_in(job.tracked);  // It refuses a strategy before the loop has begun.
   const train::StepLoop::Options core{
       job.loops_begun++,
       {samples, options.batch, options.shards, options.seed, options.shuffle},
@@ -107,29 +119,42 @@ double detail::StepBase::loss() const {
 }
 
 void detail::StepBase::backward(const at::Tensor& loss, std::optional<double> weight) {
+  const double scale = core_->scaler != nullptr ? core_->scaler->loss_scale() : 1;
   if (const double factor = core_->loop->weigh(loss, weight); factor > 0)
-    (loss * factor).backward();
+    (train::scaled_loss(loss, scale) * factor).backward();
 }
 
 bool detail::StepBase::commit(const std::vector<AnyOptimizer>& optimizers,
                               std::optional<double> clip_norm) {
-  std::vector<torch::optim::Optimizer*> plain;
   Tensors parameters;
   for (const AnyOptimizer& any : optimizers) {
-    plain.push_back(any.plain != nullptr ? any.plain : &any.distributed->optimizer());
+    const torch::optim::Optimizer* plain = any.plain != nullptr ? any.plain : &any.distributed->optimizer();
+    const bool has_units = any.plain == nullptr && any.distributed->stepper().has_units();
     if (std::ranges::none_of(core_->tracked, [&](const auto& item) {
-          return item.second.entry().optimizer == plain.back();
+          const StateEntry& entry = item.second.entry();
+          return entry.optimizer == plain && (!has_units || entry.stepper != nullptr);
         })) {
       fail_invalid(
           "step.commit got an optimizer that is not tracked, so a worker that joins would lack its "
           "state. Give it to job.track");
     }
-    for (const auto& group : plain.back()->param_groups())
+    for (const auto& group : plain->param_groups())
       parameters.insert(parameters.end(), group.params().begin(), group.params().end());
   }
   if (!core_->loop->reduce()) return false;
+  if (core_->scaler != nullptr && !core_->scaler->inspect(train::parameters_in(core_->tracked))) {
+    core_->loop->finish_commit();
+    return false;
+  }
   if (clip_norm) train::clip_gradients(parameters, *clip_norm);
-  for (torch::optim::Optimizer* optimizer : plain) optimizer->step();
+  for (const AnyOptimizer& any : optimizers) {
+    if (any.plain != nullptr) {
+      any.plain->step();
+    } else {
+      any.distributed->stepper().accept_gradients();
+      any.distributed->step();
+    }
+  }
   core_->loop->finish_commit();
   return true;
 }

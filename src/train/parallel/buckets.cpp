@@ -65,9 +65,17 @@ Buckets::Buckets(Exchange& exchange, const std::vector<NamedTensor>& parameters,
   }
 }
 
-void Buckets::begin() {
+void Buckets::begin(std::optional<at::ScalarType> wire_type) {
   started_ = 0;
-  for (auto& bucket : buckets_) bucket.missing = bucket.members;
+  for (auto& bucket : buckets_) {
+    bucket.missing = bucket.members;
+    const at::Tensor& flat = bucket.flat;
+    if (!wire_type || !flat.is_floating_point() || flat.element_size() <= 2) {
+      bucket.wire.reset();
+    } else if (!bucket.wire.defined() || bucket.wire.scalar_type() != *wire_type) {
+      bucket.wire = exchange_->make_bucket(flat.numel(), flat.options().dtype(*wire_type), 1)[0];
+    }
+  }
 }
 
 void Buckets::put(std::size_t index, const at::Tensor& parameter) {
@@ -95,7 +103,7 @@ void Buckets::put(std::size_t index, const at::Tensor& parameter) {
 void Buckets::start_full_buckets(bool async) {
   for (; started_ < buckets_.size() && buckets_[started_].missing == 0; ++started_) {
     Bucket& bucket = buckets_[started_];
-    bucket.work = exchange_->start_mean(bucket.in_lent ? bucket.lent : bucket.flat, async);
+    bucket.work = exchange_->start_mean(bucket.wire.defined() ? bucket.wire.copy_(bucket.gradients()) : bucket.gradients(), async);
   }
 }
 
@@ -103,6 +111,7 @@ void Buckets::finish() {
   start_full_buckets(false);
   for (auto& bucket : buckets_) {
     Exchange::finish(std::exchange(bucket.work, WorkPtr()), bucket.flat.device());
+    if (bucket.wire.defined()) bucket.gradients().copy_(bucket.wire);
   }
 }
 

@@ -17,8 +17,8 @@ class Buckets {
   Buckets(Exchange& exchange, const std::vector<NamedTensor>& parameters,
           const DataParallelOptions& options);
 
-  /// Forgets which gradients were put.
-  void begin();
+  /// Forgets which gradients were put. All ranks must give the same type to travel in.
+  void begin(std::optional<at::ScalarType> wire_type);
 
   /// Moves the parameter's gradient into its place, of which it becomes a view. Without one, the
   /// place is zeroed.
@@ -46,11 +46,14 @@ class Buckets {
     std::size_t members = 0;
     std::size_t missing = 0;
     WorkPtr work;
+    at::Tensor wire;  ///< Where the reduction takes place, if it is in another type.
 
     // A large gradient has its bucket to itself, and a second copy in which it may be born.
     at::Tensor lent;
     std::unique_ptr<GradientLoan> loan;
     bool in_lent = false;
+
+    [[nodiscard]] const at::Tensor& gradients() const { return in_lent ? lent : flat; }
   };
 
   Exchange* exchange_;

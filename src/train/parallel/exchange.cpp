@@ -71,15 +71,15 @@ void Exchange::finish(const WorkPtr& work, at::Device device) {
   }
 }
 
-void Exchange::broadcast_from_first(const at::Tensor& tensor) {
+void Exchange::broadcast(const at::Tensor& tensor, int from) {
   if (tensor.numel() == 0) return;
   const at::Tensor values = tensor.detach();
   const at::Device via = tensor.is_cpu() ? control_ : tensor.device();
   const at::Tensor dense = (values.layout() == at::kStrided ? values : values.to_dense());
   const at::Tensor packed = dense.to(via).contiguous();
   std::vector bytes{packed.view(-1).view(at::kByte)};
-  finish(group_->broadcast(bytes, {.asyncOp = false}), via);
-  if (rank_ == 0 || packed.is_same(values)) return;
+  finish(group_->broadcast(bytes, {.rootRank = from, .asyncOp = false}), via);
+  if (rank_ == from || packed.is_same(values)) return;
   values.copy_(values.layout() == at::kStrided ? packed : packed.to_sparse(values.layout()));
 }
 
@@ -92,6 +92,7 @@ std::vector<std::int32_t> Exchange::maximum(const std::vector<std::int32_t>& val
 }
 
 std::vector<at::Tensor> Exchange::gather(const at::Tensor& tensor) {
+  if (size_ == 1) return {tensor};
   std::vector mine{tensor.contiguous()};
   std::vector<std::vector<at::Tensor>> all(1);
   for (int rank = 0; rank < size_; ++rank) all[0].push_back(at::empty_like(mine[0]));

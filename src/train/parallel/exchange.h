@@ -16,6 +16,7 @@ class Exchange {
   /// Bookkeeping travels as CPU tensors if the group carries those, and otherwise on `device`.
   Exchange(GroupPtr group, at::Device device);
 
+  [[nodiscard]] const GroupPtr& group() const { return group_; }
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
 
@@ -38,7 +39,9 @@ class Exchange {
   /// Waits for a collective on tensors of `device`. An accelerator's stream waits, not the host.
   static void finish(const WorkPtr& work, at::Device device);
 
-  void broadcast_from_first(const at::Tensor& tensor);
+  void broadcast(const at::Tensor& tensor, int from);
+  /// Every rank's tensor. They must have one shape.
+  std::vector<at::Tensor> gather(const at::Tensor& tensor);
   std::vector<std::int32_t> maximum(const std::vector<std::int32_t>& values);
   std::vector<std::string> gather_text(const std::string& text);
 
@@ -52,7 +55,6 @@ class Exchange {
  private:
   /// Every rank's tensor. They may differ in their first dimension.
   std::vector<at::Tensor> gather_rows(const at::Tensor& rows);
-  std::vector<at::Tensor> gather(const at::Tensor& tensor);
 
   GroupPtr group_;
   int rank_;

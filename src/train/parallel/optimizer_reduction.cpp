@@ -1,18 +1,23 @@
 #include "train/parallel/optimizer_reduction.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/error.h"
 #include "train/parallel/reducer.h"
 
 namespace convoy::train {
 
-OptimizerReduction::OptimizerReduction(GroupPtr group) : group_(std::move(group)) {}
+OptimizerReduction::OptimizerReduction(GroupPtr group, const Traffic& traffic) : group_(std::move(group)), traffic_(std::make_shared<Traffic>(traffic)) {}
 OptimizerReduction::~OptimizerReduction() = default;
 
 void OptimizerReduction::follow(const std::vector<NamedTensor>& parameters) {
   if (Reducer::are_retired()) return;
   all_ = parameters;
+  for (Reducer* owner : owners()) {
+    if (!has_usual_traffic()) check_has_all_of(*owner);
+    owner->set_traffic(traffic_);
+  }
   std::vector<NamedTensor> loose;
   std::ranges::copy_if(parameters, std::back_inserter(loose), [](const NamedTensor& p) {
     return Reducer::hooked_on(p.tensor) == nullptr;
@@ -25,16 +30,33 @@ void OptimizerReduction::follow(const std::vector<NamedTensor>& parameters) {
   reducer_ = std::make_unique<Reducer>(Replica{.parameters = loose}, group_,
                                        DataParallelOptions{.find_unused_parameters = true},
                                        Reducer::Trigger::kCall);
+  reducer_->set_traffic(traffic_);
   loose_ = std::move(loose);
 }
 
-void OptimizerReduction::reduce() {
-  // A step may follow passes under no_sync, as with the last micro-batches of an epoch.
-  Reducer* last = nullptr;
+std::vector<Reducer*> OptimizerReduction::owners() const {
+  std::vector<Reducer*> found;
   for (const NamedTensor& parameter : all_) {
     Reducer* owner = Reducer::hooked_on(parameter.tensor);
-    if (owner != nullptr && owner != std::exchange(last, owner)) owner->reduce_accumulated();
+    if (owner != nullptr && std::ranges::count(found, owner) == 0) found.push_back(owner);
   }
+  return found;
+}
+
+void OptimizerReduction::check_has_all_of(const Reducer& owner) const {
+  std::set<const void*> own;
+  for (const NamedTensor& parameter : all_) own.insert(parameter.tensor.unsafeGetTensorImpl());
+  for (const NamedTensor& other : owner.parameters()) {
+    if (!other.tensor.requires_grad() || own.contains(other.tensor.unsafeGetTensorImpl())) continue;
+    fail_invalid("the strategy changes how a DataParallel reduces, so its optimizer must have all "
+                 "that is trained there, but it lacks '", other.name,
+                 "'. Freeze that, or wrap each optimizer's part of the model by itself");
+  }
+}
+
+void OptimizerReduction::reduce() {
+  // A step may also follow passes under no_sync, as with the last micro-batches of an epoch.
+  for (Reducer* owner : owners()) traffic_->is_held ? owner->reduce() : owner->reduce_accumulated();
   if (reducer_) reducer_->reduce();
 }
 

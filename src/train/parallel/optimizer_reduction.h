@@ -13,7 +13,7 @@ class Reducer;
 /// What DistributedOptimizer does to gradients, in both languages.
 class OptimizerReduction {
  public:
-  explicit OptimizerReduction(GroupPtr group);
+  OptimizerReduction(GroupPtr group, const Traffic& traffic);
   ~OptimizerReduction();
 
   /// Names the optimizer's parameters. Those under no DataParallel are this object's to keep
@@ -23,8 +23,15 @@ class OptimizerReduction {
   /// Averages the gradients of those parameters, and any that a DataParallel has only accumulated.
   void reduce();
 
+  [[nodiscard]] bool has_usual_traffic() const { return !traffic_->is_held && !traffic_->wire_type; }
+
  private:
+  /// The DataParallels that the parameters are under.
+  [[nodiscard]] std::vector<Reducer*> owners() const;
+  void check_has_all_of(const Reducer& owner) const;
+
   GroupPtr group_;
+  std::shared_ptr<const Traffic> traffic_;
   std::vector<NamedTensor> all_;
   std::vector<NamedTensor> loose_;
   std::unique_ptr<Reducer> reducer_;

@@ -151,6 +151,11 @@ void Reducer::reduce() {
   end_pass();
 }
 
+void Reducer::set_traffic(const std::shared_ptr<const Traffic>& traffic) {
+  const std::scoped_lock lock(mutex_);
+  traffic_ = traffic;
+}
+
 void Reducer::reduce_accumulated() {
   const std::scoped_lock lock(mutex_);
   if (in_pass_ || std::ranges::none_of(slots_, &Slot::has_contribution)) return;
@@ -162,7 +167,7 @@ void Reducer::on_gradient(std::size_t index) {
   const std::scoped_lock lock(mutex_);
   Slot& slot = slots_[index];
   if (trained_[index].tensor.grad().defined()) slot.has_contribution = true;
-  if (!synchronized_) return;
+  if (const auto traffic = traffic_.lock(); !synchronized_ || (traffic && traffic->is_held)) return;
   if (!in_pass_) {
     begin_pass();
     at_end_of_backward([this] {
@@ -189,8 +194,9 @@ void Reducer::begin_pass() {
                  "wrapper since. Call the wrapper, not the model inside it");
   }
   in_pass_ = true;
-  buckets_->begin();
   guarded([&] {
+    const auto traffic = traffic_.lock();
+    buckets_->begin(traffic ? traffic->wire_type : std::nullopt);
     const auto checked = [&](auto& p) { return exchange_.compares_calls(p.tensor.device()); };
     if (!std::ranges::all_of(trained_, checked)) exchange_.call_the_roll();
     for (std::size_t i = 0; i < trained_.size(); ++i) {

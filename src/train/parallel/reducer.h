@@ -47,6 +47,12 @@ class Reducer {
   /// While off, backward only accumulates. Returns the setting before.
   bool set_synchronized(bool on) { return synchronized_.exchange(on); }
 
+  /// It holds for as long as the caller keeps it.
+  void set_traffic(const std::shared_ptr<const Traffic>& traffic);
+
+  [[nodiscard]] const GroupPtr& group() const { return exchange_.group(); }
+  [[nodiscard]] const std::vector<NamedTensor>& parameters() const { return replica_.parameters; }
+
  private:
   struct Slot {
     std::unique_ptr<GradientHook> hook;
@@ -75,6 +81,7 @@ class Reducer {
   std::vector<bool> is_trained_;      ///< By index in the replica.
   std::vector<Slot> slots_;           ///< By index in `trained_`.
   std::optional<Buckets> buckets_;
+  std::weak_ptr<const Traffic> traffic_;
   bool in_pass_ = false;
   std::int64_t passes_ = 0;
   std::exception_ptr failure_;

@@ -29,20 +29,25 @@ void check_same_everywhere(Exchange& exchange, const Replica& replica,
   for (const auto& entry : replica.parameters) lines.push_back(describe("parameter", entry));
   for (const auto& entry : replica.buffers) lines.push_back(describe("buffer", entry));
 
-  const std::vector<std::string> texts = exchange.gather_text(join(lines, "\n"));
+  if (const auto difference = first_difference(exchange.gather_text(join(lines, "\n")))) {
+    fail(ErrorKind::kMismatch, "the ranks' models differ: ", *difference,
+         ". Build the same model on every rank");
+  }
+}
+
+std::optional<std::string> first_difference(const std::vector<std::string>& texts) {
   const auto other = std::ranges::find_if(texts, [&](const auto& t) { return t != texts[0]; });
-  if (other == texts.end()) return;
+  if (other == texts.end()) return std::nullopt;
   const auto first = split(texts[0], '\n');
   const auto second = split(*other, '\n');
   const auto [left, right] = std::ranges::mismatch(first, second);
-  fail(ErrorKind::kMismatch, "the ranks' models differ: rank 0 has ",
-       left == first.end() ? "nothing more" : *left, " where rank ", other - texts.begin(), " has ",
-       right == second.end() ? "nothing more" : *right, ". Build the same model on every rank");
+  return concat("rank 0 has ", left == first.end() ? "nothing more" : *left, " where rank ",
+                other - texts.begin(), " has ", right == second.end() ? "nothing more" : *right);
 }
 
 void copy_from_first_rank(Exchange& exchange, const Replica& replica) {
-  for (const auto& entry : replica.parameters) exchange.broadcast_from_first(entry.tensor);
-  for (const auto& entry : replica.buffers) exchange.broadcast_from_first(entry.tensor);
+  for (const auto& entry : replica.parameters) exchange.broadcast(entry.tensor, 0);
+  for (const auto& entry : replica.buffers) exchange.broadcast(entry.tensor, 0);
 }
 
 }  // namespace convoy::train

@@ -5,6 +5,10 @@
 #include <string>
 #include <vector>
 
+namespace torch::nn {
+class Module;
+}
+
 namespace convoy::train {
 
 class Exchange;
@@ -15,14 +19,25 @@ struct NamedTensor {
   bool sparse_gradient = false;
 };
 
+/// What a strategy asks of the reduction of gradients.
+struct Traffic {
+  bool is_held = false;  ///< Backward only accumulates.
+  std::optional<at::ScalarType> wire_type;  ///< Wider gradients travel as this.
+};
+
 /// One rank's copy of a model. A tied tensor is listed once.
 struct Replica {
   std::vector<NamedTensor> parameters;
   std::vector<NamedTensor> buffers;
 };
 
+Replica replica_of(const torch::nn::Module& module);
+
 /// Throws on every rank, naming the first tensor or setting that differs between ranks.
 void check_same_everywhere(Exchange& exchange, const Replica& replica, const std::string& settings);
+
+/// Says in which line the ranks' texts first differ, if they do.
+std::optional<std::string> first_difference(const std::vector<std::string>& texts);
 
 /// Gives every rank the values of rank 0.
 void copy_from_first_rank(Exchange& exchange, const Replica& replica);

@@ -7,6 +7,20 @@
 
 namespace convoy::train {
 
+/// Equal as long as no gradient is changed or replaced. The weak pointer keeps a new gradient from
+/// taking an old one's address.
+using GradientMarks = std::vector<
+    std::pair<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>, std::int64_t>>;
+
+inline GradientMarks gradient_marks(const std::vector<at::Tensor>& parameters) {
+  GradientMarks marks;
+  for (const at::Tensor& parameter : parameters) {
+    const at::Tensor& gradient = parameter.grad();
+    if (gradient.defined()) marks.emplace_back(gradient.getIntrusivePtr(), gradient._version());
+  }
+  return marks;
+}
+
 /// Tells whether one optimizer's gradients wait for an update, which a checkpoint would lose. They
 /// do from a batch that changes them without an update, until one updates or clears them.
 class AccumulationWatch {
@@ -17,12 +31,8 @@ class AccumulationWatch {
   /// Call it after every batch.
   bool is_settled(const std::vector<at::Tensor>& parameters) {
     std::int64_t versions = 0;
-    std::vector<Mark> marks;
-    for (const at::Tensor& parameter : parameters) {
-      versions += parameter._version();
-      const at::Tensor& gradient = parameter.grad();
-      if (gradient.defined()) marks.emplace_back(gradient.getIntrusivePtr(), gradient._version());
-    }
+    for (const at::Tensor& parameter : parameters) versions += parameter._version();
+    GradientMarks marks = gradient_marks(parameters);
     const bool is_updated = std::exchange(versions_, versions) != versions;
     is_waiting_ = !is_updated && !marks.empty() && (is_waiting_ || marks != marks_);
     marks_ = std::move(marks);
@@ -30,12 +40,8 @@ class AccumulationWatch {
   }
 
  private:
-  /// The weak pointer keeps a new gradient from taking an old one's address.
-  using Mark =
-      std::pair<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>, std::int64_t>;
-
   std::int64_t versions_ = -1;
-  std::vector<Mark> marks_;
+  GradientMarks marks_;
   bool is_waiting_ = false;
 };
 

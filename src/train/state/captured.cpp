@@ -9,6 +9,7 @@
 
 #include "base/checksum.h"
 #include "base/error.h"
+#include "train/state/stand_ins.h"
 
 namespace convoy::train {
 namespace {
@@ -51,6 +52,15 @@ std::string Captured::add(const std::string& path, const at::Tensor& tensor, Sha
   const auto* type = std::ranges::find(kTypes, tensor.scalar_type(),
                                        [](const auto& entry) { return entry.first; });
   if (type == kTypes.end()) refuse("safetensors has no type ", c10::toString(tensor.scalar_type()));
+
+  if (const auto other = sharing == Sharing::kReplicated ? StandIns::of(tensor) : std::nullopt) {
+    if (other->whole_rows == 0) return add(path, other->values, sharing);
+    Shape all = tensor.sizes().vec();
+    Shape first(all.size());
+    all[0] = other->whole_rows;
+    first[0] = other->first_row;
+    return add(path, other->values, Sharing::kShard, all, first);
+  }
 
   // '@' is kept for a rank's own values, which other ranks cannot see when they choose names.
   const std::string plain = replace_all(path, "@", "%40");

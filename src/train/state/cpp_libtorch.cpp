@@ -12,6 +12,7 @@
 
 #include "base/error.h"
 #include "train/state/cpp_state.h"
+#include "train/strategy/stepper.h"
 
 namespace convoy {
 namespace {
@@ -66,6 +67,7 @@ struct Fields {
 
 /// What differs between the optimizers.
 struct Kind {
+  std::string name;
   std::function<void(optim::OptimizerOptions&, Fields&)> options;
   std::function<void(optim::OptimizerParamState&, Fields&)> state;
   std::function<std::unique_ptr<optim::OptimizerParamState>()> make_state;
@@ -73,16 +75,16 @@ struct Kind {
 };
 
 template <typename Options, typename ParamState>
-Kind kind(int copies, void (*options)(Options&, Fields&), void (*state)(ParamState&, Fields&)) {
-  return {[options](auto& base, Fields& fields) { options(static_cast<Options&>(base), fields); },
+Kind kind(const char* name, int copies, void (*options)(Options&, Fields&), void (*state)(ParamState&, Fields&)) {
+  return {name, [options](auto& base, Fields& fields) { options(static_cast<Options&>(base), fields); },
           [state](auto& base, Fields& fields) { state(static_cast<ParamState&>(base), fields); },
           [] { return std::make_unique<ParamState>(); }, copies};
 }
 
 template <typename Options, typename ParamState>
-Kind adam_kind() {
+Kind adam_kind(const char* name) {
   return kind<Options, ParamState>(
-      2,
+      name, 2,
       [](auto& o, Fields& f) {
         f("lr", o.lr())("betas", o.betas())("eps", o.eps())("weight_decay", o.weight_decay())(
             "amsgrad", o.amsgrad());
@@ -93,14 +95,14 @@ Kind adam_kind() {
       });
 }
 
-Kind kind_of(optim::Optimizer& optimizer) {
+std::optional<Kind> known_kind_of(optim::Optimizer& optimizer) {
   optim::OptimizerOptions* defaults = &optimizer.defaults();
   if (dynamic_cast<optim::AdamOptions*>(defaults) != nullptr)
-    return adam_kind<optim::AdamOptions, optim::AdamParamState>();
+    return adam_kind<optim::AdamOptions, optim::AdamParamState>("Adam");
   if (dynamic_cast<optim::AdamWOptions*>(defaults) != nullptr)
-    return adam_kind<optim::AdamWOptions, optim::AdamWParamState>();
+    return adam_kind<optim::AdamWOptions, optim::AdamWParamState>("AdamW");
   if (const auto* sgd = dynamic_cast<optim::SGDOptions*>(defaults)) {
-    return kind<optim::SGDOptions, optim::SGDParamState>(
+    return kind<optim::SGDOptions, optim::SGDParamState>("SGD", 
         sgd->momentum() != 0 ? 1 : 0,
         [](auto& o, Fields& f) {
           f("lr", o.lr())("momentum", o.momentum())("dampening", o.dampening())(
@@ -109,7 +111,7 @@ Kind kind_of(optim::Optimizer& optimizer) {
         [](auto& s, Fields& f) { f("momentum_buffer", s.momentum_buffer()); });
   }
   if (dynamic_cast<optim::AdagradOptions*>(defaults) != nullptr) {
-    return kind<optim::AdagradOptions, optim::AdagradParamState>(
+    return kind<optim::AdagradOptions, optim::AdagradParamState>("Adagrad", 
         1,
         [](auto& o, Fields& f) {
           f("lr", o.lr())("lr_decay", o.lr_decay())("weight_decay", o.weight_decay())(
@@ -118,7 +120,7 @@ Kind kind_of(optim::Optimizer& optimizer) {
         [](auto& s, Fields& f) { f("step", s.step())("sum", s.sum()); });
   }
   if (dynamic_cast<optim::RMSpropOptions*>(defaults) != nullptr) {
-    return kind<optim::RMSpropOptions, optim::RMSpropParamState>(
+    return kind<optim::RMSpropOptions, optim::RMSpropParamState>("RMSprop", 
         1,
         [](auto& o, Fields& f) {
           f("lr", o.lr())("alpha", o.alpha())("eps", o.eps())("weight_decay", o.weight_decay())(
@@ -130,7 +132,7 @@ Kind kind_of(optim::Optimizer& optimizer) {
         });
   }
   if (dynamic_cast<optim::LBFGSOptions*>(defaults) != nullptr) {
-    return kind<optim::LBFGSOptions, optim::LBFGSParamState>(
+    return kind<optim::LBFGSOptions, optim::LBFGSParamState>("LBFGS", 
         0,
         [](auto& o, Fields& f) {
           f("lr", o.lr())("max_iter", o.max_iter())("max_eval", o.max_eval())("history_size",
@@ -143,6 +145,11 @@ Kind kind_of(optim::Optimizer& optimizer) {
               "old_stps", s.old_stps())("ro", s.ro());
         });
   }
+  return std::nullopt;
+}
+
+Kind kind_of(optim::Optimizer& optimizer) {
+  if (std::optional<Kind> kind = known_kind_of(optimizer)) return std::move(*kind);
   fail_invalid(
       "Convoy does not know this optimizer's state. Track an object with state_dict() and "
       "load_state_dict() in its place");
@@ -181,7 +188,7 @@ IValue state_dict_of(optim::Optimizer& optimizer, const Kind& kind) {
 }
 
 void check_optimizer(optim::Optimizer& optimizer, const Kind& kind, const IValue& value,
-                     const std::string& name) {
+                     const std::string& name, const train::Stepper* stepper) {
   const auto mismatch = [&](const auto&... why) {
     fail(ErrorKind::kMismatch, "the optimizer '", name, "' ", why...);
   };
@@ -209,8 +216,11 @@ void check_optimizer(optim::Optimizer& optimizer, const Kind& kind, const IValue
     for (const auto& field : state.value().toGenericDict()) {
       // L-BFGS keeps flat vectors of all parameters.
       if (kind.copies == 0 || !field.value().isTensor() || field.key() == IValue("step")) continue;
+      at::Tensor like = parameters.at(state.key().toInt());
+      const auto rows = stepper != nullptr ? stepper->own_rows(state.key().toInt()) : std::nullopt;
+      if (rows) like = like.detach().narrow(0, rows->first, rows->count);
       train::check_tensor(
-          parameters.at(state.key().toInt()), field.value(),
+          like, field.value(),
           concat(name, ".state.", state.key().toInt(), '.', field.key().toStringRef()));
     }
   }
@@ -290,11 +300,22 @@ Stateful::Stateful(optim::Optimizer& optimizer)
                      const IValue& value) { load_optimizer(optimizer, kind_of(optimizer), value); },
           .check =
               [&optimizer](const IValue& value, const std::string& name) {
-                check_optimizer(optimizer, kind_of(optimizer), value, name);
+                check_optimizer(optimizer, kind_of(optimizer), value, name, nullptr);
               },
           .optimizer = &optimizer} {}
 
-Stateful::Stateful(DistributedOptimizer& optimizer) : Stateful(optimizer.optimizer()) {}
+Stateful::Stateful(DistributedOptimizer& optimizer) : Stateful(optimizer.optimizer()) {
+  train::Stepper* stepper = entry_.stepper = &optimizer.stepper();
+  entry_.get = [stepper, get = entry_.get] { return train::with_strategy_state(get(), *stepper); };
+  entry_.set = [stepper, set = entry_.set](const IValue& value) {
+    set(value);
+    stepper->load(train::strategy_state_in(value));
+  };
+  entry_.check = [stepper, &inner = optimizer.optimizer()](const IValue& value, const std::string& name) {
+    check_optimizer(inner, kind_of(inner), value, name, stepper);
+    stepper->check_loadable(train::strategy_state_in(value));
+  };
+}
 
 Stateful::Stateful(optim::LRScheduler& scheduler)
     : entry_{.get =
@@ -335,6 +356,38 @@ std::vector<at::Tensor> train::buffers_in(const State& state) {
     if (value.entry().module != nullptr) add_once(all, seen, value.entry().module->buffers());
   }
   return all;
+}
+
+std::string train::class_name_of(optim::Optimizer& optimizer) {
+  const std::optional<Kind> kind = known_kind_of(optimizer);
+  return kind ? kind->name : c10::demangle(typeid(optimizer).name());
+}
+
+train::InnerOptimizer train::inner_of(const std::shared_ptr<optim::Optimizer>& optimizer) {
+  const std::optional<Kind> kind = known_kind_of(*optimizer);
+  const auto groups = [optimizer, kind] {
+    std::vector<GroupSettings> all;
+    for (auto& group : optimizer->param_groups()) {
+      Fields fields;
+      if (kind) kind->options(group.options(), fields);
+      GroupSettings& settings = all.emplace_back();
+      for (const auto& item : fields.dict) {
+        if (item.value().isScalar()) settings[item.key().toStringRef()] = item.value().toScalar().toDouble();
+      }
+    }
+    return all;
+  };
+  const auto state = [optimizer] {
+    std::vector<std::map<std::string, at::Tensor>> all(parameters_of(*optimizer).size());
+    const IValue dict = state_dict_of(*optimizer, kind_of(*optimizer));
+    for (const auto& own : dict.toGenericDict().at("state").toGenericDict()) {
+      for (const auto& item : own.value().toGenericDict()) {
+        if (item.value().isTensor()) all[own.key().toInt()][item.key().toStringRef()] = item.value().toTensor();
+      }
+    }
+    return all;
+  };
+  return {groups, [optimizer] { optimizer->step(); }, state};
 }
 
 std::uint64_t train::state_bytes_to_come(optim::Optimizer& optimizer) {

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "checkpoint/json.h"
 #include "train/state/accumulation_watch.h"
+#include "train/strategy/stepper.h"
 
 namespace convoy::train {
 namespace {
@@ -20,8 +21,16 @@ constexpr std::string_view kReservedPrefix = "convoy.";
 
 class Encoder {
  public:
-  Encoder(Captured& captured, const detail::StateEntry& entry)
-      : captured_(captured), entry_(entry) {}
+  /// It adds this rank's own values to `own`.
+  Encoder(Captured& captured, const detail::StateEntry& entry, Json& own)
+      : captured_(captured), entry_(entry), own_(own) {}
+
+  Json encode_own(const IValue& value, const std::string& path, int depth) {
+    if (std::exchange(is_in_own_, true)) return encode(value, path, depth);
+    own_[path] = encode(value, path, depth);
+    is_in_own_ = false;
+    return {{"per_rank", path}};
+  }
 
   Json encode(const IValue& value, const std::string& path, int depth) {
     if (depth > kMaxDepth)
@@ -41,7 +50,7 @@ class Encoder {
         const std::string inner = concat(
             path, '.', item.key().isInt() ? concat(item.key().toInt()) : item.key().toStringRef());
         items.push_back(Json::array(
-            {encode(item.key(), inner, depth), encode(item.value(), inner, depth + 1)}));
+            {encode(item.key(), inner, depth), item.key() == IValue(kOwnKey) ? encode_own(item.value(), inner, depth + 1) : encode(item.value(), inner, depth + 1)}));
       }
       return {{"dict", std::move(items)}};
     }
@@ -68,7 +77,7 @@ class Encoder {
   }
 
   [[nodiscard]] Sharing sharing_of(const at::Tensor& tensor) const {
-    if (entry_.is_per_rank) return Sharing::kOwn;
+    if (is_in_own_) return Sharing::kOwn;
     return entry_.module != nullptr && buffers_.contains(tensor.unsafeGetTensorImpl())
                ? Sharing::kBuffer
                : Sharing::kReplicated;
@@ -84,6 +93,8 @@ class Encoder {
 
   Captured& captured_;
   const detail::StateEntry& entry_;
+  Json& own_;
+  bool is_in_own_ = false;
   std::set<const void*> buffers_ = find_buffers();
 };
 
@@ -112,7 +123,7 @@ IValue decode(const Json& node, const std::map<std::string, at::Tensor>& tensors
   const Json& content = node.begin().value();
   if (tag == "float") return std::strtod(content.get<std::string>().c_str(), nullptr);
   if (tag == "tuple") return c10::ivalue::Tuple::create(decode(content, tensors).toListRef().vec());
-  if (tag == "int" || tag == "per_rank")
+  if (tag == "int")
     fail(ErrorKind::kMismatch, "C++ cannot load the value ", checkpoint::text_of(node));
   if (content.is_string()) return tensors.at(content);
   c10::impl::GenericDict dict = make_dict();
@@ -128,13 +139,48 @@ void capture(const State& state, Captured& captured) {
     const detail::StateEntry& entry = value.entry();
     if (name.starts_with(kReservedPrefix))
       fail_invalid("names that begin with '", kReservedPrefix, "' are Convoy's own");
-    Json node = Encoder(captured, entry).encode(entry.get(), name, 0);
-    if (entry.is_per_rank) own[name] = std::exchange(node, Json{{"per_rank", name}});
+    Encoder encoder(captured, entry, own);
+    Json node = entry.is_per_rank ? encoder.encode_own(entry.get(), name, 0) : encoder.encode(entry.get(), name, 0);
     pairs.push_back(Json::array({name, std::move(node)}));
     if (entry.optimizer != nullptr) captured.bytes_to_come += state_bytes_to_come(*entry.optimizer);
   }
   captured.values.state = checkpoint::text_of({{"dict", std::move(pairs)}});
   captured.values.own = checkpoint::text_of(own);
+}
+
+/// Puts this rank's values in their places. Where it has none, that is null.
+void fill_in_own(Json& node, const Json& own) {
+  if (node.contains("per_rank")) {
+    node = own.is_null() ? Json() : own.at(node.at("per_rank").get<std::string>());
+  } else if (node.is_structured()) {
+    for (Json& inner : node) fill_in_own(inner, own);
+  }
+}
+
+/// Has a sharded optimizer read only its own rows. `node` is that of its state dict.
+void ask_for_own_rows(const Json& node, const Stepper& stepper, const Stored& stored,
+                      std::vector<checkpoint::Request>& requests) {
+  std::map<std::string, Rows> wanted;
+  for (const Json& part : node.value("dict", Json::array())) {
+    if (part.at(0) != "state") continue;
+    for (const Json& state : part.at(1).at("dict")) {
+      std::vector<checkpoint::Request> tensors;
+      find_tensors(state.at(1), tensors);
+      const std::optional<Rows> rows = stepper.own_rows(state.at(0).get<std::size_t>());
+      for (const checkpoint::Request& tensor : tensors) {
+        if (rows) wanted[tensor.name] = *rows;
+      }
+    }
+  }
+  for (checkpoint::Request& request : requests) {
+    const auto rows = wanted.find(request.name);
+    if (rows == wanted.end()) continue;
+    checkpoint::Box box = checkpoint::Box::all_of(stored.shape_of(request.name));
+    if (box.shape.empty() || box.shape[0] != rows->second.whole) continue;
+    box.offsets[0] = rows->second.first;
+    box.shape[0] = rows->second.count;
+    request.box = box;
+  }
 }
 
 /// The node of each entry of the state. One that this rank has no value for is left out.
@@ -156,11 +202,7 @@ std::map<std::string, Json> nodes_for(const State& state, const Stored& stored, 
       if (extras == Extras::kIgnored || name.starts_with(kReservedPrefix)) continue;
       fail(ErrorKind::kMismatch, "the checkpoint has '", name, "', which is not tracked");
     }
-    if (!node.contains("per_rank")) {
-      wanted[name] = node;
-    } else if (!own.is_null()) {
-      wanted[name] = own.at(node.at("per_rank").get<std::string>());
-    }
+    if (!node.contains("per_rank") || !own.is_null()) fill_in_own(wanted[name] = node, own);
   }
   return wanted;
 }
@@ -169,7 +211,12 @@ std::function<void()> stage(const State& state, const Stored& stored, Extras ext
   std::vector<std::pair<const detail::StateEntry*, IValue>> values;
   const std::map<std::string, Json> nodes = nodes_for(state, stored, extras);
   std::vector<checkpoint::Request> requests;
-  for (const auto& [name, node] : nodes) find_tensors(node, requests);
+  for (const auto& [name, node] : nodes) {
+    find_tensors(node, requests);
+    const Stepper* stepper = state.at(name).entry().stepper;
+    if (stepper != nullptr && stepper->strategy().sharding && node.is_object())
+      ask_for_own_rows(node, *stepper, stored, requests);
+  }
   const std::vector<at::Tensor> fetched = stored.fetch(requests);
 
   std::size_t next = 0;
@@ -190,6 +237,8 @@ std::function<void()> stage(const State& state, const Stored& stored, Extras ext
   }
   // Users' own objects come first, since only they can still refuse.
   std::ranges::stable_partition(values, [](const auto& value) { return !value.first->check; });
+  // A strategy may put this rank's own weights in place of the model's.
+  std::ranges::stable_partition(values, [](const auto& value) { return !value.first->stepper; });
   return [values = std::move(values)] {
     const at::NoGradGuard no_grad;
     for (const auto& [entry, value] : values) entry->set(value);
@@ -200,6 +249,44 @@ std::function<void()> stage(const State& state, const Stored& stored, Extras ext
 
 c10::impl::GenericDict make_dict() {
   return c10::impl::GenericDict(c10::AnyType::get(), c10::AnyType::get());
+}
+
+IValue with_strategy_state(const IValue& dict, Stepper& stepper) {
+  const Stepper::State state = stepper.state();
+  if (state.empty()) return dict;
+  const auto as_dict = [](const auto& items) {
+    c10::impl::GenericDict inner = make_dict();
+    for (const auto& [key, value] : items) inner.insert(key, value);
+    return inner;
+  };
+  c10::impl::GenericDict numbers = make_dict();
+  c10::impl::GenericDict own = make_dict();
+  for (const auto& [name, unit] : state) {
+    numbers.insert(name, as_dict(unit.numbers));
+    if (!unit.own.empty()) own.insert(name, as_dict(unit.own));
+  }
+  dict.toGenericDict().insert("strategy", numbers);
+  dict.toGenericDict().insert(kOwnKey, own);
+  return dict;
+}
+
+Stepper::State strategy_state_in(const IValue& dict) {
+  Stepper::State state;
+  for (const char* key : {"strategy", kOwnKey}) {
+    const c10::impl::GenericDict all = dict.toGenericDict();
+    if (!all.contains(key) || all.at(key).isNone()) continue;
+    for (const auto& unit : all.at(key).toGenericDict()) {
+      UnitState& own = state[unit.key().toStringRef()];
+      for (const auto& item : unit.value().toGenericDict()) {
+        const std::string& name = item.key().toStringRef();
+        if (item.value().isTensor())
+          own.own[name] = item.value().toTensor();
+        else
+          own.numbers[name] = item.value().toScalar().toDouble();
+      }
+    }
+  }
+  return state;
 }
 
 void check_tensor(const at::Tensor& target, const IValue& stored, const std::string& path) {

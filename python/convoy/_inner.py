@@ -1,0 +1,78 @@
+"""How the core sees a torch optimizer, its parameters, and what else reduces their gradients."""
+
+import inspect
+from collections import OrderedDict
+
+import torch
+from torch import nn
+
+from . import _native
+from ._data_parallel import describe_parameters
+from ._state_kinds import is_distributed
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def is_under_fsdp(parameter: torch.Tensor) -> bool:
+    """Its first version marks them, and its second makes them DTensors."""
+    return is_distributed(parameter) or hasattr(parameter, "_fsdp_flattened")
+
+
+def _is_stock_ddp(model: nn.Module | None) -> bool:
+    return isinstance(getattr(model, "_orig_mod", model), nn.parallel.DistributedDataParallel)
+
+
+def wrapper_of(optimizer: torch.optim.Optimizer, model: nn.Module | None) -> str:
+    if any(map(is_under_fsdp, parameters_of(optimizer))):
+        return "FSDP"
+    return "DistributedDataParallel" if _is_stock_ddp(model) else ""
+
+
+def class_name_of(optimizer: torch.optim.Optimizer) -> str:
+    """A subclass counts as one of torch's while it keeps that one's step."""
+    kind = type(optimizer)
+    if inspect.unwrap(kind.step).__module__.startswith("torch.optim"):
+        kind = next(base for base in kind.__mro__ if base.__module__.startswith("torch.optim"))
+        return kind.__name__
+    return f"{kind.__module__}.{kind.__name__}"
+
+
+def describe(
+    optimizer: torch.optim.Optimizer, model: nn.Module | None
+) -> list[tuple[str, torch.Tensor, bool, int, bool]]:
+    known = {} if model is None else {id(entry[1]): entry for entry in describe_parameters(model)}
+    rows: list[tuple[str, torch.Tensor, bool, int, bool]] = []
+    for number, group in enumerate(optimizer.param_groups):
+        for p in group["params"]:
+            is_reduced = is_under_fsdp(p) or (_is_stock_ddp(model) and id(p) in known)
+            rows.append((*known.get(id(p), (f"optimizer[{len(rows)}]", p, False)), number, is_reduced))
+    return rows
+
+
+def inner_of(optimizer: torch.optim.Optimizer) -> _native.InnerOptimizer:
+    def groups() -> list[dict[str, float]]:
+        return [
+            {key: float(value) for key, value in group.items() if _is_number(value)}
+            for group in optimizer.param_groups
+        ]
+
+    def step() -> None:
+        """A strategy may have put other values in the parameters, which hooks must not see."""
+        hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+        optimizer._optimizer_step_pre_hooks = optimizer._optimizer_step_post_hooks = OrderedDict()
+        try:
+            optimizer.step()
+        finally:
+            optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = hooks
+
+    def state() -> list[dict[str, torch.Tensor]]:
+        states = (optimizer.state.get(p, {}) for p in parameters_of(optimizer))
+        return [{k: v for k, v in own.items() if isinstance(v, torch.Tensor)} for own in states]
+
+    return _native.InnerOptimizer(groups, step, state)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) or getattr(value, "shape", None) in ((), (1,))

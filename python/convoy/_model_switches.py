@@ -1,0 +1,197 @@
+"""The switches that act inside a model. Each stands in for the ``forward`` of some modules."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from . import _native
+from ._data_parallel import DataParallel
+from ._state_kinds import unwrap
+
+
+def _root_of(model: nn.Module) -> nn.Module:
+    model = unwrap(model)
+    return unwrap(model.module) if isinstance(model, DataParallel) else model
+
+
+def submodules_of(model: nn.Module) -> list[tuple[str, bool]]:
+    """Each with whether it can be called."""
+    return [
+        (name, type(module).forward is not nn.Module.forward or "forward" in vars(module))
+        for name, module in _root_of(model).named_modules(remove_duplicate=False)
+        if name
+    ]
+
+
+class StandIn:
+    """A module's ``forward`` until ``remove``. A copy or a pickle of the model gets the plain one."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.earlier: Callable[..., Any] | None = vars(module).get("forward")
+        if type(self.earlier) is type(self):
+            self.earlier = self.earlier.earlier
+        vars(module)["forward"] = self
+        self.__wrapped__ = self.plain  # For those who read the signature.
+
+    @property
+    def plain(self) -> Callable[..., Any]:
+        return self.earlier or functools.partial(type(self.module).forward, self.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def remove(self) -> None:
+        if vars(self.module).get("forward") is not self:
+            return
+        del vars(self.module)["forward"]
+        if self.earlier is not None:
+            vars(self.module)["forward"] = self.earlier
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.earlier is not None:
+            return functools.partial, (self.earlier,)
+        return functools.partial, (type(self.module).forward, self.module)
+
+
+def _recompute(
+    function: Callable[..., Any], modules: Sequence[nn.Module], args: Any, kwargs: Any
+) -> Any:
+    buffers = {id(buffer): buffer for module in modules for buffer in module.buffers()}
+    if torch.compiler.is_compiling() and not buffers:
+        return checkpoint(functools.partial(function, **kwargs), *args, use_reentrant=False)
+    return _recompute_eagerly(function, list(buffers.values()), args, kwargs)
+
+
+@torch._disable_dynamo  # type: ignore[attr-defined]
+def _recompute_eagerly(
+    function: Callable[..., Any], buffers: list[torch.Tensor], args: Any, kwargs: Any
+) -> Any:
+    replay = _native.BufferReplay(buffers)
+    has_run = False
+
+    def run(*inputs: Any) -> Any:
+        nonlocal has_run
+        if not has_run:
+            has_run = True
+            return function(*inputs, **kwargs)
+        replay.begin_run()
+        try:
+            return function(*inputs, **kwargs)
+        finally:
+            replay.end_run()
+
+    result = checkpoint(run, *args, use_reentrant=False)
+    replay.after_first_run()
+    return result
+
+
+class _Checkpoint(StandIn):
+    is_in_stretch = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_in_stretch or not torch.is_grad_enabled():
+            return self.plain(*args, **kwargs)
+        return _recompute(self.plain, [self.module], args, kwargs)
+
+
+class _Stretches(StandIn):
+    """Of a Sequential, whose members up to each checkpoint are recomputed as one."""
+
+    def __call__(self, input: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.plain(input)
+        layers: list[nn.Module] = []
+        for layer in self.module._modules.values():
+            assert layer is not None
+            layers.append(layer)
+            if isinstance(own := vars(layer).get("forward"), _Checkpoint):
+                run = functools.partial(_run_stretch, layers, own)
+                input = layer(input) if len(layers) == 1 else _recompute(run, layers, (input,), {})
+                layers = []
+        for layer in layers:
+            input = layer(input)
+        return input
+
+
+def _run_stretch(layers: list[nn.Module], last: _Checkpoint, value: Any) -> Any:
+    if any(getattr(layer, "inplace", False) for layer in layers):  # The input is needed again.
+        value = value.clone()
+    last.is_in_stretch = True
+    try:
+        for layer in layers:
+            value = layer(value)
+        return value
+    finally:
+        last.is_in_stretch = False
+
+
+def recompute(model: nn.Module, checkpoints: Sequence[str]) -> list[StandIn]:
+    root = _root_of(model)
+    parents = {root.get_submodule(name.rpartition(".")[0]) for name in checkpoints}
+    chosen = {root.get_submodule(name) for name in checkpoints}
+    chains = [parent for parent in parents if type(parent).forward is nn.Sequential.forward]
+    return [*map(_Stretches, chains), *map(_Checkpoint, chosen)]
+
+
+class _BatchNormOverRanks(TorchFunctionMode):
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        super().__init__()
+        self._group = group
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+
+    def _batch_norm(
+        self,
+        input: torch.Tensor,
+        running_mean: torch.Tensor | None,
+        running_var: torch.Tensor | None,
+        weight: torch.Tensor | None = None,
+        bias: torch.Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> torch.Tensor:
+        tensors = (input, running_mean, running_var, weight, bias)
+        if not training:
+            return F.batch_norm(*tensors, False, momentum, eps)
+        return _native.sync_batch_norm(self._group, *tensors, momentum, eps)
+
+
+class _SharedStatistics(StandIn):
+    """The module's own ``forward`` still runs, so a subclass keeps what it adds."""
+
+    def __init__(self, module: nn.Module, group: dist.ProcessGroup) -> None:
+        super().__init__(module)
+        self._group = group
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self._together if self.module.training else self.plain)(*args, **kwargs)
+
+    @torch._disable_dynamo  # type: ignore[attr-defined]
+    def _together(self, *args: Any, **kwargs: Any) -> Any:
+        with _BatchNormOverRanks(self._group):
+            return self.plain(*args, **kwargs)
+
+
+def sync_batch_norm(model: nn.Module, group: dist.ProcessGroup) -> list[StandIn]:
+    norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+    if not norms and group.rank() == 0:
+        text = "convoy: warning: sync_batch_norm is on, but the model has no batch norm"
+        print(text, file=sys.stderr)
+    wanted = [m for m in norms if group.size() > 1 and not isinstance(m, nn.SyncBatchNorm)]
+    return [_SharedStatistics(module, group) for module in wanted]
+
+
+def remove_all(stand_ins: list[StandIn]) -> None:
+    for stand_in in reversed(stand_ins):
+        stand_in.remove()

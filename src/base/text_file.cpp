@@ -1,0 +1,39 @@
+#include "base/text_file.h"
+
+#include <iconv.h>
+
+#include "base/error.h"
+#include "base/fd.h"
+
+namespace convoy {
+namespace {
+
+constexpr std::size_t kMaxFileBytes = std::size_t{1} << 20;
+
+std::string from_utf16(std::string bytes, const std::string& path) {
+  std::string text(bytes.size() * 2, '\0');
+  char* in = bytes.data();
+  char* out = text.data();
+  std::size_t in_left = bytes.size();
+  std::size_t out_left = text.size();
+  iconv_t converter = ::iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<std::intptr_t>(converter) != -1) {
+    ::iconv(converter, &in, &in_left, &out, &out_left);
+    ::iconv_close(converter);
+  }
+  if (in_left != 0) fail_invalid(path, " cannot be read as UTF-16. Save it as UTF-8");
+  return text.substr(0, text.size() - out_left);
+}
+
+}  // namespace
+
+std::string read_text_file(const std::string& path, const std::string& what) {
+  auto text = read_file(path, kMaxFileBytes + 1);
+  if (!text) fail_invalid("cannot read the ", what, ' ', path, ": ", errno_text(errno));
+  if (text->size() > kMaxFileBytes) fail_invalid("the ", what, ' ', path, " is larger than 1 MiB");
+  if (text->starts_with("\xFF\xFE") || text->starts_with("\xFE\xFF"))
+    return from_utf16(*text, path);
+  return text->starts_with("\xEF\xBB\xBF") ? text->substr(3) : *text;
+}
+
+}  // namespace convoy

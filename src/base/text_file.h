@@ -1,0 +1,11 @@
+#pragma once
+
+#include <string>
+
+namespace convoy {
+
+/// The text of a file that a person wrote, as UTF-8 without a byte order mark. It may be UTF-16, as
+/// Windows saves it, and at most 1 MiB. `what` names the file's purpose in errors.
+std::string read_text_file(const std::string& path, const std::string& what);
+
+}  // namespace convoy

@@ -1,0 +1,132 @@
+// DistributedOptimizer over LibTorch's optimizers.
+
+#include <ATen/autocast_mode.h>
+#include <convoy/optimizer.h>
+
+#include "base/error.h"
+#include "train/state/cpp_state.h"
+#include "train/strategy/cpp_model.h"
+#include "train/strategy/stepper.h"
+
+namespace convoy {
+
+Autocast::Autocast(at::DeviceType device, at::ScalarType type, bool is_enabled)
+    : device_(device),
+      type_before_(at::autocast::get_autocast_dtype(device)),
+      was_enabled_(at::autocast::is_autocast_enabled(device)) {
+  at::autocast::set_autocast_dtype(device, type);
+  at::autocast::set_autocast_enabled(device, is_enabled);
+  at::autocast::increment_nesting();
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has shown that the device has autocast.
+Autocast::~Autocast() {
+  if (!device_) return;
+  if (at::autocast::decrement_nesting() == 0) at::autocast::clear_cache();
+  at::autocast::set_autocast_enabled(*device_, was_enabled_);
+  at::autocast::set_autocast_dtype(*device_, type_before_);
+}
+
+struct DistributedOptimizer::Shared {
+  [[nodiscard]] std::vector<train::Stepper::Parameter> describe() {
+    std::vector<train::Stepper::Parameter> all;
+    followed = identities();
+    for (std::size_t group = 0; group < optimizer->param_groups().size(); ++group) {
+      for (const at::Tensor& parameter : optimizer->param_groups()[group].params()) {
+        const auto known = in_model.find(parameter.unsafeGetTensorImpl());
+        all.push_back({known != in_model.end()
+                           ? known->second
+                           : train::NamedTensor{concat("optimizer[", all.size(), ']'), parameter},
+                       group});
+      }
+    }
+    return all;
+  }
+
+  [[nodiscard]] std::vector<const void*> identities() const {
+    std::vector<const void*> all;
+    for (const auto& group : optimizer->param_groups()) {
+      for (const at::Tensor& parameter : group.params()) all.push_back(parameter.unsafeGetTensorImpl());
+    }
+    return all;
+  }
+
+  /// With any group that was added to the wrapped optimizer.
+  train::Stepper& following() {
+    if (identities() != followed) stepper->set_parameters(describe());
+    return *stepper;
+  }
+
+  std::shared_ptr<torch::optim::Optimizer> optimizer;
+  std::map<const void*, train::NamedTensor> in_model;
+  std::vector<const void*> followed;
+  std::optional<train::Stepper> stepper;
+  std::optional<train::Recomputation> recomputation;
+  std::optional<train::SharedStatistics> statistics;
+};
+
+DistributedOptimizer::DistributedOptimizer(std::shared_ptr<torch::optim::Optimizer> optimizer,
+                                           const Strategy& strategy, AnyModel model)
+    : shared_(std::make_shared<Shared>()) {
+  if (!optimizer) fail_invalid("DistributedOptimizer needs an optimizer to wrap");
+  Shared& self = *shared_;
+  self.optimizer = std::move(optimizer);
+  train::Surroundings surroundings{train::class_name_of(*self.optimizer)};
+  if (model.module != nullptr) {
+    surroundings.submodules = train::submodules_of(*model.module);
+    for (const train::NamedTensor& named : train::replica_of(*model.module).parameters)
+      self.in_model[named.tensor.unsafeGetTensorImpl()] = named;
+  }
+  self.stepper.emplace(strategy, train::inner_of(self.optimizer), self.describe(), surroundings,
+                       init().process_group());
+  if (strategy.sync_batch_norm) self.statistics.emplace(*model.module, self.stepper->group());
+  if (strategy.recompute) self.recomputation.emplace(*model.module, self.stepper->checkpoints());
+}
+
+DistributedOptimizer::DistributedOptimizer(const DistributedOptimizer& optimizer,
+                                           const Strategy& strategy, AnyModel /*model*/) {
+  train::refuse_second_strategy(optimizer.strategy(), strategy);
+}
+
+bool DistributedOptimizer::minimize(const at::Tensor& loss, std::optional<double> clip_norm) {
+  backward(loss);
+  if (clip_norm) clip_gradients(*clip_norm);
+  const bool has_updated = step();
+  zero_grad();
+  return has_updated;
+}
+
+Autocast DistributedOptimizer::autocast() const {
+  if (!strategy().amp) return {};
+  return {stepper().device().type(), stepper().autocast_type()};
+}
+
+void DistributedOptimizer::backward(const at::Tensor& loss) {
+  const double scale = shared_->following().before_backward(loss);
+  if (shared_->recomputation) shared_->recomputation->check_was_used();
+  // The guard of the forward pass may still live, but backward has its types from that pass.
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  train::scaled_loss(loss, scale).backward();
+}
+
+bool DistributedOptimizer::reduce_gradients() { return shared_->following().prepare(); }
+
+at::Tensor DistributedOptimizer::clip_gradients(double max_norm) {
+  return shared_->following().clip(max_norm);
+}
+
+bool DistributedOptimizer::step() { return shared_->following().update(); }
+
+void DistributedOptimizer::zero_grad(bool set_to_none) {
+  stepper().forget_batch();
+  optimizer().zero_grad(set_to_none);
+}
+
+void DistributedOptimizer::flush() { shared_->following().flush([this] { step(); zero_grad(); }); }
+
+const Strategy& DistributedOptimizer::strategy() const { return stepper().strategy(); }
+double DistributedOptimizer::loss_scale() const { return stepper().loss_scale(); }
+torch::optim::Optimizer& DistributedOptimizer::optimizer() const { return *shared_->optimizer; }
+train::Stepper& DistributedOptimizer::stepper() const { return *shared_->stepper; }
+
+}  // namespace convoy

@@ -1,0 +1,92 @@
+// One reduction and update for every k batches. The sums are the unit's own, so that clearing the
+// gradients after each batch loses nothing, and a checkpoint can come after any.
+
+#include <unistd.h>
+
+#include "base/text.h"
+#include "train/state/launcher_link.h"
+#include "train/strategy/tensors.h"
+
+namespace convoy::train {
+namespace {
+
+class GradientMerge : public Unit {
+ public:
+  using Unit::Unit;
+
+  // NOLINTNEXTLINE(bugprone-exception-escape): only a lack of memory could throw.
+  ~GradientMerge() override {
+    if (batches_ == 0 || bench_.exchange.rank() != 0 || ::getpid() != owner_) return;
+    notify(concat("warning: gradient_merge is left with the gradients of ", batches_,
+                  batches_ == 1 ? " batch" : " batches",
+                  ". If training is over, call the optimizer's flush() at its end"));
+  }
+
+  void follow_parameters() override { sums_.resize(bench_.parameters.size()); }
+
+  bool collect() override {
+    if (++batches_ >= configs_.k_steps) return flush();
+    for (std::size_t index = 0; index < sums_.size(); ++index) {
+      const at::Tensor& parameter = bench_.parameters[index];
+      if (!parameter.grad().defined()) continue;
+      // A gradient may lie in a bucket, which the next backward pass writes to.
+      sums_[index] =
+          sums_[index].defined() ? added(sums_[index], parameter.grad()) : parameter.grad().clone();
+      parameter.mutable_grad().reset();
+    }
+    return false;
+  }
+
+  bool flush() override {
+    if (batches_ == 0) return false;
+    for (std::size_t index = 0; index < sums_.size(); ++index) {
+      at::Tensor& gradient = bench_.parameters[index].mutable_grad();
+      const at::Tensor sum = std::exchange(sums_[index], {});
+      if (sum.defined()) gradient = gradient.defined() ? added(gradient, sum) : sum;
+      if (gradient.defined() && configs_.avg && batches_ > 1) gradient.div_(batches_);
+    }
+    batches_ = 0;
+    return true;
+  }
+
+  UnitState state() override {
+    if (batches_ == 0) return {};
+    UnitState state{{{kUnapplied, batches_}}};
+    for (std::size_t index = 0; index < sums_.size(); ++index) {
+      const at::Tensor& sum = sums_[index];
+      if (!sum.defined()) continue;
+      if (sum.is_sparse()) state.own[concat("indices.", index)] = sum._indices();
+      state.own[concat("sum.", index)] = sum.is_sparse() ? sum._values() : sum;
+    }
+    return state;
+  }
+
+  void load(const UnitState& state) override {
+    batches_ = static_cast<std::int64_t>(number_in(state, kUnapplied));
+    for (std::size_t index = 0; index < sums_.size(); ++index) {
+      const at::Tensor& parameter = bench_.parameters[index];
+      const std::string name = concat("sum.", index);
+      const auto indices = state.own.find(concat("indices.", index));
+      sums_[index] =
+          indices == state.own.end()
+              ? own_copy(state, name, parameter)
+              : at::sparse_coo_tensor(indices->second, state.own.at(name), parameter.sizes())
+                    .to(parameter.device(), parameter.scalar_type(), false, true);
+    }
+  }
+
+ private:
+  static at::Tensor added(const at::Tensor& target, const at::Tensor& more) {
+    return target.is_sparse() && !more.is_sparse() ? more + target : target.add_(more);
+  }
+
+  const GradientMergeConfigs& configs_ = bench_.strategy.gradient_merge_configs;
+  TensorList sums_;
+  std::int64_t batches_ = 0;
+  pid_t owner_ = ::getpid();
+};
+
+const bool kHasGradientMerge = add_unit<GradientMerge>("gradient_merge");
+
+}  // namespace
+}  // namespace convoy::train

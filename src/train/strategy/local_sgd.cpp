@@ -1,0 +1,155 @@
+// Each rank trains alone, and now and then all take the mean of their weights.
+
+#include <cmath>
+
+#include "base/text.h"
+#include "train/state/stand_ins.h"
+#include "train/strategy/tensors.h"
+
+namespace convoy::train {
+namespace {
+
+class LocalSgd : public Unit {
+ public:
+  explicit LocalSgd(Workbench& bench)
+      : LocalSgd(bench, bench.strategy.localsgd_configs.k_steps,
+                 bench.strategy.localsgd_configs.begin_step) {}
+
+  void update(const std::function<void()>& next) override {
+    const bool is_due = steps_ < begin_step_ || apart_ + 1 >= period_;
+    if (!is_due && apart_ == 0) keep_common_weights();
+    next();
+    ++steps_;
+    ++apart_;
+    if (is_due) average();
+    after_step(is_due && steps_ > begin_step_);
+  }
+
+  void finish() override {
+    if (apart_ > 0) average();
+  }
+
+  UnitState state() override {
+    UnitState state{{{"steps", steps_}}};
+    if (apart_ > 0) state.numbers[kUnapplied] = static_cast<double>(apart_);
+    for_each_own([&](const std::string& name, const at::Tensor& tensor) { state.own[name] = tensor; });
+    return state;
+  }
+
+  void load(const UnitState& state) override {
+    steps_ = static_cast<std::int64_t>(number_in(state, "steps"));
+    apart_ = static_cast<std::int64_t>(number_in(state, kUnapplied));
+    stand_ins_.clear();
+    if (apart_ > 0) keep_common_weights();
+    for_each_own([&](const std::string& name, const at::Tensor& tensor) {
+      if (const at::Tensor own = own_copy(state, name, tensor); own.defined()) tensor.copy_(own);
+    });
+  }
+
+ protected:
+  LocalSgd(Workbench& bench, std::int64_t period, std::int64_t begin_step)
+      : Unit(bench), period_(period), begin_step_(begin_step) {}
+
+  virtual void after_step(bool /*ends_a_period*/) {}
+
+  std::int64_t steps_ = 0;
+  std::int64_t period_;
+
+ private:
+  [[nodiscard]] TensorList trained() const {
+    TensorList tensors;
+    std::ranges::copy_if(bench_.parameters, std::back_inserter(tensors),
+                         [](const at::Tensor& parameter) { return parameter.requires_grad(); });
+    return tensors;
+  }
+
+  /// A checkpoint's model is one model: that of the last average.
+  void keep_common_weights() {
+    apart_weights_ = trained();
+    if (bench_.exchange.size() == 1) return;
+    for (const at::Tensor& parameter : apart_weights_) stand_ins_.add(parameter, {parameter.clone()});
+  }
+
+  void average() {
+    // One that was frozen since the last average has drifted too.
+    TensorList tensors = trained();
+    std::ranges::copy_if(std::exchange(apart_weights_, {}), std::back_inserter(tensors),
+                         [](const at::Tensor& parameter) { return !parameter.requires_grad(); });
+    average_over_ranks(bench_.exchange, tensors);
+    stand_ins_.clear();
+    apart_ = 0;
+  }
+
+  void for_each_own(const std::function<void(const std::string&, const at::Tensor&)>& action) {
+    const auto states = bench_.inner.state();
+    for (std::size_t index = 0; index < bench_.parameters.size(); ++index) {
+      const at::Tensor& parameter = bench_.parameters[index];
+      if (apart_ > 0 && parameter.requires_grad())
+        action(concat("weights.", index), parameter.detach());
+      for (const auto& [name, tensor] : states[index]) action(concat(name, '.', index), tensor);
+    }
+  }
+
+  std::int64_t begin_step_;
+  std::int64_t apart_ = 0;  ///< Updates since the last average.
+  TensorList apart_weights_;
+  StandIns stand_ins_;
+};
+
+/// The period follows the loss and the learning rate (Wang and Joshi's AdaComm).
+class AdaptiveLocalSgd : public LocalSgd {
+ public:
+  explicit AdaptiveLocalSgd(Workbench& bench)
+      : LocalSgd(bench, bench.strategy.adaptive_localsgd_configs.init_k_steps,
+                 bench.strategy.adaptive_localsgd_configs.begin_step) {}
+
+  [[nodiscard]] bool needs_loss() const override { return true; }
+  void note_loss(const at::Tensor& loss) override {
+    loss_ = loss.detach().reshape({1}).to(at::kFloat, false, true);
+  }
+
+  UnitState state() override {
+    UnitState state = LocalSgd::state();
+    state.numbers.insert(
+        {{"k_steps", period_}, {"first_loss", first_loss_}, {"first_lr", first_rate_}});
+    state.own["loss"] = loss_;
+    return state;
+  }
+
+  void load(const UnitState& state) override {
+    LocalSgd::load(state);
+    period_ = static_cast<std::int64_t>(number_in(state, "k_steps", first_period_));
+    first_loss_ = number_in(state, "first_loss");
+    first_rate_ = number_in(state, "first_lr");
+    if (const at::Tensor own = own_copy(state, "loss", loss_); own.defined()) loss_ = own;
+  }
+
+ private:
+  static constexpr double kLongestPeriod = 16;
+
+  void after_step(bool ends_a_period) override {
+    if (steps_ > 1 && !ends_a_period) return;
+    const at::Tensor mean = loss_.to(bench_.parameters[0].device(), at::kFloat, false, true);
+    average_over_ranks(bench_.exchange, {mean});
+    const double rate = setting(bench_.inner.groups()[0], "lr");
+    if (steps_ == 1) {
+      first_loss_ = mean.item<double>();
+      first_rate_ = rate;
+    }
+    const double period =
+        std::sqrt(first_period_ * (first_rate_ * mean.item<double>()) / (rate * first_loss_));
+    if (ends_a_period && !std::isnan(period))
+      period_ = static_cast<std::int64_t>(std::clamp(std::ceil(period), 1.0, kLongestPeriod));
+  }
+
+  double first_period_ = static_cast<double>(period_);
+  double first_loss_ = 0;
+  double first_rate_ = 0;
+  at::Tensor loss_ = at::zeros({1}, at::kFloat);
+};
+
+const bool kHasLocalSgd =
+    add_unit<LocalSgd>("localsgd") && add_unit<AdaptiveLocalSgd>("adaptive_localsgd");
+
+}  // namespace
+}  // namespace convoy::train

@@ -1,0 +1,266 @@
+#include "train/strategy/stepper.h"
+
+#include "base/error.h"
+#include "train/parallel/reducer.h"
+#include "train/state/launcher_link.h"
+#include "train/strategy/settings/fields.h"
+
+namespace convoy::train {
+namespace {
+
+/// That of the parameters' DataParallel, if they are all under one.
+GroupPtr group_for(const std::vector<Stepper::Parameter>& parameters, const GroupPtr& usual) {
+  if (parameters.empty()) fail_invalid("DistributedOptimizer needs an optimizer with parameters");
+  const Reducer* first = Reducer::hooked_on(parameters[0].named.tensor);
+  const bool is_common = first != nullptr && std::ranges::all_of(parameters, [&](const auto& p) {
+    const Reducer* owner = Reducer::hooked_on(p.named.tensor);
+    return owner != nullptr && owner->group() == first->group();
+  });
+  return is_common ? first->group() : usual;
+}
+
+at::ScalarType half_type(const std::string& name) {
+  return name == "float16" ? at::kHalf : at::kBFloat16;
+}
+
+Traffic traffic_under(const Strategy& strategy) {
+  Traffic traffic{gradients_under(strategy) != Gradients::kReducedInBackward};
+  if (strategy.fp16_allreduce) traffic.wire_type = half_type(strategy.fp16_allreduce_configs.dtype);
+  return traffic;
+}
+
+}  // namespace
+
+Stepper::Stepper(const Strategy& strategy, InnerOptimizer inner,
+                 const std::vector<Parameter>& parameters, Surroundings surroundings,
+                 const GroupPtr& group)
+    : group_(group_for(parameters, group)),
+      bench_{strategy, std::move(inner), Exchange(group_, parameters[0].named.tensor.device())},
+      surroundings_(std::move(surroundings)),
+      gradients_(gradients_under(strategy)),
+      reduction_(group_, traffic_under(strategy)) {
+  surroundings_.ranks = bench_.exchange.size();
+  check_same_on_all_ranks();
+  for (const std::string& name : switches_on(strategy)) {
+    if (known_units().contains(name)) units_.emplace_back(name, known_units().at(name)(bench_));
+  }
+  set_parameters(parameters);
+  if (bench_.exchange.rank() != 0) return;
+  for (const std::string& name : idle_settings(strategy))
+    notify(concat("warning: ", name, "_configs is set, but ", name, " is off"));
+}
+
+void Stepper::check_same_on_all_ranks() {
+  if (bench_.exchange.size() == 1 || Reducer::are_retired()) return;
+  std::string own;
+  for (const auto& [name, value] : strategy_values(strategy())) own += concat(name, " = ", value, '\n');
+  const auto difference = first_difference(bench_.exchange.gather_text(own));
+  if (difference) fail(ErrorKind::kMismatch, "the ranks' strategies differ: ", *difference);
+}
+
+void Stepper::set_parameters(const std::vector<Parameter>& parameters) {
+  Surroundings around = surroundings_;
+  around.groups = bench_.inner.groups();
+  around.parameters.clear();
+  std::vector<NamedTensor> reduced_here;
+  for (const auto& [named, group, is_reduced_by_torch] : parameters) {
+    around.parameters.push_back(named.name);
+    if (named.tensor.requires_grad() && at::isReducedFloatingType(named.tensor.scalar_type()))
+      around.half_parameter = named.name;
+    if (!is_reduced_by_torch) reduced_here.push_back(named);
+  }
+  check_strategy(strategy(), around);
+  const auto is_kept = [](const at::Tensor& a, const Parameter& b) { return a.is_same(b.named.tensor); };
+  if (has_units() && std::ranges::mismatch(bench_.parameters, parameters, is_kept).in1 !=
+                         bench_.parameters.end()) {
+    fail_invalid("a parameter was taken from the optimizer or moved in it, but ", units_[0].first,
+                 " can follow only new groups");
+  }
+  reduction_.follow(reduced_here);
+
+  reduced_here_ = std::move(reduced_here);
+  bench_.names = around.parameters;
+  bench_.parameters.clear();
+  bench_.group_of.clear();
+  for (const Parameter& parameter : parameters) {
+    bench_.parameters.push_back(parameter.named.tensor);
+    bench_.group_of.push_back(parameter.group);
+  }
+  const at::NoGradGuard no_grad;
+  for (const auto& [name, unit] : units_) unit->follow_parameters();
+}
+
+double Stepper::before_backward(const at::Tensor& loss) {
+  if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad())
+    fail_invalid("the loss must be a tensor of one element that requires a gradient");
+  if (!reduction_.has_usual_traffic()) reduction_.follow(reduced_here_);
+  if (batch_ == Batch::kDue && loss_scale() != 1 && !prepared_.empty() && marks() == prepared_) {
+    fail_invalid("amp: backward came after the gradients were reduced and unscaled. Call step or "
+                 "zero_grad first");
+  }
+  batch_ = Batch::kOpen;
+  has_seen_loss_ = true;
+  for (const auto& [name, unit] : units_) unit->note_loss(loss);
+  return loss_scale();
+}
+
+void Stepper::reduce() {
+  reduction_.follow(reduced_here_);
+  if (gradients_ != Gradients::kLocal) reduction_.reduce();
+}
+
+bool Stepper::prepare() {
+  if (batch_ != Batch::kOpen && marks() != prepared_) {
+    // A script that does not call this object's `backward` may be in its next batch by now.
+    if (batch_ == Batch::kDue) reduce();
+    if (batch_ == Batch::kWithoutUpdate && !has_seen_loss_) batch_ = Batch::kOpen;
+    prepared_ = marks();
+  }
+  if (batch_ != Batch::kOpen) return batch_ == Batch::kDue;
+
+  const at::NoGradGuard no_grad;
+  for (const auto& [name, unit] : units_) {
+    if (has_seen_loss_ || !unit->needs_loss() || marks().empty()) continue;
+    fail_invalid(name, " must see the loss: call the optimizer's minimize(loss) or backward(loss), "
+                       "not loss.backward()");
+  }
+  batch_ = Batch::kWithoutUpdate;
+  if (std::ranges::all_of(units_, [](const auto& entry) { return entry.second->collect(); }))
+    reduce_and_inspect();
+  prepared_ = marks();
+  return batch_ == Batch::kDue;
+}
+
+void Stepper::reduce_and_inspect() {
+  batch_ = Batch::kOpen;  // If the reduction fails, so does the next attempt.
+  reduce();
+  batch_ = inspect(bench_.parameters) ? Batch::kDue : Batch::kWithoutUpdate;
+}
+
+bool Stepper::inspect(const TensorList& parameters) {
+  const at::NoGradGuard no_grad;
+  return std::ranges::all_of(units_, [&](auto& entry) { return entry.second->inspect(parameters); });
+}
+
+void Stepper::accept_gradients() {
+  batch_ = Batch::kDue;
+  has_seen_loss_ = true;
+}
+
+at::Tensor Stepper::clip(double max_norm) {
+  if (!(max_norm > 0)) fail_invalid("clip_norm must be above 0");
+  next_clip_norm_ = max_norm;
+  if (!prepare()) return at::full({}, NAN);
+  for (const auto& [name, unit] : units_) max_norm *= unit->share_of_norm();
+  at::Tensor norm = clip_gradients(bench_.parameters, max_norm);
+  prepared_ = marks();
+  return norm;
+}
+
+bool Stepper::update() {
+  const bool is_due = prepare();
+  clip_norm_ = next_clip_norm_;
+  forget_batch();
+  if (!is_due) return false;
+  const std::function<void(std::size_t)> from = [&](std::size_t place) {
+    if (place == units_.size()) return bench_.inner.step();
+    const at::NoGradGuard no_grad;
+    units_[place].second->update([&] { from(place + 1); });
+  };
+  from(0);
+  return true;
+}
+
+void Stepper::forget_batch() {
+  batch_ = Batch::kOpen;
+  has_seen_loss_ = false;
+  next_clip_norm_ = 0;
+}
+
+void Stepper::flush(const std::function<void()>& step) {
+  const at::NoGradGuard no_grad;
+  if (std::ranges::any_of(units_, [](const auto& entry) { return entry.second->flush(); })) {
+    has_seen_loss_ = true;
+    reduce_and_inspect();
+    prepared_ = marks();
+    if (clip_norm_ > 0) clip(clip_norm_);
+    step();
+  }
+  for (const auto& [name, unit] : units_) unit->finish();
+}
+
+Stepper::State Stepper::state() {
+  const at::NoGradGuard no_grad;
+  State all;
+  for (const auto& [name, unit] : units_) {
+    UnitState state = unit->state();
+    if (state.numbers.contains(kUnapplied)) state.numbers["clip_norm"] = clip_norm_;
+    if (!state.numbers.empty()) all[name] = std::move(state);
+  }
+  return all;
+}
+
+void Stepper::check_loadable(const State& state) const {
+  const std::vector<std::string> on = switches_on(strategy());
+  for (const auto& [name, unit] : state) {
+    if (!unit.numbers.contains(kUnapplied) || std::ranges::count(on, name) > 0) continue;
+    fail(ErrorKind::kMismatch, "the optimizer was saved with ", name,
+         ", whose state holds training that is not in the weights yet. Turn ", name,
+         " on, or load the model alone");
+  }
+}
+
+void Stepper::load(const State& state) {
+  const at::NoGradGuard no_grad;
+  const UnitState none;
+  for (const auto& [name, unit] : units_) {
+    const UnitState& own = state.contains(name) ? state.at(name) : none;
+    unit->load(own);
+    if (own.numbers.contains("clip_norm")) clip_norm_ = own.numbers.at("clip_norm");
+  }
+  forget_batch();
+}
+
+std::optional<Rows> Stepper::own_rows(std::size_t parameter) const {
+  for (const auto& [name, unit] : units_) {
+    if (const std::optional<Rows> rows = unit->own_rows(parameter)) return rows;
+  }
+  return std::nullopt;
+}
+
+double Stepper::loss_scale() const {
+  double scale = 1;
+  for (const auto& [name, unit] : units_) scale *= unit->loss_scale();
+  return scale;
+}
+
+at::ScalarType Stepper::autocast_type() const {
+  const std::string& name = strategy().amp_configs.dtype;
+  return half_type(name == "auto" && !device().is_cpu() ? "float16" : name);
+}
+
+std::vector<std::string> Stepper::checkpoints() const {
+  return chosen_checkpoints(strategy(), surroundings_);
+}
+
+at::Tensor scaled_loss(const at::Tensor& loss, double scale) {
+  const at::ScalarType wide = at::promote_types(loss.scalar_type(), at::kFloat);
+  return scale == 1 ? loss : loss.to(wide) * scale;
+}
+
+std::optional<std::size_t> scaler_for_steps(const std::vector<Stepper*>& steppers) {
+  const auto amp_of = [&](std::size_t place) {
+    return strategy_values({.amp_configs = steppers[place]->strategy().amp_configs});
+  };
+  std::optional<std::size_t> scaler;
+  for (std::size_t place = 0; place < steppers.size(); ++place) {
+    check_fits_steps(steppers[place]->strategy());
+    if (!steppers[place]->strategy().amp) continue;
+    if (!scaler) scaler = place;
+    if (amp_of(place) != amp_of(*scaler))
+      fail_invalid("job.steps has one loss scale, so its optimizers need the same amp_configs");
+  }
+  return scaler;
+}
+
+}  // namespace convoy::train

@@ -1,0 +1,48 @@
+#pragma once
+
+// What several units do with tensors.
+
+#include "train/strategy/unit.h"
+
+namespace convoy::train {
+
+/// Gives tensors other values and gradients until it ends. They stay the same objects, so an
+/// optimizer or a module that holds them works on the others.
+class Substitution {
+ public:
+  Substitution() = default;
+  Substitution(const Substitution&) = delete;
+  Substitution& operator=(const Substitution&) = delete;
+  ~Substitution() { end(); }
+
+  void put(const at::Tensor& tensor, const at::Tensor& values, const at::Tensor& gradient);
+  void end() noexcept;
+
+ private:
+  struct Original {
+    at::Tensor tensor;
+    at::Tensor values;
+    at::Tensor gradient;
+  };
+  std::vector<Original> originals_;
+};
+
+/// Calls `action` on flat buckets of the tensors, and copies the results back. All ranks get the
+/// same buckets from the same shapes.
+void in_buckets(const TensorList& tensors, const std::function<void(const at::Tensor&)>& action);
+
+/// Makes each tensor its mean over the ranks.
+void average_over_ranks(Exchange& exchange, const TensorList& tensors);
+
+/// The 2-norm, in at least float32.
+at::Tensor norm_of(const at::Tensor& tensor);
+
+/// The gradient of parameter `index`. Throws, naming it and the switch, if that is sparse.
+const at::Tensor& dense_gradient(const Workbench& bench, std::size_t index, const char* name);
+
+/// A copy of `state.own[name]` that is like `like`, if the state has it.
+at::Tensor own_copy(const UnitState& state, const std::string& name, const at::Tensor& like);
+
+double number_in(const UnitState& state, const std::string& name, double otherwise = 0);
+
+}  // namespace convoy::train
