@@ -4,3 +4,6 @@ if(MPI_CXX_FOUND)
   add_executable(allreduce_benchmark EXCLUDE_FROM_ALL allreduce.cpp)
   target_link_libraries(allreduce_benchmark PRIVATE convoy_collective Convoy::convoy MPI::MPI_CXX)
 endif()
+
+add_executable(ps_benchmark ps.cpp)
+target_link_libraries(ps_benchmark PRIVATE convoy_ps)

@@ -23,6 +23,7 @@ struct DeleteWithoutGil {
 template <typename T>
 using Owner = std::unique_ptr<T, DeleteWithoutGil<T>>;
 
+void bind_ps(py::module_& module);
 void bind_state(py::module_& module);
 void bind_steps(py::module_& module);
 void bind_strategy(py::module_& module);

@@ -55,6 +55,7 @@ void bind_job(py::module_& module) {
       .def_readonly("rank", &Placement::rank)
       .def_readonly("world_size", &Placement::world_size)
       .def_readonly("local_rank", &Placement::local_rank)
+      .def_readonly("is_server", &Placement::is_server)
       .def_readonly("stands_for", &Placement::stands_for);
   module.def("take_device", take_device);
   module.def("open_store", open_store, NoGil());
@@ -101,4 +102,5 @@ PYBIND11_MODULE(_native, module) {
   convoy::train::bind_state(module);
   convoy::train::bind_steps(module);
   convoy::train::bind_strategy(module);
+  convoy::train::bind_ps(module);
 }

@@ -19,6 +19,11 @@ convoy_tests(threaded_tests LABEL threaded
   SOURCES unit/group_test.cpp unit/saver_test.cpp unit/writer_test.cpp
           ../src/launch/output/writer.cpp
   USES convoy_checkpoint convoy_collective)
+convoy_tests(ps_tests LABEL threaded
+  SOURCES ps/modes_test.cpp ps/saves_test.cpp ps/table_test.cpp ps/wire_test.cpp
+  USES convoy_ps)
+target_compile_definitions(ps_tests PRIVATE CONVOY_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+add_dependencies(threaded_tests ps_tests)
 convoy_tests(pure_tests LABEL pure
   SOURCES unit/checkpoint_crash_test.cpp unit/connection_test.cpp unit/group_death_test.cpp
           unit/machine_test.cpp unit/reduce_test.cpp unit/seating_test.cpp unit/steps_plan_test.cpp
@@ -45,8 +50,10 @@ target_link_libraries(storage_tool PRIVATE convoy_fs)
 
 if(CONVOY_TORCH)
   convoy_tests(train_tests LABEL train
-    SOURCES train/parity_test.cpp train/spawn_test.cpp train/strategy_test.cpp
+    SOURCES train/parity_test.cpp train/ps_test.cpp train/spawn_test.cpp train/strategy_test.cpp
     USES Convoy::convoy mnist_idx)
+  add_executable(plain_client plain_client.cpp)
+  target_link_libraries(plain_client PRIVATE Convoy::ps)
   # The C++ twin of tests/python/steady.py.
   add_executable(steady train/steady.cpp)
   target_link_libraries(steady PRIVATE Convoy::convoy)
@@ -56,7 +63,7 @@ endif()
 # Each fuzz target runs briefly, from a fixed seed, as a test. To search for longer, run it by hand.
 # Without libFuzzer it is only compiled, which keeps it under clang-tidy.
 add_custom_target(fuzzers)
-foreach(name checkpoint node_list wire)
+foreach(name checkpoint node_list ps wire)
   if(CONVOY_FUZZ)
     add_executable(fuzz_${name} fuzz/${name}.cpp)
     target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
@@ -65,5 +72,5 @@ foreach(name checkpoint node_list wire)
   else()
     add_library(fuzz_${name} OBJECT EXCLUDE_FROM_ALL fuzz/${name}.cpp)
   endif()
-  target_link_libraries(fuzz_${name} PRIVATE convoy_launch)
+  target_link_libraries(fuzz_${name} PRIVATE convoy_launch convoy_ps)
 endforeach()

@@ -7,4 +7,5 @@
 #include <convoy/job.h>
 #include <convoy/optimizer.h>
 #include <convoy/recompute.h>
+#include <convoy/ps.h>
 #include <convoy/spawn.h>

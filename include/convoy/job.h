@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <convoy/epochs.h>
 #include <convoy/error.h>
+#include <convoy/ps_options.h>
 #include <convoy/state.h>
 #include <convoy/steps.h>
 
@@ -43,7 +44,13 @@ class Job {
   /// work on the team, and throw TeamChanged if that loses a worker.
   at::Tensor all_reduce(const at::Tensor& tensor,
                         const c10d::ReduceOp& op = c10d::ReduceOp::SUM) const;
+  /// With parameter servers, it does not wait for trainers that have finished or died.
   void barrier() const;
+
+  /// Whether this process is a parameter server. One is rank 0 of 1, apart from the trainers.
+  [[nodiscard]] bool is_server() const;
+  /// Serves the trainers' tables, and returns once the last trainer has finished.
+  void run_server(const ps::ServerOptions& options = {}) const;
 
   /// Adds to what the loops save and restore. They add torch's random generators themselves.
   void track(const State& state) const;

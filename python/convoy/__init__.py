@@ -3,7 +3,7 @@
 from . import _install_check as _install_check  # First: it explains what would break the rest.
 
 # isort: split
-from . import _backend
+from . import _backend, ps
 from ._build import VERSION as _VERSION
 from ._checkpointer import Checkpointer
 from ._data_parallel import DataParallel
@@ -34,6 +34,7 @@ __all__ = [
     "WorkerError",
     "cmake_prefix_path",
     "init",
+    "ps",
     "spawn",
 ]
 

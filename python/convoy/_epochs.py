@@ -66,6 +66,10 @@ class EpochRun:
             hook.remove()
         self.core.close()
 
+    def next_epoch(self) -> int | None:
+        _native.meet_between_epochs()
+        return self.core.next_epoch()
+
     def describe(self) -> ActiveRange:
         core = self.core
         return ActiveRange(core.epochs, core.first_epoch, core.epoch, core.batches)

@@ -44,6 +44,7 @@ class Job:
     ) -> None:
         self._local_rank = placement.local_rank
         self._stands_for = placement.stands_for
+        self._is_server = placement.is_server
         self._timeout = timeout
         self._lobby: _native.Lobby | None = None
         self._device = device
@@ -90,14 +91,30 @@ class Job:
         if self._lobby is not None:
             self._lobby.all_reduce(tensor.detach(), op)
         else:
+            _native.meet_at_servers()
             dist.all_reduce(tensor.detach(), _REDUCTIONS[op])
         return tensor
 
     def barrier(self) -> None:
+        """With parameter servers, it does not wait for trainers that have finished or died."""
         if self._lobby is not None:
             self.all_reduce(torch.zeros(1))
-        else:
+        elif not _native.meet_at_servers():
             dist.barrier()
+
+    @property
+    def is_server(self) -> bool:
+        """Whether this process is a parameter server. One is rank 0 of 1, apart from the trainers."""
+        return self._is_server
+
+    def run_server(self, *, memory_limit: int | None = None) -> None:
+        """Serves the trainers' tables, and returns once the last trainer has finished.
+
+        The tables may take ``memory_limit`` bytes, and in any case stop short of the machine's.
+        """
+        if memory_limit is not None and memory_limit < 0:
+            raise ValueError(f"memory_limit must be 0 or more bytes, not {memory_limit}")
+        _native.run_server(memory_limit)
 
     @property
     def checkpoint_dir(self) -> str | None:
@@ -132,7 +149,7 @@ class Job:
 
         def generate() -> Iterator[int]:
             with self._epoch_run(n, save_interval) as run:
-                yield from iter(run.core.next_epoch, None)
+                yield from iter(run.next_epoch, None)
 
         return Loop(generate)
 
@@ -154,7 +171,7 @@ class Job:
                 yield from self._run.batches(loader, save_interval, save_every)
                 return
             with self._epoch_run(1, None) as run:
-                for _ in iter(run.core.next_epoch, None):
+                for _ in iter(run.next_epoch, None):
                     yield from run.batches(loader, save_interval, save_every)
 
         return Loop(generate)
@@ -230,11 +247,12 @@ class Job:
             self._checkpoints = _native.Checkpoints(
                 policy.directory, policy.keep, None, default_group()
             )
+        settings = (index, epochs, interval, self._device, policy)
         self._run = run = EpochRun(
             self._tracked,
             self._passes,
             lambda front: _native.EpochLoop(
-                index, epochs, interval, self._device, policy, self._checkpoints, front
+                *settings, self._checkpoints, _native.with_tables(front, policy)
             ),
         )
         try:
@@ -298,7 +316,9 @@ def init(
     if _job is None:
         _report_uncaught_exceptions()
     _job = Job(placement, chosen, limit, policy)
-    _native.report_joined(_job.rank, _job.world_size, chosen)
+    if not placement.is_server:
+        _native.report_joined(_job.rank, _job.world_size, chosen)
+    _native.join_servers(limit)
     return _job
 
 
@@ -320,6 +340,7 @@ def _signal_number(signal: int | str | None) -> int | None:
 
 
 def _leave() -> None:
+    _native.leave_servers()
     if _job is not None and _job._lobby is not None:
         _job._lobby.close()
     if dist.is_initialized():

@@ -20,21 +20,6 @@ std::uint64_t checksum_of_range(fs::Source& source, std::uint64_t offset, std::u
   return checksum.value();
 }
 
-Manifest write_part(const Directory& directory, const Label& label, const Header& header,
-                    fs::Source& source, bool is_in_memory) {
-  Manifest receipt = receipt_for(label, header);
-  auto summed = std::async(is_in_memory ? std::launch::async : std::launch::deferred, [&] {
-    Part& part = receipt.parts[0];
-    part.header_checksum = checksum_of_range(source, 0, header.size);
-    for (Piece& piece : part.pieces) {
-      piece.checksum = checksum_of_range(source, header.size + piece.begin, piece.bytes());
-    }
-  });
-  directory.storage().write(directory.path_of(label.id.name(), part_name(label.rank)), source);
-  summed.get();
-  return receipt;
-}
-
 /// Deleting is no part of a save: what stays is deleted after the next.
 void try_to_erase(const Directory& directory, const Listing& listing, const std::vector<Id>& ids,
                   const Notes& notes) {
@@ -85,6 +70,21 @@ Manifest receipt_for(const Label& label, const Header& header) {
                      .header_size = header.size,
                      .own = label.values.own,
                      .pieces = header.pieces}}};
+}
+
+Manifest write_part(const Directory& directory, const Label& label, const Header& header,
+                    fs::Source& source, bool is_in_memory) {
+  Manifest receipt = receipt_for(label, header);
+  auto summed = std::async(is_in_memory ? std::launch::async : std::launch::deferred, [&] {
+    Part& part = receipt.parts[0];
+    part.header_checksum = checksum_of_range(source, 0, header.size);
+    for (Piece& piece : part.pieces) {
+      piece.checksum = checksum_of_range(source, header.size + piece.begin, piece.bytes());
+    }
+  });
+  directory.storage().write(directory.path_of(label.id.name(), part_name(label.rank)), source);
+  summed.get();
+  return receipt;
 }
 
 void store_together(Peers& peers, const Directory& directory, const Label& label,

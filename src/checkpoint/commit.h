@@ -12,6 +12,11 @@ namespace convoy::checkpoint {
 /// A part's receipt, without checksums.
 Manifest receipt_for(const Label& label, const Header& header);
 
+/// Stores one part, and returns its receipt. `source` may be read from two threads if
+/// `is_in_memory`.
+Manifest write_part(const Directory& directory, const Label& label, const Header& header,
+                    fs::Source& source, bool is_in_memory);
+
 /// Stores each rank's part, and then rank 0 commits the checkpoint and deletes what is surplus.
 /// Throws on all ranks or on none. `source` may be read from two threads if `is_in_memory`.
 void store_together(Peers& peers, const Directory& directory, const Label& label,

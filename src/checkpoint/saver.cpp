@@ -65,6 +65,14 @@ void copy_part(const Layout& layout, Contents& contents, std::byte* out) {
   }
 }
 
+Manifest write_live_part(const Directory& directory, const Label& label,
+                         const std::shared_ptr<Contents>& contents) {
+  const auto layout =
+      std::make_shared<Layout>(plan_layout(contents->tensors, label.rank, label.world_size));
+  LiveSource source(layout, contents, std::make_shared<std::atomic<bool>>(false));
+  return write_part(directory, label, layout->header, source, false);
+}
+
 Saver::Saver(Directory directory, SaverOptions options, std::shared_ptr<Peers> callers,
              std::shared_ptr<Peers> writers)
     : directory_(std::move(directory)),
@@ -123,6 +131,7 @@ void Saver::save(std::int64_t step, const std::function<std::shared_ptr<Contents
     rethrow_failure();
     if (step < 0) fail_invalid("a checkpoint's step must be 0 or more, not ", step);
     contents = capture();
+    if (contents->before_save) contents->before_save(step);
     follow_layout(contents->tensors);
     return concat(step, ' ', checksum_text(checksum_of(layout_->common)));
   }));

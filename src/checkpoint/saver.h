@@ -17,10 +17,17 @@ class Contents {
 
   Values values;
   std::vector<TensorInfo> tensors;
+  /// Stores a part of the state that lives elsewhere. A save calls it with its step, on all ranks,
+  /// before anything is copied.
+  std::function<void(std::int64_t)> before_save;
 };
 
 /// Fills `out` with the bytes of a part's file.
 void copy_part(const Layout& layout, Contents& contents, std::byte* out);
+
+/// Stores a part straight from `contents`, a few rows at a time, and returns its receipt.
+Manifest write_live_part(const Directory& directory, const Label& label,
+                         const std::shared_ptr<Contents>& contents);
 
 struct SaverOptions {
   int keep = 3;

@@ -108,6 +108,8 @@ class Inspection {
     const std::vector<Id> ids = chosen();
     const auto good = std::ranges::find_if(ids, [this](const Id& id) { return is_whole(id); });
     if (good == ids.end()) fail(ErrorKind::kSystem, "no checkpoint is whole, so none is deleted");
+    if (directory_.read_manifest(*good).state.starts_with(R"({"dict":[["convoy.tables",)"))
+      fail_invalid("saves of tables build on each other, and their job deletes the old ones");
     const auto surplus = checkpoint::surplus(
         listing_, *good, static_cast<int>(std::min<std::int64_t>(*keep, INT32_MAX)), {});
     if (!arguments_.has("dry-run")) directory_.erase(listing_, surplus);

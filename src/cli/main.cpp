@@ -7,6 +7,7 @@
 #include "base/fd.h"
 #include "cli/checkpoint_commands.h"
 #include "cli/job_commands.h"
+#include "cli/serve_command.h"
 #include "launch/dry_run.h"
 #include "launch/launcher.h"
 #include "launch/options/describe.h"
@@ -26,6 +27,7 @@ Usage:
   convoy drain NODE                           take a node out of it
   convoy stop                                 end it
   convoy checkpoint list|show|verify|prune|export DIR
+  convoy serve [--listen HOST:PORT]           be a parameter server
   convoy COMMAND --help
   convoy --version
 )";
@@ -59,7 +61,8 @@ int dispatch(std::span<const std::string> words) {
   if (command == "--version") return print("convoy " CONVOY_VERSION "\n");
   if (command == "run") return run(words.subspan(1));
   if (command == "checkpoint") return run_checkpoint_command(words.subspan(1));
-  const std::vector<std::string> commands{"run", "status", "scale", "drain", "stop", "checkpoint"};
+  if (command == "serve") return run_serve_command(words.subspan(1));
+  const std::vector<std::string> commands{"run", "serve", "status", "scale", "drain", "stop", "checkpoint"};
   if (std::ranges::count(commands, command) != 0)
     return print(run_job_command(command, words.subspan(1)));
   fail_invalid("there is no command '", command, "'. Did you mean `convoy ",

@@ -33,6 +33,8 @@ inline constexpr const char* kWantSnapshots = "want_snapshots";
 inline constexpr const char* kRestored = "restored";
 /// A checkpoint is committed. Fields: directory, step, microseconds.
 inline constexpr const char* kStored = "stored";
+/// A parameter server has stored its part of a checkpoint. Field: step.
+inline constexpr const char* kTablesStored = "tables_stored";
 /// Whether the worker saves on a stop signal, which its children must then be spared. Field: on.
 inline constexpr const char* kHandlesSignals = "handles_signals";
 /// The ranks have agreed to stop. Fields: signal; own, 1 if this worker got it.

@@ -2,4 +2,5 @@ convoy_require(HEADER boost/beast.hpp PACKAGE "libboost1.81-dev (or libboost-dev
 convoy_require(HEADER openssl/hmac.h LIBRARY crypto PACKAGE libssl-dev)
 convoy_require(HEADER openssl/ssl.h LIBRARY ssl PACKAGE libssl-dev)
 convoy_component(net SOURCES address.cpp connection.cpp framing.cpp http.cpp loop.cpp ports.cpp
+                             stream.cpp tcp.cpp
                  USES convoy_base ${CONVOY_ssl_LIBRARY} ${CONVOY_crypto_LIBRARY} ${CMAKE_DL_LIBS})

@@ -35,6 +35,10 @@ class Framing {
   /// The bytes to write to the peer.
   std::string take_output();
 
+  /// Of an open connection, for a Stream to carry on with. Empty without a token.
+  [[nodiscard]] const std::string& send_key() const { return send_key_; }
+  [[nodiscard]] const std::string& receive_key() const { return receive_key_; }
+
  private:
   bool read_greeting(std::string_view& input);
   void accept_proof();

@@ -8,6 +8,7 @@ add_library(convoy SHARED
   parallel/autograd_hooks.cpp parallel/bucket_plan.cpp parallel/buckets.cpp parallel/cpp_front.cpp
   parallel/exchange.cpp parallel/gradient_loan.cpp
   parallel/optimizer_reduction.cpp parallel/reducer.cpp parallel/replica.cpp
+  ps/dense_mirror.cpp ps/modules.cpp ps/session.cpp ps/table_saves.cpp
   state/captured.cpp state/checkpoints.cpp state/cpp_libtorch.cpp
   state/cpp_state.cpp state/epoch_loop.cpp state/launcher_link.cpp state/position.cpp state/random.cpp
   state/save_policy.cpp state/stand_ins.cpp state/stop_signals.cpp state/team_peers.cpp
@@ -26,7 +27,8 @@ target_compile_options(convoy PRIVATE $<$<CONFIG:Release>:-O1>)
 add_library(Convoy::convoy ALIAS convoy)
 target_include_directories(convoy PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(convoy PUBLIC Convoy::torch
-                             PRIVATE convoy_checkpoint convoy_collective convoy_events convoy_fs ${CMAKE_DL_LIBS})
+                             PRIVATE convoy_checkpoint convoy_collective convoy_events convoy_fs
+                                     convoy_ps ${CMAKE_DL_LIBS})
 set_source_files_properties(backend/gloo.cpp PROPERTIES COMPILE_DEFINITIONS USE_C10D_GLOO)
 target_sources(convoy PRIVATE ../fs/file_system.cpp)
 set(libraries convoy)

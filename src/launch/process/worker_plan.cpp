@@ -202,6 +202,7 @@ class Planner {
                            {"PADDLE_GLOO_RENDEZVOUS", "3"},
                            {"PADDLE_GLOO_FS_PATH", concat(spec_.logs.directory, "/convoy/gloo")},
                            {"PADDLE_GLOO_HTTP_ENDPOINT", net::to_string(gloo)}});
+    if (!spec_.store.token.empty()) plan.variables["CONVOY_TOKEN"] = spec_.store.token;
   }
 
   [[nodiscard]] int device_of(const WorkerPlan& plan) const {

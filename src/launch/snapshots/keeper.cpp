@@ -21,6 +21,9 @@ void Keeper::hear(pid_t worker, Report& report) {
     std::erase_if(bundles_, [&](const auto& entry) {
       return entry.second.was_tried && entry.first.first == event.text("directory");
     });
+  } else if (event.type == events::kTablesStored) {
+    // A node that has only servers hears of the job's progress in no other way.
+    if (spec_.workers == 0) stored_step_ = std::max(stored_step_, event.integer("step"));
   } else if (event.type == events::kRestored) {
     // What storage has too would only take the memory that the new snapshots need.
     std::erase_if(bundles_, [](const auto& entry) { return entry.second.is_stored; });

@@ -4,6 +4,8 @@
 
 #include "base/error.h"
 #include "train/job/job_state.h"
+#include "train/ps/session.h"
+#include "train/ps/table_saves.h"
 #include "train/state/cpp_state.h"
 
 namespace convoy {
@@ -15,6 +17,11 @@ using train::or_exit;
 
 std::optional<double> seconds_of(const SaveOptions& options) {
   return options.save_interval ? std::optional(options.save_interval->count()) : std::nullopt;
+}
+
+std::optional<std::int64_t> next_epoch_of(train::EpochLoop& loop) {
+  train::meet_between_epochs();
+  return or_exit([&] { return loop.next_epoch(); });
 }
 
 }  // namespace
@@ -59,7 +66,8 @@ Epochs Job::epochs(std::int64_t count, const SaveOptions& options) const {
   }
   auto loop = std::make_shared<train::EpochLoop>(
       train::EpochLoop::Options{job.loops_begun++, count, seconds_of(options), job.device},
-      job.policy, job.checkpoints, front_of(job.tracked, Extras::kRefused));
+      job.policy, job.checkpoints,
+      train::with_tables(front_of(job.tracked, Extras::kRefused), job.policy));
   job.epochs = loop;
   return Epochs(std::move(loop));
 }
@@ -82,12 +90,12 @@ std::optional<ActiveRange> Job::active_range() const {
 }
 
 Epochs::Iterator& Epochs::Iterator::operator++() {
-  epoch_ = or_exit([this] { return loop_->next_epoch(); });
+  epoch_ = next_epoch_of(*loop_);
   return *this;
 }
 
 std::optional<std::int64_t> detail::Pass::begin(std::int64_t batch_size) {
-  if (owns_loop_ && !loop_->next_epoch()) return std::nullopt;
+  if (owns_loop_ && !next_epoch_of(*loop_)) return std::nullopt;
   return loop_->begin_pass(seconds_of(options_), options_.save_every, batch_size);
 }
 
@@ -98,7 +106,7 @@ void detail::Pass::finish_batch() {
 }
 
 void detail::Pass::finish() {
-  if (owns_loop_) or_exit([this] { loop_->next_epoch(); });
+  if (owns_loop_) next_epoch_of(*loop_);
 }
 
 }  // namespace convoy

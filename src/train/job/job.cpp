@@ -4,9 +4,11 @@
 #include <atomic>
 
 #include "base/error.h"
+#include "ps/role.h"
 #include "train/job/job_state.h"
 #include "train/job/join.h"
 #include "train/parallel/exchange.h"
+#include "train/ps/session.h"
 #include "train/state/launcher_link.h"
 
 namespace convoy {
@@ -35,6 +37,7 @@ at::Tensor Job::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) c
     shared_->lobby->all_reduce(tensor, op);
     return tensor;
   }
+  train::meet_at_servers();
   if (shared_->backend->all_reduce_now(tensor, op)) return tensor;
   std::vector tensors{tensor.detach()};
   train::Exchange::finish(shared_->group->allreduce(tensors, {.reduceOp = op, .asyncOp = false}),
@@ -44,8 +47,12 @@ at::Tensor Job::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) c
 
 void Job::barrier() const {
   if (shared_->lobby) return shared_->lobby->all_reduce(at::zeros({1}), c10d::ReduceOp::SUM);
+  if (train::meet_at_servers()) return;
   train::await(shared_->backend->barrier({.asyncOp = false}));
 }
+
+bool Job::is_server() const { return ps::is_server(current_environment()); }
+void Job::run_server(const ps::ServerOptions& options) const { train::run_server(options); }
 
 Job init(const InitOptions& options) {
   const bool is_first = !joined;
@@ -65,7 +72,8 @@ Job init(const InitOptions& options) {
     auto group = train::make_process_group(train::open_store(placement, options.timeout),
                                            placement.rank, placement.world_size, options.timeout);
     if (device.is_cuda()) train::add_nccl(*group, options.timeout);
-    train::report_joined(placement.rank, placement.world_size, device);
+    if (!placement.is_server) train::report_joined(placement.rank, placement.world_size, device);
+    train::join_servers(options.timeout);
     joined = true;
     return new Job(std::make_shared<Job::Shared>(
         Job::Shared{placement.local_rank, device, group, options.timeout, placement.stands_for}));

@@ -48,6 +48,7 @@ void wait_for_host(const net::Endpoint& endpoint, int rank, Duration timeout) {
 }  // namespace
 
 c10::Device take_device(const Placement& placement, std::optional<c10::Device> wanted) {
+  if (placement.is_server) return c10::kCPU;
   if (wanted && wanted->is_cpu()) return *wanted;
   const auto type = at::accelerator::getAccelerator(false);
   const int count = type ? at::accelerator::deviceCount() : 0;

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/system.h"
+#include "ps/role.h"
 
 namespace convoy::train {
 namespace {
@@ -23,6 +24,7 @@ std::optional<net::Endpoint> store_of(const Environment& environment, bool torch
 }  // namespace
 
 Placement read_placement(const Environment& environment) {
+  if (ps::is_server(environment)) return {.is_server = true};
   const bool torch_style = lookup(environment, "RANK") || lookup(environment, "WORLD_SIZE");
   const char* rank_name = torch_style ? "RANK" : "PADDLE_TRAINER_ID";
   const char* size_name = torch_style ? "WORLD_SIZE" : "PADDLE_TRAINERS_NUM";

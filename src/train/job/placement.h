@@ -17,6 +17,7 @@ struct Placement {
   int device_index = 0;                ///< Among the visible accelerators.
   std::optional<net::Endpoint> store;  ///< Absent for a process that runs alone.
   bool launcher_hosts_store = false;   ///< Otherwise rank 0 does.
+  bool is_server = false;              ///< A parameter server is alone: rank 0 of 1.
 
   /// `convoy run` has started this worker itself, and can give it another team.
   bool can_regroup = false;

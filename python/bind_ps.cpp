@@ -1,0 +1,133 @@
+#include <ATen/ops/empty.h>
+
+#include "base/error.h"
+#include "bind.h"
+#include "ps/client_state.h"
+#include "train/ps/dense_mirror.h"
+#include "train/ps/table_saves.h"
+
+namespace convoy::train {
+namespace {
+
+using ps::Client;
+using Name = const std::string&;
+using Tensor = const at::Tensor&;
+
+ps::Spec spec_of(const Client& client, Name table) {
+  const auto turn = client.state().turn();
+  return client.state().known(table).spec;
+}
+
+at::Tensor pull_rows(const Client& client, Name table, Tensor given, bool create, bool state) {
+  const at::Tensor keys = keys_on_host(given);
+  std::vector<std::int64_t> shape = keys.sizes().vec();
+  shape.push_back(static_cast<std::int64_t>(
+      spec_of(client, table).width(state ? ps::Columns::kState : ps::Columns::kWeights)));
+  at::Tensor rows = at::empty(shape, at::kFloat);
+  if (state) {
+    client.pull_state(table, span_of<ps::Key>(keys), span_of<float>(rows));
+  } else {
+    client.pull(table, span_of<ps::Key>(keys), span_of<float>(rows), create);
+  }
+  return rows;
+}
+
+void send_rows(const Client& client, Name table, Tensor given, Tensor values, bool assign) {
+  const at::Tensor keys = keys_on_host(given);
+  const at::Tensor rows = floats_on_host(values);
+  // The client would miss a matrix of the right size that lies the wrong way round.
+  const ps::Spec spec = spec_of(client, table);
+  if (spec.dense_size() == 0 && rows.dim() > keys.dim())
+    spec.check_size(rows.size(-1), 1, ps::Columns::kWeights);
+  if (assign) return client.assign(table, span_of<ps::Key>(keys), span_of<float>(rows));
+  client.push(table, span_of<ps::Key>(keys), span_of<float>(rows));
+}
+
+void bind_client(py::module_& module) {
+  py::class_<ps::TableOptions>(module, "TableOptions")
+      .def(py::init<std::string, double, double, double, std::optional<double>, double,
+                    std::int64_t, int, double>());
+  py::class_<Client, Owner<Client>>(module, "Client")
+      .def(py::init([](std::vector<std::string> servers, std::optional<std::string> token,
+                       std::chrono::milliseconds timeout, int trainers, int rank) {
+        const py::gil_scoped_release release;
+        return new Client({std::move(servers), std::move(token), timeout, trainers, rank});
+      }))
+      .def("create_table", &Client::create_table, NoGil())
+      .def(
+          "create_dense",
+          [](const Client& self, Name table, Tensor initial, const ps::TableOptions& options) {
+            self.create_dense(table, span_of<float>(floats_on_host(initial)), options);
+          },
+          NoGil())
+      .def("set_lr", &Client::set_lr, NoGil())
+      .def(
+          "info",
+          [](const Client& self, Name table) {
+            const ps::TableInfo info = self.info(table);
+            return std::tuple(info.dim, info.state_dim, info.dense_size, info.rows, info.bytes,
+                              info.steps);
+          },
+          NoGil())
+      .def("pull", pull_rows, NoGil())
+      .def(
+          "pull_dense",
+          [](const Client& self, Name table) {
+            const auto size = static_cast<std::int64_t>(spec_of(self, table).dense_size());
+            at::Tensor values = at::empty({size}, at::kFloat);
+            self.pull_dense(table, span_of<float>(values));
+            return values;
+          },
+          NoGil())
+      .def("send", send_rows, NoGil())
+      .def(
+          "shrink",
+          [](const Client& self, Name table, std::optional<int> idle, int count, double decay) {
+            return self.shrink(table, {idle, count, decay});
+          },
+          NoGil())
+      .def(
+          "save",
+          [](const Client& self, Name directory, std::int64_t step, bool incremental, int keep) {
+            return self.save(directory, step, {incremental, keep});
+          },
+          NoGil())
+      .def("load", &Client::load, NoGil())
+      .def(
+          "set_mode",
+          [](const Client& self, int mode, int staleness, int geo_steps) {
+            self.set_mode({static_cast<ps::Mode>(mode), staleness, geo_steps});
+          },
+          NoGil())
+      .def("barrier", &Client::barrier, NoGil())
+      .def("close", &Client::close, NoGil());
+}
+
+}  // namespace
+
+void bind_ps(py::module_& module) {
+  bind_client(module);
+  py::class_<Session, std::unique_ptr<Session, py::nodelete>>(module, "Session")
+      .def_static("get", Session::get, py::return_value_policy::reference, NoGil())
+      .def("client", [](const Session& self) { return self.client(); })
+      .def("lookup", &Session::lookup, NoGil())
+      .def("prefetch", &Session::prefetch, NoGil());
+  py::class_<DenseMirror, Owner<DenseMirror>>(module, "DenseMirror")
+      .def(py::init([](Name table, const std::vector<at::Tensor>& parameters,
+                       const ps::TableOptions& options) {
+        const py::gil_scoped_release release;
+        return new DenseMirror(table, parameters, options);
+      }))
+      .def("before_forward", &DenseMirror::before_forward, NoGil());
+  module.def("check_bag_mode", check_bag_mode);
+  module.def("reduce_bags", reduce_bags, NoGil());
+  module.def("join_servers", join_servers, NoGil());
+  module.def("leave_servers", leave_servers, NoGil());
+  module.def("meet_at_servers", meet_at_servers, NoGil());
+  module.def("meet_between_epochs", meet_between_epochs, NoGil());
+  module.def("with_tables", with_tables, NoGil());
+  module.def(
+      "run_server", [](std::optional<std::uint64_t> limit) { run_server({limit}); }, NoGil());
+}
+
+}  // namespace convoy::train

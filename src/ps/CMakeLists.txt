@@ -1,0 +1,28 @@
+if(CONVOY_PORTABLE)
+  # Debian has no static Highway, and only the choice at run time needs the library.
+  convoy_require(HEADER hwy/highway.h PACKAGE libhwy-dev)
+  set(targets HWY_COMPILE_ONLY_STATIC)
+else()
+  convoy_require(HEADER hwy/highway.h LIBRARY hwy PACKAGE libhwy-dev)
+  set(targets HWY_DISABLED_TARGETS=HWY_SSSE3)
+endif()
+convoy_component(ps
+  SOURCES budget.cpp client.cpp client_state.cpp geo.cpp keys.cpp links.cpp part.cpp protocol.cpp
+          role.cpp router.cpp rows.cpp saves.cpp server.cpp service.cpp shelf.cpp spec.cpp table.cpp
+          team.cpp
+  USES convoy_checkpoint convoy_events ${CONVOY_hwy_LIBRARY})
+# Highway includes this file in itself, so it is a unit of its own.
+target_sources(convoy_ps PRIVATE kernels.cpp)
+set_source_files_properties(kernels.cpp PROPERTIES
+  COMPILE_DEFINITIONS ${targets} COMPILE_OPTIONS -ffp-contract=off)
+
+if(CONVOY_TORCH)
+  # For programs that want the client and no torch.
+  add_library(convoy_ps_client SHARED $<TARGET_OBJECTS:convoy_ps>)
+  add_library(Convoy::ps ALIAS convoy_ps_client)
+  target_include_directories(convoy_ps_client INTERFACE ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(convoy_ps_client PRIVATE convoy_ps)
+  set_target_properties(convoy_ps_client PROPERTIES
+    LINKER_LANGUAGE CXX LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/site/convoy/lib)
+  install(TARGETS convoy_ps_client DESTINATION convoy/lib COMPONENT python)
+endif()

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <convoy/ps_client.h>
+
+#include <atomic>
+
+#include "ps/geo.h"
+
+namespace convoy::ps {
+
+/// All of it is for whoever has the `turn`.
+class Client::State {
+ public:
+  explicit State(const ClientOptions& options) : links(options) {}
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State();
+
+  /// The wait for it can be interrupted, and lasts as long as another thread's request.
+  [[nodiscard]] std::unique_lock<std::mutex> turn();
+
+  /// A table as the servers last described it.
+  struct Known {
+    Spec spec;
+    TableInfo info;
+  };
+  const Known& describe(const std::string& table);
+  const Known& known(const std::string& table);
+  const Spec& sparse(const std::string& table);
+  void declare(const Spec& spec);
+
+  [[nodiscard]] bool is_geo() const { return mode.mode == Mode::kGeo; }
+  void pull(const Spec& spec, Keys keys, bool create, float* out);
+  /// Gives the servers what only this trainer has.
+  void flush();
+  /// After a load, by any client.
+  void forget_tables();
+
+  Links links;
+  Router router{links};
+  Geo geo{router};
+  ModeOptions mode;
+  std::atomic<Mode> kind = Mode::kSync;  ///< Of `mode`, for those who do not have the turn.
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, Known> known_;
+};
+
+}  // namespace convoy::ps

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <convoy/ps_options.h>
+#include <unistd.h>
+
+#include <functional>
+
+#include "ps/protocol.h"
+
+namespace convoy::ps {
+
+/// A client's connection to each server, for one thread at a time.
+class Links {
+ public:
+  explicit Links(ClientOptions options);
+
+  [[nodiscard]] std::size_t size() const { return links_.size(); }
+  [[nodiscard]] const ClientOptions& options() const { return options_; }
+  /// False in a forked child, whose sockets are its parent's.
+  [[nodiscard]] bool is_owner() const { return ::getpid() == owner_; }
+
+  /// Drops the requests of the last exchange.
+  void begin();
+  /// Adds a request for this server to the exchange.
+  Writer request(std::size_t server, Op op);
+  Writer more(std::size_t server) { return Writer(links_[server].request); }
+
+  /// Sends all requests and then reads all replies, so the servers work side by side. Throws the
+  /// first error once all have answered. `patience` is how long they may take, if not the timeout.
+  void exchange(std::optional<Duration> patience = std::nullopt);
+  [[nodiscard]] Reader reply(std::size_t server) const;
+
+  /// The same request for all servers. Returns their replies.
+  std::vector<Reader> ask_all(Op op, const std::function<void(Writer)>& fill = {},
+                              std::optional<Duration> patience = std::nullopt);
+
+  /// Says goodbye to the servers that can be told at once. Nothing can be asked afterwards.
+  void close();
+  [[nodiscard]] bool is_closed() const { return is_closed_; }
+
+ private:
+  struct Link {
+    net::Endpoint endpoint;
+    std::string name;
+    Fd socket;
+    std::unique_ptr<net::Stream> stream;
+    std::string incarnation;
+    net::Frame request;
+    net::Frame reply;
+    int breaks = 0;  ///< In this exchange.
+
+    void drop() {
+      stream.reset();
+      socket.reset();
+    }
+  };
+
+  void connect(Link& link, Duration patience);
+  void greet(Link& link, TimePoint deadline);
+  void send(Link& link, Duration patience);
+  /// False if `action` breaks the connection, and the request is to be sent again.
+  template <typename Action>
+  bool survives(Link& link, const Action& action);
+
+  ClientOptions options_;
+  std::int64_t id_;
+  pid_t owner_ = ::getpid();
+  std::vector<Link> links_;
+  std::int64_t sequence_ = 0;
+  bool is_closed_ = false;
+};
+
+}  // namespace convoy::ps

@@ -1,0 +1,36 @@
+#pragma once
+
+// A server's part of a save: its tables as tensors of a checkpoint. docs/parameter-server.md has
+// the format.
+
+#include <map>
+
+#include "checkpoint/directory.h"
+#include "ps/table.h"
+
+namespace convoy::ps {
+
+/// Which server of how many.
+struct Seat {
+  int server = 0;
+  int servers = 1;
+
+  bool operator==(const Seat&) const = default;
+};
+
+struct Written {
+  std::string receipt;
+  std::size_t rows = 0;
+};
+
+/// Stores all rows, or those that are unsaved. They count as saved from then on, even if it throws.
+Written write_tables(const checkpoint::Directory& directory, const checkpoint::Id& id, Seat seat,
+                     const std::vector<Table*>& tables, bool only_unsaved);
+
+using TablesByName = std::map<std::string, std::unique_ptr<Table>>;
+
+/// This seat's rows of a save, from any number of servers, on top of `tables`. Throws Damage.
+void read_tables(const checkpoint::Directory& directory, const checkpoint::Id& id, Seat seat,
+                 Budget& budget, TablesByName& tables);
+
+}  // namespace convoy::ps

@@ -1,0 +1,120 @@
+#include "ps/role.h"
+
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "base/interrupt.h"
+#include "base/system.h"
+#include "events/channel.h"
+#include "ps/server.h"
+
+namespace convoy::ps {
+namespace {
+
+std::atomic<int> stop_signal = 0;
+
+/// While this lives, the signals on which trainers save only leave a mark.
+class DeferredStop {
+ public:
+  DeferredStop() {
+    stop_signal = 0;
+    struct sigaction action{};
+    action.sa_handler = [](int signal) { stop_signal = signal; };
+    action.sa_flags = SA_RESTART;
+    const auto more = lookup(current_environment(), "CONVOY_PREEMPT_SIGNAL").value_or("TERM");
+    for (const std::string& name : split("TERM," + more, ',')) {
+      const std::optional<int> signal = catchable_signal(name);
+      if (signal && !previous_.contains(*signal))
+        ::sigaction(*signal, &action, &previous_[*signal]);
+    }
+  }
+  DeferredStop(const DeferredStop&) = delete;
+  DeferredStop& operator=(const DeferredStop&) = delete;
+  ~DeferredStop() {
+    for (const auto& [signal, action] : previous_) ::sigaction(signal, &action, nullptr);
+  }
+
+ private:
+  std::map<int, struct sigaction> previous_;
+};
+
+void say(const std::string& text) { write_all(STDERR_FILENO, concat("convoy: ", text, '\n')); }
+
+/// The usual limit of 1,024 descriptors is below that on connections.
+void allow_all_descriptors() {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+}  // namespace
+
+bool is_server(const Environment& environment) {
+  const std::string role = lookup(environment, "TRAINING_ROLE")
+                               .value_or(lookup(environment, "PADDLE_ROLE").value_or("TRAINER"));
+  if (role != "PSERVER" && role != "TRAINER")
+    fail_invalid("TRAINING_ROLE must be PSERVER or TRAINER, not '", role, '\'');
+  return role == "PSERVER";
+}
+
+net::Endpoint own_endpoint(const Environment& environment) {
+  const auto host = lookup(environment, "POD_IP");
+  const auto port = lookup_integer(environment, "PADDLE_PORT");
+  if (!host || !port) {
+    fail_invalid("a server needs its address in POD_IP and PADDLE_PORT. Start it with `convoy run ",
+                 "--server_num N`, or `convoy serve --listen HOST:PORT`");
+  }
+  return net::parse_endpoint(net::to_string({*host, *port}));
+}
+
+std::vector<std::string> listed_servers(const Environment& environment) {
+  return split(lookup(environment, "PADDLE_PSERVERS_IP_PORT_LIST").value_or(""), ',');
+}
+
+std::string token_in_file(const std::string& path) {
+  const std::optional<std::string> text = read_file(path);
+  if (!text) fail_errno("cannot read the token file ", path);
+  if (trim(*text).empty()) fail_invalid("the token file ", path, " is empty");
+  return std::string(trim(*text));
+}
+
+std::string token_in(const Environment& environment) {
+  if (const auto token = lookup(environment, "CONVOY_TOKEN")) return std::string(trim(*token));
+  const auto file = lookup(environment, "CONVOY_TOKEN_FILE");
+  return file ? token_in_file(*file) : "";
+}
+
+void serve(const net::Endpoint& address, const std::string& token, const ServerOptions& options) {
+  allow_all_descriptors();
+  const DeferredStop deferred;
+  Server server(address, token, {.memory_limit = options.memory_limit});
+  say("serving parameters on " + net::to_string({address.host, server.port()}));
+  if (token.empty() && address.host != "localhost" && !net::is_loopback(address.host)) {
+    say("warning: without a token, anyone who can reach this server can read and change its "
+        "tables, and make it write saves. Set CONVOY_TOKEN on all nodes");
+  }
+
+  Team::Census census;
+  for (bool has_told = false;; std::this_thread::sleep_for(kWaitSlice)) {
+    check_interrupt();
+    const int signal = stop_signal;
+    census = server.service().team().census();
+    const bool are_done = census.trainers > 0 && census.finished + census.lost == census.trainers;
+    if (signal != 0 && !are_done && !std::exchange(has_told, true)) {
+      server.service().team().end_grace();
+      // If it came to this process alone, the launcher passes it on to the trainers.
+      events::report({events::kStopping, {{"signal", concat(signal)}, {"own", "1"}}});
+    }
+    if (census.connected == 0 && (are_done || signal != 0)) break;
+  }
+  if (const std::int64_t steps = server.service().shelf().unsaved_steps().value_or(0); steps > 0)
+    say(concat("a resume rolls back the ", counted(steps, "step"),
+               " since this server's last save"));
+  if (stop_signal == 0 && census.finished == 0)
+    fail(ErrorKind::kPeerLost, "the server lost a peer: no trainer is left, and none has finished");
+}
+
+}  // namespace convoy::ps

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <functional>
+
+#include "checkpoint/directory.h"
+#include "ps/links.h"
+
+namespace convoy::ps {
+
+/// A directory of saved tables, as the client that leads a save or a load sees it.
+///
+/// A save is a checkpoint with a part from each server. An incremental one names its *parent*, and
+/// a *chain* leads from a full save through those that build on it.
+class Saves {
+ public:
+  /// A load reads at most this many saves, and a damaged one costs no more.
+  static constexpr std::size_t kMaxChain = 8;
+
+  Saves(Links& links, const std::string& url);
+
+  struct Saved {
+    checkpoint::Id id;
+    std::int64_t rows = 0;
+  };
+  /// Which of the committed saves, the newest first, are to stay.
+  using Retention = std::function<std::vector<checkpoint::Id>(std::vector<checkpoint::Id>)>;
+  Saved save(std::int64_t step, bool incremental, const Retention& retention);
+
+  /// The servers read a save and change nothing. Returns its rows. Throws Damage.
+  std::int64_t stage(const checkpoint::Id& id);
+  void adopt(bool wanted = true);
+
+  /// Passes over those that are damaged.
+  std::optional<checkpoint::Id> load_newest();
+
+ private:
+  [[nodiscard]] std::vector<checkpoint::Id> chain_of(checkpoint::Id id) const;
+  /// Throws for a checkpoint of something else, which must be neither buried nor deleted.
+  void check_kind(const checkpoint::Id& id) const;
+  std::string choose_parent(const checkpoint::Listing& listing);
+  void prune(const checkpoint::Id& newest, const Retention& retention) const;
+
+  Links& links_;
+  checkpoint::Directory directory_;
+};
+
+}  // namespace convoy::ps

@@ -1,0 +1,197 @@
+#include "ps/service.h"
+
+#include "base/system.h"
+#include "events/channel.h"
+
+namespace convoy::ps {
+namespace {
+
+constexpr std::int64_t kMaxTimeoutMilliseconds = std::int64_t{1} << 40;
+constexpr std::int64_t kMaxSteps = std::int64_t{1} << 60;
+
+checkpoint::Id read_id(Reader& in) {
+  const std::optional<checkpoint::Id> id = checkpoint::Id::parse(in.text());
+  if (!id) fail_invalid("a message is malformed: it names no save");
+  return *id;
+}
+
+}  // namespace
+
+Service::Service(ServiceOptions options)
+    : options_(std::move(options)),
+      incarnation_(random_hex(16)),
+      shelf_(options_.memory_limit),
+      team_(options_.grace) {}
+
+std::shared_ptr<Service::Caller::Session> Service::admit(std::int64_t client, Seat seat) {
+  const std::scoped_lock lock(mutex_);
+  if (seat_.value_or(seat) != seat) {
+    fail(ErrorKind::kMismatch, "this is server ", seat_->server, " of ", seat_->servers,
+         " to earlier clients, not ", seat.server, " of ", seat.servers,
+         ". Give all clients the same list of servers");
+  }
+  seat_ = seat;
+  if (sessions_.size() >= kMaxSessions && !sessions_.contains(client))
+    std::erase_if(sessions_, [](const auto& entry) { return entry.second.use_count() == 1; });
+  std::shared_ptr<Caller::Session>& session = sessions_[client];
+  if (!session) session = std::make_shared<Caller::Session>();
+  return session;
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): the rank was checked when it connected.
+Service::Caller::~Caller() {
+  if (rank_) service_.team_.disconnect(*rank_);
+}
+
+void Service::Caller::answer(const net::Frame& request, net::Frame& reply) {
+  std::unique_lock<std::mutex> turn;
+  reply.resize(0);
+  Writer out = Writer(reply).integer(kSucceeded);
+  try {
+    Reader in(request);
+    const Op op = in.choice(Op::kGoodbye);
+    const std::int64_t sequence = in.integer();
+    if ((op == Op::kHello) != (session_ == nullptr))
+      fail_invalid("a message is malformed: a connection begins with one greeting");
+    if (op == Op::kHello) return greet(in, out);
+    if (op == Op::kPull) return pull(in, out);
+
+    // The same request may still be at work for a connection that has broken.
+    std::unique_lock lock(session_->mutex);
+    if (sequence < session_->sequence || sequence < 1)
+      fail_invalid("request ", sequence, " comes after request ", session_->sequence);
+    if (sequence == session_->sequence) {
+      reply.resize(session_->reply.size());
+      std::copy(session_->reply.begin(), session_->reply.end(), reply.data());
+      return;
+    }
+    session_->sequence = sequence;
+    turn = std::move(lock);
+    perform(op, in, out);
+  } catch (const std::exception& error) {
+    write_failure(reply, error);
+  }
+  if (turn) session_->reply = reply.view();
+}
+
+void Service::Caller::greet(Reader& in, Writer out) {
+  if (const std::int64_t version = in.integer(); version != kProtocolVersion) {
+    fail(ErrorKind::kMismatch, "the client speaks version ", version, ", and the server ",
+         kProtocolVersion, ". Install the same Convoy on all nodes");
+  }
+  client_ = in.integer();
+  const auto server = static_cast<int>(in.integer(0, kMaxServers - 1));
+  seat_ = {server, static_cast<int>(in.integer(server + 1, kMaxServers))};
+  const auto rank = static_cast<int>(in.integer(0, kMaxTrainers - 1));
+  const auto trainers = static_cast<int>(in.integer(rank > 0 ? rank + 1 : 0, kMaxTrainers));
+  timeout_ = std::chrono::milliseconds(in.integer(0, kMaxTimeoutMilliseconds));
+  in.expect_end();
+  auto session = service_.admit(client_, seat_);
+  if (trainers > 0) {
+    service_.team_.connect(rank, trainers);
+    rank_ = rank;
+  }
+  session_ = std::move(session);
+  out.text(service_.incarnation_);
+}
+
+void Service::Caller::perform(Op op, Reader& in, Writer out) {
+  Shelf& shelf = service_.shelf_;
+  // A request is read to its end before anything is done about it.
+  const auto last = [&in](auto field) {
+    in.expect_end();
+    return field;
+  };
+  switch (op) {
+    case Op::kDeclare:
+      return shelf.declare(Spec::decode(last(in.text())));
+    case Op::kDescribe:
+      return shelf.use(last(in.text()), [&](const Table& table) {
+        out.text(table.spec().encode()).integer(table.rows.size());
+        out.integer(table.rows.bytes() + table.candidates.bytes()).integer(table.steps);
+      });
+    case Op::kPush:
+      return push(in);
+    case Op::kShrink: {
+      const std::string table = in.text();
+      const auto idle = static_cast<int>(in.integer(0, kMaxCount));
+      const ShrinkOptions options{idle > 0 ? std::optional(idle) : std::nullopt,
+                                  static_cast<int>(in.integer(0, kMaxCount)), last(in.real())};
+      const bool is_fraction = options.decay >= 0 && options.decay <= 1;
+      if (!is_fraction) fail_invalid("decay must be from 0 to 1");
+      out.integer(shelf.shrink(table, options));
+      return;
+    }
+    case Op::kBarrier:
+      if (last(rank_)) service_.team_.barrier(*rank_, timeout_);
+      return;
+    case Op::kStatus: {
+      const Shelf::Status status = last(&shelf)->status();
+      out.text(status.base).integer(status.rows).integer(status.unsaved_rows);
+      return;
+    }
+    case Op::kSave:
+      return save(in, out);
+    case Op::kStage:
+      return stage(in, out);
+    case Op::kAdopt:
+      return shelf.adopt(last(in.flag()));
+    default:
+      if (last(rank_)) service_.team_.finish(*rank_);
+      const std::scoped_lock lock(service_.mutex_);
+      service_.sessions_.erase(client_);
+  }
+}
+
+void Service::Caller::pull(Reader& in, Writer out) {
+  const std::string name = in.text();
+  const Columns columns = in.choice(Columns::kBoth);
+  const bool create = in.flag();
+  const Keys keys = in.array<Key>();
+  in.expect_end();
+  service_.shelf_.use(name, [&](Table& table) {
+    table.pull(keys, columns, create,
+               out.room_for<float>(keys.size() * table.spec().width(columns)));
+  });
+}
+
+void Service::Caller::push(Reader& in) {
+  const Change change = in.choice(Change::kAssignIfAbsent);
+  const Pace pace = in.choice(Pace::kSlowest);
+  const std::int64_t staleness = in.integer(0, INT32_MAX);
+  std::vector<Update> updates;
+  while (!in.is_at_end()) {
+    Update update{in.text(), in.integer(0, kMaxSteps), in.array<Key>(), in.array<float>()};
+    // The order is also the one in which tables are locked.
+    if (updates.size() == kMaxTables || (!updates.empty() && update.table <= updates.back().table))
+      fail_invalid("a message is malformed: its tables are too many or out of order");
+    updates.push_back(std::move(update));
+  }
+  Shelf& shelf = service_.shelf_;
+  const auto apply = [&] { shelf.apply(change, updates); };
+  if (!rank_ || pace == Pace::kNobody) return apply();
+  if (pace == Pace::kSlowest) return service_.team_.advance(*rank_, apply, staleness, timeout_);
+  if (change != Change::kGradient)
+    fail_invalid("a message is malformed: only gradients have a mean");
+  shelf.check(updates);
+  service_.team_.round(*rank_, updates, shelf, timeout_);
+}
+
+void Service::Caller::save(Reader& in, Writer out) {
+  const std::string url = in.text();
+  const checkpoint::Id id = read_id(in);
+  const std::string parent = in.text();
+  in.expect_end();
+  const Written written = service_.shelf_.save(service_.options_.open(url), id, parent, seat_);
+  events::report({events::kTablesStored, {{"step", concat(id.step)}}});
+  out.text(written.receipt).integer(written.rows);
+}
+
+void Service::Caller::stage(Reader& in, Writer out) {
+  const std::string url = in.text();
+  std::vector chain{read_id(in)};
+  while (!in.is_at_end()) chain.push_back(read_id(in));
+  out.integer(service_.shelf_.stage(service_.options_.open(url), chain, seat_));
+}
+
+}  // namespace convoy::ps

@@ -1,0 +1,70 @@
+#include "train/ps/dense_mirror.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/zeros.h>
+
+#include "base/error.h"
+
+namespace convoy::train {
+namespace {
+
+/// Takes them from the parameters. One that the pass has not reached counts as zeros.
+at::Tensor take_gradients(const std::vector<at::Tensor>& parameters) {
+  std::vector<at::Tensor> parts;
+  parts.reserve(parameters.size());
+  for (const at::Tensor& parameter : parameters) {
+    const at::Tensor gradient = std::exchange(parameter.mutable_grad(), at::Tensor());
+    parts.push_back(gradient.defined() ? floats_on_host(gradient).flatten()
+                                       : at::zeros({parameter.numel()}, at::kFloat));
+  }
+  return at::cat(parts);
+}
+
+}  // namespace
+
+DenseMirror::DenseMirror(std::string table, const std::vector<at::Tensor>& parameters,
+                         const ps::TableOptions& options)
+    : table_(std::move(table)) {
+  std::vector<at::Tensor> parts;
+  for (const at::Tensor& parameter : parameters) {
+    if (!parameter.requires_grad()) continue;
+    if (!parameter.is_floating_point())
+      fail_invalid("the dense table '", table_, "' cannot hold a complex parameter");
+    parameters_.push_back(parameter);
+    parts.push_back(floats_on_host(parameter).flatten());
+  }
+  if (parts.empty()) fail_invalid("the module of '", table_, "' has no parameter to train");
+  hooks_.resize(parameters_.size());
+  flat_ = at::cat(parts);
+  Session::get().client().create_dense(table_, span_of<float>(flat_), options);
+  pull();
+}
+
+void DenseMirror::pull() {
+  Session::get().client().pull_dense(table_, span_of<float>(flat_));
+  std::int64_t offset = 0;
+  for (const at::Tensor& parameter : parameters_) {
+    parameter.variable_data().copy_(
+        flat_.narrow(0, offset, parameter.numel()).view(parameter.sizes()));
+    offset += parameter.numel();
+  }
+}
+
+void DenseMirror::before_forward(bool training) {
+  Session& session = Session::get();
+  const bool will_push = session.begin_forward(training);
+  // Within a step the parameters must stay as its first forward pass saw them.
+  if (version_ != session.version()) pull();
+  if (!will_push) return;
+  version_ = session.version();
+  for (std::size_t i = 0; i < parameters_.size(); ++i) {
+    const bool is_hooked = hooks_[i] && hooks_[i]->is_attached_to(parameters_[i]);
+    if (parameters_[i].requires_grad() && !is_hooked) {
+      hooks_[i] = std::make_unique<GradientHook>(parameters_[i], [this, &session] {
+        session.add_dense(table_, [all = parameters_] { return take_gradients(all); });
+      });
+    }
+  }
+}
+
+}  // namespace convoy::train

@@ -1,0 +1,54 @@
+// The parameter servers' modules for C++.
+
+#include <convoy/job.h>
+#include <convoy/ps.h>
+
+#include "train/ps/dense_mirror.h"
+
+namespace convoy::ps {
+
+Client client() {
+  init();
+  return train::Session::get().client();
+}
+
+EmbeddingImpl::EmbeddingImpl(std::string table, std::int64_t dim, const TableOptions& options)
+    : table_(std::move(table)), dim_(dim) {
+  client().create_table(table_, dim, options);
+}
+
+at::Tensor EmbeddingImpl::forward(const at::Tensor& keys) {
+  return train::Session::get().lookup(table_, dim_, keys, is_training());
+}
+
+void EmbeddingImpl::prefetch(const at::Tensor& keys) {
+  train::Session::get().prefetch(table_, dim_, keys, is_training());
+}
+
+EmbeddingBagImpl::EmbeddingBagImpl(std::string table, std::int64_t dim, const TableOptions& options,
+                                   std::string mode)
+    : EmbeddingImpl(std::move(table), dim, options), mode_(std::move(mode)) {
+  train::check_bag_mode(mode_);
+}
+
+at::Tensor EmbeddingBagImpl::forward(const at::Tensor& keys, const at::Tensor& offsets,
+                                     const at::Tensor& per_sample_weights) {
+  const auto given = [](const at::Tensor& tensor) {
+    return tensor.defined() ? std::optional(tensor) : std::nullopt;
+  };
+  return train::reduce_bags(EmbeddingImpl::forward(keys), given(offsets), given(per_sample_weights),
+                            mode_);
+}
+
+std::shared_ptr<train::DenseMirror> detail::make_mirror(const std::string& table,
+                                                        torch::nn::Module& module,
+                                                        const TableOptions& options) {
+  init();
+  return std::make_shared<train::DenseMirror>(table, module.parameters(), options);
+}
+
+void detail::before_forward(train::DenseMirror& mirror, bool training) {
+  mirror.before_forward(training);
+}
+
+}  // namespace convoy::ps

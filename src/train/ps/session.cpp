@@ -1,0 +1,226 @@
+#include "train/ps/session.h"
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/embedding_bag.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/GradMode.h>
+
+#include "base/system.h"
+#include "ps/client_state.h"
+#include "ps/role.h"
+#include "ps/server.h"
+#include "train/job/placement.h"
+#include "train/parallel/autograd_hooks.h"
+#include "train/parallel/reducer.h"
+#include "train/ps/table_saves.h"
+#include "train/state/launcher_link.h"
+
+namespace convoy::train {
+namespace {
+
+// Never destroyed: hooks and threads may use it to the very end.
+std::atomic<Session*> the_session = nullptr;
+
+Session& open_session(const ps::ClientOptions& options) {
+  the_session = new Session(options);
+  std::atexit(leave_servers);
+  return *the_session;
+}
+
+}  // namespace
+
+void join_servers(std::chrono::milliseconds timeout) {
+  const Environment environment = current_environment();
+  const std::vector<std::string> servers = ps::listed_servers(environment);
+  if (the_session != nullptr || servers.empty() || ps::is_server(environment)) return;
+  const Placement placement = read_placement(environment);
+  open_session({servers, std::nullopt, timeout, placement.world_size, placement.rank});
+}
+
+void leave_servers() {
+  Session* session = Session::find();
+  if (session == nullptr || !session->client().state().links.is_owner()) return;
+  try {
+    session->client().close();
+  } catch (const Error& error) {
+    notify(concat("the last steps did not reach the servers: ", error.what()));
+  }
+}
+
+void run_server(const ps::ServerOptions& options) {
+  const Environment environment = current_environment();
+  if (!ps::is_server(environment))
+    fail_invalid("this process is a trainer. Call run_server only where job.is_server");
+  ps::serve(ps::own_endpoint(environment), ps::token_in(environment), options);
+}
+
+bool meet_at_servers() {
+  Session* session = Session::find();
+  if (session == nullptr) return false;
+  session->client().barrier();
+  session->note_change();
+  return true;
+}
+
+Session* Session::find() { return the_session; }
+
+Session& Session::get() {
+  if (Session* session = find()) return *session;
+  const Environment environment = current_environment();
+  if (ps::is_server(environment)) {
+    fail_invalid("this process is a parameter server. Before it builds a model, the script needs: ",
+                 "if job.is_server, call job.run_server() and return");
+  }
+  if (read_placement(environment).world_size > 1) {
+    fail_invalid("this job has no parameter servers. Start it with `convoy run --server_num N ",
+                 "--trainer_num M`");
+  }
+  if (is_saving_loop_running())
+    fail_invalid("make the first table before job.epochs, which could not save it otherwise");
+  const std::string token = random_hex(32);
+  const auto* server = new ps::Server({"127.0.0.1", 0}, token);
+  return open_session({.servers = {concat("127.0.0.1:", server->port())}, .token = token});
+}
+
+at::Tensor keys_on_host(const at::Tensor& keys) {
+  if (!at::isIntegralType(keys.scalar_type(), false))
+    fail_invalid("keys must be integers, not ", c10::toString(keys.scalar_type()));
+  const bool is_unsigned = keys.scalar_type() == at::kUInt64;
+  return (is_unsigned ? keys.view(at::kLong) : keys).to(at::kCPU, at::kLong).contiguous();
+}
+
+at::Tensor floats_on_host(const at::Tensor& values) {
+  return (values.is_sparse() ? values.to_dense() : values)
+      .detach()
+      .to(at::kCPU, at::kFloat)
+      .contiguous();
+}
+
+at::Tensor Session::fetch(const Pull& pull) const {
+  std::vector<std::int64_t> shape = pull.keys.sizes().vec();
+  shape.push_back(pull.dim);
+  at::Tensor rows = at::empty(shape, at::TensorOptions(at::kCPU).dtype(at::kFloat));
+  client_.pull(pull.table, span_of<ps::Key>(pull.keys), span_of<float>(rows), pull.create);
+  return rows;
+}
+
+void Session::start(Pull& pull) const {
+  const auto copy = std::make_shared<Pull>(Pull{pull.table, pull.dim, pull.keys, pull.create});
+  pull.rows = std::async(std::launch::async, [this, copy] { return fetch(*copy); });
+}
+
+/// Only the asynchronous mode may use rows from before this trainer's own last push.
+bool Session::needs_fresh_rows() const { return client_.state().kind != ps::Mode::kAsync; }
+
+bool Session::begin_forward(bool training) {
+  if (!training || !c10::GradMode::is_enabled()) return false;
+  if (Reducer::are_retired()) {
+    fail_invalid("job.steps cannot repeat or drop a push to parameter servers. Use job.epochs");
+  }
+  const std::scoped_lock lock(mutex_);
+  is_in_step_ = true;
+  if (!inside_backward()) {  // These would be what a failed backward pass has left.
+    sparse_.clear();
+    dense_.clear();
+  }
+  return true;
+}
+
+void Session::prefetch(const std::string& table, std::int64_t dim, const at::Tensor& keys,
+                       bool training) {
+  Pull pull{table, dim, keys_on_host(keys).clone(), training && c10::GradMode::is_enabled()};
+  const std::scoped_lock lock(mutex_);
+  const auto is_of_table = [&](const Pull& other) { return other.table == table; };
+  if (std::cmp_greater_equal(std::ranges::count_if(prefetches_, is_of_table), kMaxPrefetches))
+    prefetches_.erase(std::ranges::find_if(prefetches_, is_of_table));
+  if (!pull.create || !is_in_step_ || !needs_fresh_rows()) start(pull);
+  prefetches_.push_back(std::move(pull));
+}
+
+at::Tensor Session::lookup(const std::string& table, std::int64_t dim, const at::Tensor& keys,
+                           bool training) {
+  // A copy, since the caller may change its keys before the backward pass.
+  Pull pull{table, dim, keys_on_host(keys).clone(), begin_forward(training)};
+  {
+    const std::scoped_lock lock(mutex_);
+    const auto ready = std::ranges::find_if(prefetches_, [&](const Pull& other) {
+      return other.table == table && other.create == pull.create && other.keys.equal(pull.keys);
+    });
+    if (ready != prefetches_.end()) {
+      pull.rows = std::move(ready->rows);
+      prefetches_.erase(ready);
+    }
+  }
+  const at::Tensor rows = pull.rows.valid() ? pull.rows.get() : fetch(pull);
+  if (!pull.create) return rows.to(keys.device());
+  rows.requires_grad_().register_hook([this, table, own = pull.keys](const at::Tensor& gradient) {
+    if (!gradient.defined()) return;
+    const std::scoped_lock lock(mutex_);
+    sparse_.push_back({table, own, floats_on_host(gradient)});
+    at_end_of_backward([this] { finish_step(); });
+  });
+  // No leaf, so that the caller may change it in place.
+  return rows.to(keys.device(), at::kFloat, false, true);
+}
+
+void Session::add_dense(const std::string& table, std::function<at::Tensor()> gradient) {
+  const std::scoped_lock lock(mutex_);
+  dense_[table] = std::move(gradient);
+  at_end_of_backward([this] { finish_step(); });
+}
+
+void Session::finish_step() {
+  std::unique_lock lock(mutex_);
+  std::vector<Sparse> all = std::exchange(sparse_, {});
+  const auto dense = std::exchange(dense_, {});
+  if (all.empty() && dense.empty()) return;
+  is_in_step_ = false;
+  lock.unlock();
+
+  all.reserve(all.size() + dense.size());
+  for (const auto& [table, gradient] : dense) all.push_back({table, {}, gradient()});
+  std::vector<ps::Client::Gradient> gradients;
+  gradients.reserve(all.size());
+  for (const auto& [table, keys, gradient] : all) {
+    gradients.push_back(
+        {table, keys.defined() ? span_of<ps::Key>(keys) : ps::Keys(), span_of<float>(gradient)});
+  }
+  client_.push(gradients);
+  ++version_;
+  lock.lock();
+  for (Pull& pull : prefetches_) {
+    if (!pull.rows.valid() || needs_fresh_rows()) start(pull);
+  }
+}
+
+void Session::note_change() {
+  ++version_;
+  const std::scoped_lock lock(mutex_);
+  for (Pull& pull : prefetches_) start(pull);
+}
+
+void check_bag_mode(const std::string& mode) {
+  if (mode != "sum" && mode != "mean" && mode != "max")
+    fail_invalid("a bag's mode must be sum, mean or max, not '", mode, '\'');
+}
+
+at::Tensor reduce_bags(const at::Tensor& rows, const std::optional<at::Tensor>& offsets,
+                       const std::optional<at::Tensor>& weights, const std::string& mode) {
+  if (rows.dim() != (offsets ? 2 : 3))
+    fail_invalid("bags are the rows of a matrix of keys, or a vector of keys with offsets");
+  if (weights && mode != "sum") fail_invalid("per_sample_weights need the mode sum");
+  if (weights && weights->sizes() != rows.sizes().slice(0, rows.dim() - 1))
+    fail_invalid("per_sample_weights need the shape of the keys");
+  const at::Tensor flat = rows.flatten(0, -2);
+  const at::TensorOptions integers = rows.options().dtype(at::kLong);
+  const at::Tensor starts =
+      offsets ? offsets->to(integers) : at::arange(rows.size(0), integers).mul(rows.size(1));
+  return std::get<0>(at::embedding_bag(flat, at::arange(flat.size(0), integers), starts, false,
+                                       mode == "sum"    ? 0
+                                       : mode == "mean" ? 1
+                                                        : 2,
+                                       false,
+                                       weights ? std::optional(weights->flatten()) : std::nullopt));
+}
+
+}  // namespace convoy::train

@@ -1,0 +1,96 @@
+#pragma once
+
+// A trainer's side of the parameter servers, which both languages' modules share.
+
+#include <ATen/core/Tensor.h>
+#include <convoy/ps_client.h>
+#include <unistd.h>
+
+#include <future>
+#include <list>
+#include <map>
+#include <mutex>
+
+namespace convoy::train {
+
+/// Connects, if this is a trainer of a job with servers. It says goodbye when the process exits.
+void join_servers(std::chrono::milliseconds timeout);
+void leave_servers();
+void run_server(const ps::ServerOptions& options);
+
+/// The trainers' barrier at the servers, or false where there are none. It comes before any other
+/// collective, since a trainer that waits there would hold up those that have more to push.
+bool meet_at_servers();
+
+/// Gathers the gradients of a backward pass into one step, and holds the prefetched batches.
+class Session {
+ public:
+  static constexpr std::size_t kMaxPrefetches = 4;  ///< Of a table. Older ones are dropped.
+
+  /// A process that runs alone gets a server of its own.
+  static Session& get();
+  /// Null if this process has no servers so far.
+  static Session* find();
+
+  explicit Session(const ps::ClientOptions& options) : client_(options) {}
+
+  [[nodiscard]] const ps::Client& client() const { return client_; }
+
+  at::Tensor lookup(const std::string& table, std::int64_t dim, const at::Tensor& keys,
+                    bool training);
+  void prefetch(const std::string& table, std::int64_t dim, const at::Tensor& keys, bool training);
+
+  /// A forward pass that a push will follow. Returns whether it does: it needs gradients on.
+  bool begin_forward(bool training);
+  /// From within a backward pass. `gradient` is called at its end, once for each table.
+  void add_dense(const std::string& table, std::function<at::Tensor()> gradient);
+  /// Grows with each push, barrier and load.
+  [[nodiscard]] std::int64_t version() const { return version_; }
+  /// The rows may be others now.
+  void note_change();
+
+ private:
+  struct Pull {
+    std::string table;
+    std::int64_t dim;
+    at::Tensor keys;
+    bool create;
+    std::future<at::Tensor> rows;  ///< Not valid while it waits for the running step's push.
+  };
+  struct Sparse {
+    std::string table;
+    at::Tensor keys;
+    at::Tensor gradient;
+  };
+
+  [[nodiscard]] at::Tensor fetch(const Pull& pull) const;
+  void start(Pull& pull) const;
+  [[nodiscard]] bool needs_fresh_rows() const;
+  void finish_step();
+
+  ps::Client client_;
+  std::mutex mutex_;  ///< An accelerator's backward pass runs on another thread.
+  std::list<Pull> prefetches_;
+  std::vector<Sparse> sparse_;
+  std::map<std::string, std::function<at::Tensor()>> dense_;
+  bool is_in_step_ = false;
+  std::atomic<std::int64_t> version_ = 0;
+};
+
+/// Throws unless `mode` is a bag's.
+void check_bag_mode(const std::string& mode);
+
+/// Reduces the result of a lookup as torch's EmbeddingBag does.
+at::Tensor reduce_bags(const at::Tensor& rows, const std::optional<at::Tensor>& offsets,
+                       const std::optional<at::Tensor>& weights, const std::string& mode);
+
+/// Keys of any integer type as contiguous int64 on the CPU.
+at::Tensor keys_on_host(const at::Tensor& keys);
+at::Tensor floats_on_host(const at::Tensor& values);
+
+template <typename T>
+std::span<T> span_of(const at::Tensor& tensor) {
+  return {static_cast<T*>(tensor.data_ptr()), static_cast<std::size_t>(tensor.numel())};
+}
+
+}  // namespace convoy::train

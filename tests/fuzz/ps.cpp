@@ -1,0 +1,109 @@
+// What a parameter server reads from a client: the frames of a stream, and the requests in them.
+
+#include <sys/socket.h>
+
+#include <cstdlib>
+
+#include "ps/service.h"
+
+using namespace convoy;
+using namespace convoy::ps;
+
+namespace {
+
+void check_stream(std::string_view bytes) {
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) != 0) return;
+  const Fd own(ends[0]);
+  const Fd peer(ends[1]);
+  net::Framing client(net::Framing::Side::kClient, "", 0);
+  write_all(peer.get(), concat(client.take_output(), std::string(4, '\0'), bytes.substr(0, 4096)));
+  ::shutdown(peer.get(), SHUT_WR);
+  net::Stream stream(own.get(), net::Framing::Side::kServer, "", TimePoint::max());
+  for (net::Frame frame; frame.size() <= 64;) stream.receive(frame, 64, TimePoint::max());
+  std::abort();
+}
+
+/// A valid request of each kind, since random bytes are too far from one.
+void write_request(Op op, std::int64_t sequence, net::Frame& frame) {
+  const std::vector<Key> keys{1, -2, 3};
+  frame.resize(0);
+  Writer out = Writer(frame).integer(op).integer(sequence);
+  if (op == Op::kHello) {
+    for (const int field : {1, 42, 0, 1, 0, 1, 0}) out.integer(field);
+  } else if (op == Op::kDeclare) {
+    out.text(Spec("t", 2, 0, {.optimizer = "adam", .admit_count = sequence == 1 ? 1 : 2}).encode());
+  } else if (op == Op::kPull) {
+    out.text("t").integer(Columns::kWeights).integer(true).array<Key>(keys);
+  } else if (op == Op::kPush) {
+    out.integer(Change::kGradient).integer(Pace::kRound).integer(0).text("t").integer(0);
+    out.array<Key>(keys).array<float>(std::vector<float>(6, 1));
+  } else if (op == Op::kShrink) {
+    out.text("t").integer(1).integer(1).real(0.5);
+  } else if (op == Op::kSave || op == Op::kStage) {
+    out.text("directory").text(checkpoint::Id().name()).text("");
+  } else if (op == Op::kDescribe) {
+    out.text("t");
+  }
+}
+
+std::string contents_of(Service& service) {
+  std::string all;
+  service.shelf().use("t", [&](const Table& table) {
+    all = concat(table.spec().encode(), table.steps, ' ', table.candidates.size());
+    for (std::size_t row = 0; row < table.rows.size(); ++row) {
+      all.append(reinterpret_cast<char*>(&head_of(table.rows.at(row))),
+                 sizeof(RowHead) + table.spec().width() * sizeof(float));
+    }
+  });
+  return all;
+}
+
+/// The input is a row of edits: a kind of request, a place in it, a length, and that many bytes.
+void check_requests(std::string_view bytes) {
+  // One for all inputs: mapping a table's memory takes longer than all the rest.
+  static Service service(
+      {.memory_limit = 1 << 12, .open = [](const auto&) -> checkpoint::Directory {
+         fail_invalid("there is no storage here");
+       }});
+  static std::int64_t sequence = 0;
+  Service::Caller caller(service);
+  net::Frame request;
+  net::Frame reply;
+  for (const Op op : {Op::kHello, Op::kDeclare}) {
+    write_request(op, op == Op::kHello ? 0 : ++sequence, request);
+    caller.answer(request, reply);
+  }
+  while (bytes.size() >= 3) {
+    const auto byte = [&](int index) { return static_cast<unsigned char>(bytes[index]); };
+    write_request(static_cast<Op>(byte(0) % 12), ++sequence, request);
+    // The sequence number stays, or a large one would make all later requests out of date.
+    const std::size_t at = std::min<std::size_t>(16 + byte(1), request.size());
+    const std::string_view edit = bytes.substr(3, byte(2) % 32);
+    request.resize(byte(2) > 223 ? at + edit.size() : std::max(request.size(), at + edit.size()));
+    std::copy(edit.begin(), edit.end(), request.data() + at);
+    bytes.remove_prefix(3 + edit.size());
+
+    const std::string before = contents_of(service);
+    caller.answer(request, reply);
+    if (Reader(reply).integer() != kSucceeded && contents_of(service) != before) std::abort();
+  }
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) try {
+  if (size == 0) return 0;
+  const std::string_view bytes(reinterpret_cast<const char*>(data) + 1, size - 1);
+  if (data[0] % 8 > 1) check_requests(bytes);
+  if (data[0] % 8 == 1) check_stream(bytes);
+  if (data[0] % 8 == 0) {
+    net::Frame frame;
+    frame.resize(bytes.size());
+    std::copy(bytes.begin(), bytes.end(), frame.data());
+    if (bytes.size() >= 8) read_reply(frame, "a server").array<float>();
+  }
+  return 0;
+} catch (const Error&) {
+  return 0;
+}

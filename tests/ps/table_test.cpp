@@ -1,0 +1,187 @@
+#include <cmath>
+
+#include "ps/cluster.h"
+
+namespace convoy::ps {
+namespace {
+
+TEST(Rows, KeepEveryKeyApartThroughGrowthAndShrinking) {
+  Budget budget;
+  Rows rows(1, budget);
+  KeyList keys{0, -1, INT64_MIN, INT64_MAX};
+  keys.reserve(100'004);
+  for (Key i = 1; i <= 100'000; ++i) keys.push_back(i << (i % 2 == 0 ? 40 : 0));
+  for (std::size_t i = 0; i < keys.size(); ++i) *rows.add(keys[i]) = static_cast<float>(i);
+  rows.keep_if([](const float* row) { return static_cast<int>(*row) % 3 != 0; });
+
+  std::vector<float*> found;
+  EXPECT_EQ(rows.find(keys, found), (keys.size() + 2) / 3);
+  for (std::size_t i = 0; i < keys.size(); ++i)
+    ASSERT_EQ(found[i] == nullptr ? -1 : *found[i], i % 3 == 0 ? -1.0F : static_cast<float>(i));
+  EXPECT_LT(rows.bytes(), rows.size() * (sizeof(Key) + sizeof(float) + 16));
+}
+
+TEST(Rows, TellKeysApartWhoseHashesLookAlikeInTheIndex) {
+  // Undoes `mix`, to make keys that share both their segment and their 32 bits.
+  const auto key_with_hash = [](std::uint64_t x) {
+    x = (x ^ (x >> 31) ^ (x >> 62)) * 0x319642b2d24d8ec3;
+    x = (x ^ (x >> 27) ^ (x >> 54)) * 0x96de1b173f119089;
+    return static_cast<Key>(x ^ (x >> 30) ^ (x >> 60));
+  };
+  const KeyList keys{key_with_hash(7), key_with_hash(7 + (1ULL << 32)),
+                     key_with_hash(7 + (2ULL << 32))};
+  ASSERT_EQ(mix(keys[1]), 7 + (1ULL << 32));
+  Budget budget;
+  Rows rows(1, budget);
+  float* first = rows.add(keys[0]);
+  float* second = rows.add(keys[1]);
+  std::vector<float*> found;
+  rows.find(keys, found);
+  EXPECT_THAT(found, ElementsAre(first, second, nullptr));
+}
+
+TEST(Table, NewRowsFollowFromTheKeyAloneAndEvaluationStoresNone) {
+  const Cluster one(1);
+  const Cluster three(3);
+  const Client a = one.client();
+  const Client b = three.client();
+  for (const Client& client : {a, b}) client.create_table("t", 5, {.init_range = 0.5});
+  b.create_table("other", 5, {.init_range = 0.5});
+  const KeyList keys = keys_below(300);
+
+  const Floats peeked = rows_of(a, "t", keys);
+  EXPECT_EQ(a.info("t").rows, 0);
+  EXPECT_EQ(rows_of(b, "t", keys, true), peeked);
+  EXPECT_EQ(b.info("t").rows, 300);
+  EXPECT_NE(rows_of(b, "other", keys), peeked);
+  EXPECT_THAT(peeked, Each(testing::FloatNear(0, 0.5)));
+  EXPECT_NEAR(std::accumulate(peeked.begin(), peeked.end(), 0.0) / 1500, 0, 0.03);
+  for (const auto& server : three.servers) EXPECT_GT(server->service().shelf().status().rows, 70);
+}
+
+TEST(Table, AddsTheGradientsOfEqualKeysBeforeOneUpdate) {
+  const Cluster cluster(2);
+  const Client client = cluster.client();
+  client.create_table("t", 19, {.optimizer = "adagrad", .lr = 0.5, .init_range = 0});
+  client.push("t", KeyList{4, 9, 4}, Floats(57, 1.5));
+  EXPECT_THAT(rows_of(client, "t", {4, 9}), Each(-0.5));
+  EXPECT_THAT(state_of(client, "t", {4}), Each(9));
+  EXPECT_THAT(state_of(client, "t", {9}), Each(2.25));
+}
+
+TEST(Table, AdmitsAKeyAtItsCount) {
+  const Cluster cluster(2);
+  const Client client = cluster.client();
+  client.create_table("t", 1, {.lr = 1, .init_range = 0, .admit_count = 3});
+  push_ones(client, {1, 2});
+  push_ones(client, {1, 1});
+  EXPECT_THAT(rows_of(client, "t", {1, 2}, true), ElementsAre(0, 0));
+  EXPECT_EQ(client.info("t").rows, 0);
+  push_ones(client, {1, 2});
+  EXPECT_THAT(rows_of(client, "t", {1, 2}), ElementsAre(-1, 0));
+  EXPECT_EQ(client.info("t").rows, 1);
+}
+
+TEST(Table, AdmitsKeysByANewDrawInEachPush) {
+  const Cluster cluster(2);
+  const Client client = cluster.client();
+  client.create_table("t", 1, {.admit_probability = 0.25});
+  push_ones(client, keys_below(4000));
+  EXPECT_NEAR(client.info("t").rows, 1000, 100);
+  push_ones(client, keys_below(4000));
+  EXPECT_NEAR(client.info("t").rows, 1750, 100);
+}
+
+TEST(Table, ShrinkingDropsRowsThatAreIdleOrRare) {
+  const Cluster cluster(2);
+  const Client client = cluster.client();
+  client.create_table("t", 1, kCounter);
+  push_ones(client, keys_below(1000));
+  EXPECT_EQ(client.shrink("t", {.max_idle = 1}), 0);
+  const std::int64_t bytes = client.info("t").bytes;
+  for (int i = 0; i < 3; ++i) push_ones(client, {5});
+  push_ones(client, {6});
+  EXPECT_EQ(client.shrink("t", {.max_idle = 1}), 998);
+  EXPECT_LT(client.info("t").bytes, bytes / 10);
+  EXPECT_EQ(client.shrink("t", {.min_count = 2, .decay = 0.5}), 1);
+  EXPECT_THAT(rows_of(client, "t", {4, 5, 6}), ElementsAre(0, -4, 0));
+}
+
+TEST(Table, TheMemoryLimitRefusesNewRowsAndKeepsTheOld) {
+  const Cluster cluster(1, {.memory_limit = 20'000});
+  const Client client = cluster.client();
+  client.create_table("t", 1, kCounter);
+  push_ones(client, {1});
+  EXPECT_THAT(error_of([&] { push_ones(client, keys_below(2000)); }),
+              HasSubstr("the memory limit is 19.5 KiB"));
+  EXPECT_THAT(error_of([&] { rows_of(client, "t", keys_below(2000), true); }),
+              HasSubstr("table 't' needs"));
+  push_ones(client, {1});
+  EXPECT_THAT(rows_of(client, "t", {1}), ElementsAre(-2));
+  EXPECT_EQ(client.info("t").rows, 1);
+  EXPECT_THAT(error_of([] { Budget().require(1ULL << 60, "t"); }), HasSubstr("of memory is free"));
+}
+
+TEST(Table, RefusesBadRequestsAndChangesNothing) {
+  const Cluster cluster(2);
+  const Client client = cluster.client();
+  client.create_table("users", 2, kCounter);
+  const KeyList keys = keys_below(20);
+  const auto push = [&](const char* table, const KeyList& named, const Floats& values) {
+    return error_of([&] { client.push(table, named, values); });
+  };
+  Floats spoilt(40, 1);
+  spoilt[3] = NAN;
+  EXPECT_THAT(push("users", keys, spoilt), HasSubstr("not finite"));
+  EXPECT_THAT(push("users", {1, 1}, Floats(4, 3e38F)), HasSubstr("not finite"));
+  EXPECT_THAT(push("users", keys, Floats(60)), HasSubstr("20 keys take 40, not 60"));
+  EXPECT_THAT(push("user", keys, Floats(40)), HasSubstr("no table 'user'. Did you mean 'users'?"));
+  EXPECT_THAT(error_of([&] { client.create_table("users", 3); }),
+              HasSubstr("is of dim 2 with sgd, but the one asked for is of dim 3"));
+  EXPECT_THAT(error_of([&] { client.create_table("x", 3, {"lamb"}); }), HasSubstr("not 'lamb'"));
+  EXPECT_THAT(error_of([&] { client.create_table("x", 0); }), HasSubstr("dim must be"));
+  EXPECT_THAT(error_of([&] { client.set_lr("users", NAN); }), HasSubstr("lr must be"));
+  EXPECT_EQ(client.info("users").rows, 0);
+  EXPECT_EQ(client.info("users").steps, 0);
+}
+
+TEST(Table, ADenseOneIsSplitOverTheServers) {
+  const Cluster cluster(3);
+  const Client client = cluster.client();
+  Floats values(10'001);
+  std::iota(values.begin(), values.end(), 0.0F);
+  client.create_dense("d", values);
+  client.create_dense("d", Floats(values.size()));
+  client.set_lr("d", 1);
+  client.push("d", {}, Floats(values.size(), -1));
+  Floats pulled(values.size());
+  client.pull_dense("d", pulled);
+  std::iota(values.begin(), values.end(), 1.0F);
+  EXPECT_EQ(pulled, values);
+  for (const auto& server : cluster.servers) EXPECT_GT(server->service().shelf().status().rows, 5);
+}
+
+TEST(Table, LosesNoUpdateAmongClientsThatGrowShrinkAndSaveIt) {
+  const Cluster cluster(2);
+  const Folder folder;
+  cluster.client().create_table("t", 1, kCounter);
+  const auto work = [&](int number) {
+    const Client client = cluster.client();
+    for (int step = 0; step < 40; ++step) {
+      KeyList keys = keys_below(200);
+      for (std::size_t i = 100; i < keys.size(); ++i) keys[i] += 1000 * (step * 4 + number);
+      rows_of(client, "t", keys, true);
+      push_ones(client, keys);
+      if (number == 0 && step % 10 == 0) client.save(folder.path, step);
+      if (number == 1 && step % 10 == 0) std::ignore = client.shrink("t", {});
+    }
+  };
+  std::array<std::future<void>, 4> all;
+  for (int i = 0; i < 4; ++i) all.at(i) = std::async(std::launch::async, work, i);
+  for (auto& one : all) one.get();
+  EXPECT_THAT(rows_of(cluster.client(), "t", keys_below(100)), Each(-160));
+  EXPECT_EQ(cluster.client().info("t").rows, 100 + 160 * 100);
+}
+
+}  // namespace
+}  // namespace convoy::ps
