@@ -59,6 +59,7 @@ add_subdirectory(src/checkpoint)
 add_subdirectory(src/ps)
 add_subdirectory(src/store)
 add_subdirectory(src/membership)
+add_subdirectory(src/report)
 add_subdirectory(src/launch)
 add_subdirectory(src/cli)
 

@@ -103,6 +103,7 @@ void bind_checkpoints(py::module_& module) {
       .def("next_epoch", &EpochLoop::next_epoch, py::arg("is_last") = false, NoGil())
       .def("begin_pass", &EpochLoop::begin_pass, NoGil())
       .def("skipped", &EpochLoop::skipped, NoGil())
+      .def_static("set_fetching", &EpochLoop::set_fetching)
       .def("finish_batch", &EpochLoop::finish_batch, py::arg("is_last") = false, NoGil())
       .def("prepare", &EpochLoop::prepare, NoGil())
       .def("close", &EpochLoop::close, NoGil())

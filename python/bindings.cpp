@@ -10,6 +10,7 @@
 #include "bind_fs.h"
 #include "checkpoint/piece.h"
 #include "events/cause.h"
+#include "events/progress.h"
 #include "train/job/join.h"
 #include "train/parallel/optimizer_reduction.h"
 #include "train/parallel/reducer.h"
@@ -62,6 +63,10 @@ void bind_job(py::module_& module) {
   module.def("make_process_group", make_process_group, NoGil());
   module.def("report_joined", report_joined, NoGil());
   module.def("report_failing", report_failing, NoGil());
+  module.def("note_update", [] { events::own_ledger().note_update(); });
+  module.def("log_value", [](std::string_view name, double value) {
+    events::own_progress().gauges.log(name, value);
+  });
 }
 
 void bind_spawn(py::module_& module) {

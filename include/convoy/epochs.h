@@ -66,6 +66,7 @@ class Pass {
   /// How many batches to skip, or nothing for all.
   std::optional<std::int64_t> begin(std::int64_t batch_size);
   void skipped();
+  void fetched();
   void finish_batch();
   void finish();
 
@@ -125,7 +126,9 @@ class Batches {
   }
 
   void look_for_end() {
-    if (at_ && *at_ != loader_.end()) return;
+    const bool has_more = at_ && *at_ != loader_.end();
+    pass_.fetched();
+    if (has_more) return;
     at_.reset();
     pass_.finish();
   }

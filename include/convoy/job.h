@@ -8,6 +8,7 @@
 #include <convoy/steps.h>
 
 #include <chrono>
+#include <map>
 #include <memory>
 #include <optional>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -51,6 +52,10 @@ class Job {
   [[nodiscard]] bool is_server() const;
   /// Serves the trainers' tables, and returns once the last trainer has finished.
   void run_server(const ps::ServerOptions& options = {}) const;
+
+  /// Adds numbers to the job's curves and metrics. Each point is a mean over a moment's calls on
+  /// all ranks that make them. It waits for nothing.
+  void log(const std::map<std::string, double>& values) const;
 
   /// Adds to what the loops save and restore. They add torch's random generators themselves.
   void track(const State& state) const;

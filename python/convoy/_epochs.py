@@ -82,9 +82,13 @@ class EpochRun:
             return
         iterator = self._passes.begin(self.core.pass_index, loader, skip, self.core.is_resuming)
         self.core.skipped()
+        self.core.set_fetching(True)
         for batch in iterator:
+            self.core.set_fetching(False)
             yield batch
             self.core.finish_batch()
+            self.core.set_fetching(True)
+        self.core.set_fetching(False)
 
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._watches[optimizer].note_update()

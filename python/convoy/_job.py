@@ -16,6 +16,7 @@ import torch.distributed as dist
 from . import _backend, _native
 from ._epochs import ActiveRange, EpochRun, Loop
 from ._front import front_of
+from ._observed import count_updates, log_values
 from ._passes import Passes
 from ._shards import Collate, ShardLoader, seed_python
 from ._steps import Step, StepRun
@@ -101,6 +102,13 @@ class Job:
             self.all_reduce(torch.zeros(1))
         elif not _native.meet_at_servers():
             dist.barrier()
+
+    def log(self, /, **values: float | torch.Tensor) -> None:
+        """Adds numbers, or tensors of one element, to the job's curves and metrics.
+
+        Each point is a mean over a moment's calls on all ranks that make them.
+        """
+        log_values(values)
 
     @property
     def is_server(self) -> bool:
@@ -315,6 +323,7 @@ def init(
         atexit.register(_leave)
     if _job is None:
         _report_uncaught_exceptions()
+        count_updates()
     _job = Job(placement, chosen, limit, policy)
     if not placement.is_server:
         _native.report_joined(_job.rank, _job.world_size, chosen)

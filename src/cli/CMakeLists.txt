@@ -1,9 +1,10 @@
-add_executable(convoy_cli arguments.cpp checkpoint_commands.cpp job_commands.cpp main.cpp meter.cpp
-                          serve_command.cpp)
+add_executable(convoy_cli
+  arguments.cpp checkpoint_commands.cpp doctor.cpp doctor_machine.cpp doctor_services.cpp
+  job_commands.cpp main.cpp meter.cpp report_command.cpp serve_command.cpp status_view.cpp)
 convoy_compile_by_folder(convoy_cli)
 set_target_properties(convoy_cli PROPERTIES OUTPUT_NAME convoy)
 target_compile_definitions(convoy_cli PRIVATE CONVOY_VERSION="${PROJECT_VERSION}")
-target_link_libraries(convoy_cli PRIVATE convoy_launch convoy_ps)
+target_link_libraries(convoy_cli PRIVATE convoy_launch convoy_ps convoy_report)
 if(CONVOY_PORTABLE)
   target_link_options(convoy_cli PRIVATE -static-libstdc++ -static-libgcc -s)
 endif()

@@ -1,10 +1,18 @@
 #include "cli/arguments.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/fd.h"
+#include "report/text.h"
 
 namespace convoy {
+
+void complain(const std::string& text) {
+  write_all(STDERR_FILENO, concat("convoy: ", report::printable(text), '\n'));
+}
 
 Arguments::Arguments(const std::string& command, std::span<const std::string> words,
                      const std::vector<std::string>& known) {

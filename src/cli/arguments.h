@@ -8,6 +8,9 @@
 
 namespace convoy {
 
+/// A line of Convoy's own on stderr.
+void complain(const std::string& text);
+
 /// The words of a small command: flags anywhere, as `--name value` or `--name=value`.
 class Arguments {
  public:

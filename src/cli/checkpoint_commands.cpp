@@ -122,10 +122,7 @@ class Inspection {
     std::string output = arguments_.positional.size() > 1 ? arguments_.positional[1] : "";
     if (!output.ends_with(".safetensors")) output = fs::join_path(output, "model.safetensors");
     const fs::Location file = fs::open_location(output, current_environment());
-    const checkpoint::LoadOptions options{
-        .step = arguments_.integer("step", 0), .notes = [](const std::string& note) {
-          write_all(STDERR_FILENO, concat("convoy: ", note, '\n'));
-        }};
+    const checkpoint::LoadOptions options{.step = arguments_.integer("step", 0), .notes = complain};
     checkpoint::Peers alone;
     const auto loaded = load_newest(alone, directory_, options, [&](const Reading& reading) {
       Meter meter("exporting");

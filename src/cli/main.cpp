@@ -5,8 +5,11 @@
 
 #include "base/error.h"
 #include "base/fd.h"
+#include "cli/arguments.h"
 #include "cli/checkpoint_commands.h"
+#include "cli/doctor.h"
 #include "cli/job_commands.h"
+#include "cli/report_command.h"
 #include "cli/serve_command.h"
 #include "launch/dry_run.h"
 #include "launch/launcher.h"
@@ -22,10 +25,12 @@ constexpr std::string_view kUsage = R"(Convoy keeps distributed training running
 
 Usage:
   convoy run [FLAGS] SCRIPT [ARGUMENTS...]    start this node's workers
-  convoy status [--json]                      show a running job
+  convoy status [--watch | --json]            show a running job
   convoy scale MIN:MAX                        change its node count
   convoy drain NODE                           take a node out of it
   convoy stop                                 end it
+  convoy report LOG_DIR...                    write a page on how a job went
+  convoy doctor [FLAGS]                       check this machine before a first run
   convoy checkpoint list|show|verify|prune|export DIR
   convoy serve [--listen HOST:PORT]           be a parameter server
   convoy COMMAND --help
@@ -33,8 +38,6 @@ Usage:
 )";
 
 int print(std::string_view text) { return write_all(STDOUT_FILENO, text) ? 0 : 1; }
-
-void complain(std::string_view text) { write_all(STDERR_FILENO, concat("convoy: ", text, '\n')); }
 
 int run(std::span<const std::string> words) {
   const Environment environment = current_environment();
@@ -62,7 +65,10 @@ int dispatch(std::span<const std::string> words) {
   if (command == "run") return run(words.subspan(1));
   if (command == "checkpoint") return run_checkpoint_command(words.subspan(1));
   if (command == "serve") return run_serve_command(words.subspan(1));
-  const std::vector<std::string> commands{"run", "serve", "status", "scale", "drain", "stop", "checkpoint"};
+  if (command == "report") return run_report_command(words.subspan(1));
+  if (command == "doctor") return run_doctor(words.subspan(1));
+  const std::vector<std::string> commands{"run",        "status", "scale",  "drain", "stop",
+                                          "checkpoint", "serve",  "report", "doctor"};
   if (std::ranges::count(commands, command) != 0)
     return print(run_job_command(command, words.subspan(1)));
   fail_invalid("there is no command '", command, "'. Did you mean `convoy ",

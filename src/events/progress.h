@@ -5,6 +5,8 @@
 #include <memory>
 
 #include "base/fd.h"
+#include "events/gauges.h"
+#include "events/ledger.h"
 
 namespace convoy::events {
 
@@ -35,6 +37,8 @@ struct Progress {
   /// ends its loop. Each then looks at the other's, so no such kill comes too late to be mended.
   std::atomic<bool> is_doomed;
   std::atomic<bool> is_ending;
+  Ledger ledger;
+  Gauges gauges;
 
   void tick() { ticks.store(ticks.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed); }
   void begin(Doing next) {

@@ -13,5 +13,6 @@ convoy_component(launch
           output/writer.cpp
           process/descendants.cpp process/guardian.cpp process/guardian_process.cpp
           process/health_check.cpp process/supervisor.cpp process/worker.cpp process/worker_plan.cpp
+          record/recorder.cpp record/time_sheet.cpp
           snapshots/keeper.cpp
-  USES convoy_checkpoint convoy_events convoy_membership convoy_store)
+  USES convoy_checkpoint convoy_events convoy_membership convoy_report convoy_store)

@@ -45,6 +45,11 @@ struct LogSpec {
   std::map<Stream, std::vector<std::string>> filters;
 };
 
+struct DashboardSpec {
+  net::Endpoint address;  ///< Numeric.
+  bool port_was_given = false;
+};
+
 struct StoreSpec {
   enum class Kind : std::uint8_t { kInProcess, kEmbedded, kEtcd };
   Kind kind = Kind::kInProcess;
@@ -114,6 +119,7 @@ struct JobSpec {
   std::optional<Duration> chaos;         ///< The mean time between kills.
   std::vector<std::string> preload;
   LogSpec logs;
+  std::optional<DashboardSpec> dashboard;
 };
 
 }  // namespace convoy::launch

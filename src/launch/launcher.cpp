@@ -14,8 +14,10 @@
 #include "launch/cluster/store_link.h"
 #include "launch/dry_run.h"
 #include "launch/process/health_check.h"
+#include "launch/record/recorder.h"
 #include "membership/node.h"
 #include "net/ports.h"
+#include "report/dashboard.h"
 
 namespace convoy::launch {
 namespace {
@@ -42,6 +44,18 @@ std::vector<int> signals_to_watch(const JobSpec& spec) {
   return {signals.begin(), signals.end()};
 }
 
+std::unique_ptr<report::Dashboard> open_dashboard(const JobSpec& spec, Logs& logs) {
+  if (!spec.dashboard) return nullptr;
+  auto dashboard = std::make_unique<report::Dashboard>(
+      report::DashboardOptions{.address = spec.dashboard->address,
+                               .may_move = !spec.dashboard->port_was_given,
+                               .token = spec.store.token,
+                               .log_directory = spec.logs.directory},
+      logs.recorder().journal());
+  logs.say(LogLevel::kWarning, "the dashboard is at " + dashboard->url());
+  return dashboard;
+}
+
 class Launcher {
  public:
   Launcher(const JobSpec& spec, Guardian& guardian)
@@ -49,6 +63,7 @@ class Launcher {
         guardian_(guardian),
         id_(new_node_id()),
         logs_(loop_, spec, id_),
+        dashboard_(open_dashboard(spec, logs_)),
         meeting_point_(loop_, spec, logs_),
         keeper_(loop_, logs_, spec),
         supervisor_(loop_, guardian, logs_, keeper_, spec),
@@ -63,9 +78,12 @@ class Launcher {
     for (const auto& note : spec_.notes) logs_.say(LogLevel::kWarning, note);
     poll();
     loop_.run();
-    if (exit_code_ != 0 || !keeper_.has_failed()) return exit_code_;
-    logs_.say(LogLevel::kWarning, "the job failed: its last checkpoint could not be stored");
-    return 1;
+    if (exit_code_ == 0 && keeper_.has_failed()) {
+      say({"the job failed: its last checkpoint could not be stored"});
+      exit_code_ = 1;
+    }
+    logs_.recorder().finish(exit_code_, exit_code_ == 128 + first_signal_ ? first_signal_ : 0);
+    return exit_code_;
   }
 
  private:
@@ -80,8 +98,25 @@ class Launcher {
     return [this](membership::Event event) { handle(std::move(event)); };
   }
 
+  void say(const effect::Say& news) {
+    logs_.say(news.is_routine ? LogLevel::kInfo : LogLevel::kWarning, news.text);
+    if (!news.is_routine) logs_.recorder().note_notice(news.text);
+  }
+
+  void record(const membership::Event& event) {
+    if (const auto* seen = std::get_if<event::StateSeen>(&event); seen != nullptr && seen->state)
+      logs_.recorder().note_state(*seen->state);
+    std::optional<membership::Failure> failure;
+    if (const auto* failed = std::get_if<event::WorkersFailed>(&event)) failure = failed->failure;
+    if (const auto* stopped = std::get_if<event::WorkersStopped>(&event))
+      failure = stopped->failure;
+    // A Crew has recorded its failures already, and tells only of their consequences.
+    if (failure && failure->consequence.empty()) logs_.recorder().note_failure(*failure);
+  }
+
   /// Events that arrive together lead to one decision.
   void handle(membership::Event event) {
+    record(event);
     node_.handle(std::move(event), Clock::now());
     if (!std::exchange(poll_is_due_, true)) loop_.post([this] { poll(); });
   }
@@ -98,10 +133,7 @@ class Launcher {
                             [&](const effect::CancelJoiners&) {
                               if (Crew* crew = supervisor_.crew()) crew->note_ending();
                             },
-                            [&](const effect::Say& say) {
-                              logs_.say(say.is_routine ? LogLevel::kInfo : LogLevel::kWarning,
-                                        say.text);
-                            },
+                            [&](const effect::Say& news) { say(news); },
                             [&](const effect::Exit& exit) {
                               exit_code_ = exit.code;
                               has_exited_ = true;
@@ -128,6 +160,7 @@ class Launcher {
 
   void start_workers(const effect::StartWorkers& start) {
     const membership::JobState& state = *start.state;
+    logs_.recorder().note_generation(state);
     std::vector<std::string> peers;
     for (const auto& member : state.roster) {
       peers.push_back(concat(member.id, '@', member.address));
@@ -182,6 +215,7 @@ class Launcher {
   std::string id_;
   net::Loop loop_;
   Logs logs_;
+  std::unique_ptr<report::Dashboard> dashboard_;
   MeetingPoint meeting_point_;
   Keeper keeper_;
   Supervisor supervisor_;

@@ -19,7 +19,16 @@ DUMP = ["/bin/sh", "-c", 'env -0 >.env.$$ && mv .env.$$ "env.${PADDLE_ROLE:-WORK
 
 
 def clean_environment(extra=None):
-    ours = ("PADDLE_", "PET_", "SLURM_", "CONVOY_TOKEN", "POD_", "OMP_", "TORCHELASTIC_")
+    ours = (
+        "PADDLE_",
+        "PET_",
+        "SLURM_",
+        "CONVOY_TOKEN",
+        "CONVOY_DASHBOARD",
+        "POD_",
+        "OMP_",
+        "TORCHELASTIC_",
+    )
     kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     helpers = f"{SCRIPTS.parent}:{ROOT / 'examples' / 'mnist'}"
     return {**kept, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": helpers, **(extra or {})}
@@ -31,13 +40,13 @@ def provided(variable):
     return os.environ[variable]
 
 
-def wait_until(condition, what="the condition", seconds=120):
+def wait_until(condition, what="the condition", seconds=120, pause=0.005):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, (
             f"gave up waiting for {what() if callable(what) else what}"
         )
-        time.sleep(0.005)
+        time.sleep(pause)
     return result
 
 

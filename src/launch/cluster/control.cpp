@@ -50,7 +50,7 @@ Control::Control(const StoreSpec& store, const std::string& job_id, Duration tim
   });
   wait_until([&] { return entries_.has_value(); }, "the store");
   if (!entries_->contains(keys_.state)) {
-    fail(ErrorKind::kSystem, "there is no job ", job_id.empty() ? "default" : job_id, " at ",
+    fail(ErrorKind::kNotFound, "there is no job ", job_id.empty() ? "default" : job_id, " at ",
          net::to_string(store.endpoints[0]), ". Check --master and --job-id");
   }
   read_view();

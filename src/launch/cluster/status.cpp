@@ -4,6 +4,8 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "report/text.h"
+
 namespace convoy::launch {
 namespace {
 
@@ -88,10 +90,7 @@ std::string status_text(const JobView& view) {
                             detail.empty() ? "" : ": ", detail)});
   }
   text += '\n' + as_table(lines);
-  // Other machines wrote these texts, and must not steer this terminal.
-  std::ranges::replace_if(
-      text, [](unsigned char c) { return (c < ' ' && c != '\n') || c == 0x7f; }, '?');
-  return text;
+  return report::printable(text);
 }
 
 std::string status_json(const JobView& view) {

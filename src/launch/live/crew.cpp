@@ -7,6 +7,7 @@
 #include "base/system.h"
 #include "launch/live/team_plan.h"
 #include "launch/process/descendants.h"
+#include "launch/record/recorder.h"
 #include "membership/policy.h"
 
 namespace convoy::launch {
@@ -198,6 +199,7 @@ void Crew::judge(Slot& slot, Worker& worker) {
     failure.summary += " before the end of job.steps";
     failure.exit_code = 1;
   }
+  means_.logs.recorder().note_failure(failure, worker.is_victim());
   // Others have trained on since one left the loop, and now none is replaced.
   if (steps_at_success_ && steps_ > *steps_at_success_ + 1 && !is_past_the_loop(worker))
     return give_up(failure, "the job failed");

@@ -5,6 +5,8 @@
 namespace convoy::launch {
 namespace {
 
+constexpr int kDashboardPort = 29480;
+
 StreamChoice read_streams(const Setting* setting) {
   StreamChoice choice;
   if (setting == nullptr) return choice;
@@ -51,6 +53,23 @@ LogLevel read_level(const Settings& settings) {
   return name == "info" ? LogLevel::kInfo : LogLevel::kWarning;
 }
 
+std::optional<DashboardSpec> read_dashboard(const Setting* setting, const std::string& token) {
+  const std::string word = setting != nullptr ? lower_case(trim(setting->text)) : "false";
+  if (word == "false") return std::nullopt;
+  if (word == "true") return DashboardSpec{{"127.0.0.1", kDashboardPort}};
+  if (const std::string port = word.substr(word.starts_with(':') ? 1 : 0); parse_integer(port))
+    return DashboardSpec{{"127.0.0.1", setting->with(port).integer(0, UINT16_MAX)}, true};
+  const net::Endpoint given = setting->endpoint(kDashboardPort);
+  const std::vector<std::string> addresses = net::resolve(given.host);
+  if (addresses.empty()) setting->reject("PORT, or HOST:PORT with a host that resolves");
+  if (!net::is_loopback(addresses[0]) && token.empty()) {
+    fail_invalid(setting->origin, ' ', setting->text,
+                 " would show the job's logs to the whole network. Set CONVOY_TOKEN, or stay on "
+                 "127.0.0.1 and forward the port with ssh -L");
+  }
+  return DashboardSpec{{addresses[0], given.port}, given == setting->endpoint(0)};
+}
+
 }  // namespace
 
 void describe_logs(const Settings& settings, JobSpec& spec) {
@@ -60,6 +79,7 @@ void describe_logs(const Settings& settings, JobSpec& spec) {
   logs.directory_was_given = settings.find("log-dir") != nullptr;
   logs.overwrite = settings.is_on("log-overwrite");
   logs.level = read_level(settings);
+  spec.dashboard = read_dashboard(settings.find("dashboard"), spec.store.token);
   logs.redirects = read_streams(settings.find("redirects"));
   logs.tee = read_streams(settings.find("tee"));
   logs.prefix_template = settings.text("log-line-prefix-template");

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "net/address.h"
 
 namespace convoy::launch {
 namespace {
@@ -106,6 +107,8 @@ constexpr std::array kFlags = std::to_array<Flag>({
   {"with-gloo", kValue, "PADDLE_WITH_GLOO", "", "0|1|2", "the workers' PADDLE_WITH_GLOO (1)"},
 
   {"log-dir", kValue, "PET_LOG_DIR PADDLE_LOG_DIR", "Output", "DIR", "for the workers' logs (log)"},
+  {"dashboard", kOptionalAddress, "CONVOY_DASHBOARD", "Output", "[ADDR]",
+   "serve a live page and /metrics at PORT or HOST:PORT (127.0.0.1:29480)"},
   {"local-ranks-filter", kValue, "PET_LOCAL_RANKS_FILTER", "Output", "LIST",
    "show only these local ranks on the console"},
   {"log-overwrite", kPaddleSwitch, "PADDLE_LOG_OVERWRITE", "", "", "start the logs afresh"},
@@ -175,6 +178,12 @@ const Flag& find_flag(std::string_view spelling, bool allow_prefix) {
                guesses.empty() || guesses.size() > 5
                    ? std::string("See `convoy run --help`")
                    : "Did you mean " + join(guesses, " or ") + '?');
+}
+
+bool looks_like_an_address(const std::string& word) {
+  if (word.starts_with('-') || word.find('/') != std::string::npos) return false;
+  return word == "localhost" || net::is_numeric(word) ||
+         parse_integer(word.substr(word.rfind(':') + 1)).has_value() || word.starts_with('[');
 }
 
 std::vector<std::string> all_spellings() {

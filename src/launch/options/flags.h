@@ -11,10 +11,11 @@ namespace convoy::launch {
 struct Flag {
   enum class Kind : std::uint8_t {
     kValue,
-    kSwitch,        ///< Takes no separate value, as in torchrun.
-    kPaddleSwitch,  ///< May be followed by true or false, as in Paddle.
-    kRefused,       ///< `help` says why.
-    kIdle,          ///< Takes a value and has nothing to do; `help` says why.
+    kSwitch,           ///< Takes no separate value, as in torchrun.
+    kPaddleSwitch,     ///< May be followed by true or false, as in Paddle.
+    kOptionalAddress,  ///< Takes the next word if that looks like an address.
+    kRefused,          ///< `help` says why.
+    kIdle,             ///< Takes a value and has nothing to do; `help` says why.
   };
   std::string_view names;  ///< Separated by spaces; the first is the main one. "m" is -m.
   Kind kind;
@@ -31,6 +32,9 @@ std::span<const Flag> all_flags();
 /// Finds a flag by a name, with dashes or underscores, or by the start of just one flag's names.
 /// Throws, with a suggestion, where there is none.
 const Flag& find_flag(std::string_view spelling, bool allow_prefix);
+
+/// Whether a word is a port, a numeric host, localhost or HOST:PORT, and so no script.
+bool looks_like_an_address(const std::string& word);
 
 /// Every name of every flag that is not refused, as typed: "--nnodes", "-m".
 std::vector<std::string> all_spellings();

@@ -47,7 +47,8 @@ the flags of torchrun and of paddle.distributed.launch, with dashes or underscor
 
 std::string completion_script(const Setting& shell) {
   const std::string name = shell.one_of({"bash", "zsh", "tcsh"});
-  const std::string words = "status scale drain stop checkpoint " + join(all_spellings(), " ");
+  const std::string words =
+      "status scale drain stop checkpoint report doctor " + join(all_spellings(), " ");
   if (name == "bash") return concat("complete -o default -W 'run ", words, "' convoy\n");
   if (name == "zsh") return concat("#compdef convoy\ncompadd -- run ", words, "\n_files\n");
   return concat("complete convoy 'p/1/(run)/' 'C/-/(", words, ")/' 'p/*/f/'\n");

@@ -44,6 +44,8 @@ void read_command_line(std::span<const std::string> words, FlagsStand where, Set
       value = word.substr(word[name_end] == '=' ? name_end + 1 : name_end);
     } else if (flag.kind == Flag::Kind::kPaddleSwitch) {
       if (more && parse_boolean(words[next])) value = words[next++];
+    } else if (flag.kind == Flag::Kind::kOptionalAddress) {
+      if (more && looks_like_an_address(words[next])) value = words[next++];
     } else if (flag.kind == Flag::Kind::kValue || flag.kind == Flag::Kind::kIdle) {
       if (!more || words[next].starts_with("--")) fail_invalid(typed, " needs a value");
       value = words[next++];

@@ -12,6 +12,7 @@
 #include "base/local_socket.h"
 #include "base/system.h"
 #include "events/cause.h"
+#include "launch/record/recorder.h"
 
 namespace convoy::launch {
 namespace {
@@ -54,6 +55,7 @@ Worker::Worker(net::Loop& loop, Logs& logs, WorkerPlan plan, Environment environ
   environment[events::kChannelVariable] = channel_name;
   trainer_ = pid_ = start(plan_, environment, relay_.take_write_end(Stream::kOut),
                           relay_.take_write_end(Stream::kErr));
+  logs_.recorder().note_start(*this);
 }
 
 void Worker::accept_callers() {
@@ -98,6 +100,7 @@ void Worker::hear(Report& report) {
   if (event.type == events::kEntered) team_socket_ = std::move(report.socket);
   if (event.type == events::kBroken) last_break_ = event;
   if (event.type == events::kStopping) agreed_signal_ = static_cast<int>(event.integer("signal"));
+  logs_.recorder().hear(*this, report);
   hearer_(*this, report);
 }
 
@@ -136,6 +139,7 @@ void Worker::catch_up() {
 void Worker::note_end(const Tidings& tidings) {
   end_ = tidings;
   catch_up();
+  logs_.recorder().note_exit(*this, tidings.wait_status);
 }
 
 std::optional<std::int64_t> Worker::failing_since() const {

@@ -99,10 +99,16 @@ std::optional<std::int64_t> detail::Pass::begin(std::int64_t batch_size) {
   return loop_->begin_pass(seconds_of(options_), options_.save_every, batch_size);
 }
 
-void detail::Pass::skipped() { loop_->skipped(); }
+void detail::Pass::skipped() {
+  loop_->skipped();
+  train::EpochLoop::set_fetching(true);
+}
+
+void detail::Pass::fetched() { train::EpochLoop::set_fetching(false); }
 
 void detail::Pass::finish_batch() {
   or_exit([this] { loop_->finish_batch(); });
+  train::EpochLoop::set_fetching(true);
 }
 
 void detail::Pass::finish() {

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "base/error.h"
+#include "events/progress.h"
 #include "ps/role.h"
 #include "train/job/job_state.h"
 #include "train/job/join.h"
@@ -53,6 +54,10 @@ void Job::barrier() const {
 
 bool Job::is_server() const { return ps::is_server(current_environment()); }
 void Job::run_server(const ps::ServerOptions& options) const { train::run_server(options); }
+
+void Job::log(const std::map<std::string, double>& values) const {
+  for (const auto& [name, value] : values) events::own_progress().gauges.log(name, value);
+}
 
 Job init(const InitOptions& options) {
   const bool is_first = !joined;

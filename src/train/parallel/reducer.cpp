@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "events/ledger.h"
 
 namespace convoy::train {
 namespace {
@@ -215,6 +216,7 @@ void Reducer::put(std::size_t index) {
 }
 
 void Reducer::end_pass() {
+  const events::Spending spending(events::Use::kCommunication);
   const std::size_t count = trained_.size();
   // For each parameter, the kind of gradient that it has; then 1 + the last rank that lacks one.
   std::vector<std::int32_t> usage(2 * count);

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "events/ledger.h"
 #include "train/state/launcher_link.h"
 
 namespace convoy::train {
@@ -36,6 +37,7 @@ void Checkpoints::claim(std::int64_t generation) {
 }
 
 void Checkpoints::prepare(const Front& front) {
+  const events::Spending spending(events::Use::kCheckpoint);
   claim();
   Captured captured(peers().rank());
   front.capture(&captured);
@@ -43,6 +45,7 @@ void Checkpoints::prepare(const Front& front) {
 }
 
 void Checkpoints::save(std::int64_t step, const Front& front) {
+  const events::Spending spending(events::Use::kCheckpoint);
   claim();
   saver_->save(step, [&] {
     auto captured = std::make_shared<Captured>(peers().rank());
@@ -52,6 +55,7 @@ void Checkpoints::save(std::int64_t step, const Front& front) {
 }
 
 void Checkpoints::wait() {
+  const events::Spending spending(events::Use::kCheckpoint);
   if (saver_) saver_->wait();
 }
 
@@ -63,6 +67,7 @@ void Checkpoints::close() {
 }
 
 checkpoint::Loaded Checkpoints::load(const Front& front, std::optional<std::int64_t> step) {
+  const events::Spending spending(events::Use::kCheckpoint);
   wait();
   checkpoint::LoadOptions options = linked_load_options();
   options.step = step;
@@ -73,7 +78,8 @@ checkpoint::Loaded Checkpoints::load(const Front& front, std::optional<std::int6
       });
   damaged_.insert(loaded.damaged.begin(), loaded.damaged.end());
   if (saver_) saver_->note_damaged(damaged_);
-  report_restored(loaded);
+  if (loaded.id) events::own_ledger().note_restore(loaded.id->step);
+  report_restored(loaded, url());
   return loaded;
 }
 

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/system.h"
 #include "base/wire.h"
+#include "events/ledger.h"
 #include "train/job/placement.h"
 #include "train/parallel/reducer.h"
 #include "train/state/launcher_link.h"
@@ -88,6 +89,7 @@ std::function<void()> EpochLoop::stage(const Stored& stored) {
     apply();
     random_ = random;
     all_batches_ = step;
+    steps_at_opening_ = position.contains("steps") ? position["steps"] : step;
     first_epoch_ = epoch_ = position["epoch"];
     is_over_ = options_.epochs >= 0 && epoch_ >= options_.epochs;
     restore(position["pass"] < 0 ? random_.now : random_.epoch);
@@ -112,8 +114,23 @@ Front EpochLoop::with_position(bool inside) const {
                                                  {"epoch", epoch_},
                                                  {"pass", inside ? pass_ : -1},
                                                  {"batches", inside ? batches_ : 0},
-                                                 {"batch_size", batch_size_}});
+                                                 {"batch_size", batch_size_},
+                                                 {"steps", steps_done()}});
   }};
+}
+
+std::int64_t EpochLoop::steps_done() const {
+  return is_in_ledger_ ? events::own_ledger().step() : steps_at_opening_;
+}
+
+void EpochLoop::open_ledger(bool is_in_pass) {
+  steps_at_opening_ = steps_done();
+  is_in_ledger_ = true;
+  events::own_ledger().begin_step(options_.index, steps_at_opening_, is_in_pass);
+}
+
+void EpochLoop::set_fetching(bool is_fetching) {
+  events::own_ledger().turn_to(is_fetching ? events::Use::kData : events::Use::kTraining);
 }
 
 void EpochLoop::prepare() {
@@ -127,6 +144,8 @@ std::optional<std::int64_t> EpochLoop::next_epoch(bool is_last) {
   if (std::exchange(is_running_, true) && !is_over_) {
     ++epoch_;
     if (pass_ < 0) ++all_batches_;  // A checkpoint's step counts such an epoch as one batch.
+    if (pass_ < 0 && is_in_ledger_ && steps_done() == steps_at_opening_)
+      events::own_ledger().finish_step();
     resume_.reset();
     if (checkpoints_) {
       Verdict verdict = agree(kAfterEpoch, interval_, true);
@@ -143,6 +162,7 @@ std::optional<std::int64_t> EpochLoop::next_epoch(bool is_last) {
   pass_ = -1;
   batches_ = 0;
   if (checkpoints_ && !resume_) random_.epoch = get_random_state(options_.device, front_);
+  if (!resume_) open_ledger(false);  // To skip batches is still to start up.
   return epoch_;
 }
 
@@ -185,6 +205,7 @@ std::int64_t EpochLoop::batches_to_skip() const {
 }
 
 void EpochLoop::skipped() {
+  open_ledger(true);
   if (checkpoints_) front_.is_settled();  // What happened before the pass is not its first batch's.
   if (!is_resuming()) return;
   restore(random_.now);
@@ -194,6 +215,7 @@ void EpochLoop::skipped() {
 void EpochLoop::finish_batch(bool is_last) {
   ++batches_;
   ++all_batches_;
+  events::own_ledger().finish_step();
   if (!checkpoints_) return;
   is_owed_ |= save_every_ && batches_ % *save_every_ == 0;
   Verdict verdict = agree(kAfterBatch, pass_interval_, front_.is_settled());
@@ -203,6 +225,7 @@ void EpochLoop::finish_batch(bool is_last) {
 }
 
 EpochLoop::Verdict EpochLoop::agree(char place, Duration interval, bool is_settled) {
+  const events::Spending spending(events::Use::kCommunication);
   const bool is_due = Clock::now() - last_save_ >= interval;
   const std::string own{place, static_cast<char>(is_due), static_cast<char>(is_settled),
                         static_cast<char>(checkpoints_->has_failed()),
@@ -242,6 +265,7 @@ void EpochLoop::act(const Verdict& verdict, bool inside) {
 
 void EpochLoop::close() {
   if (checkpoints_) std::exchange(checkpoints_, nullptr)->close();
+  if (std::exchange(is_in_ledger_, false)) events::own_ledger().leave_loop();
   signals_.reset();
   front_ = {};  // A front of Python's refers to the owner of this object.
   is_over_ = is_closed_ = true;

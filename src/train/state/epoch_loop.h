@@ -39,6 +39,8 @@ class EpochLoop {
                                          std::optional<std::int64_t> save_every,
                                          std::int64_t batch_size);
   void skipped();
+  /// Whether the time from now on goes to waiting for a loader.
+  static void set_fetching(bool is_fetching);
   /// After the script has used a batch. May throw AgreedStop.
   void finish_batch(bool is_last = false);
 
@@ -80,6 +82,8 @@ class EpochLoop {
   Verdict agree(char place, Duration interval, bool is_settled);
   void act(const Verdict& verdict, bool inside);
   void restore(const std::string& random) const;
+  [[nodiscard]] std::int64_t steps_done() const;
+  void open_ledger(bool is_in_pass);
 
   Options options_;
   Duration interval_;
@@ -98,6 +102,10 @@ class EpochLoop {
   std::int64_t all_batches_ = 0;
   std::optional<Resume> resume_;
   Randoms random_;
+
+  /// The ledger counts batches, or outside a pass updates, or where there are none epochs.
+  bool is_in_ledger_ = false;
+  std::int64_t steps_at_opening_ = 0;
 
   TimePoint last_save_;
   Duration pass_interval_{};

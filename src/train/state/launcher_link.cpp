@@ -36,11 +36,12 @@ checkpoint::LoadOptions linked_load_options() {
   return {.notes = notify, .snapshots = borrow_snapshots};
 }
 
-void report_restored(const checkpoint::Loaded& loaded) {
+void report_restored(const checkpoint::Loaded& loaded, const std::string& directory) {
   events::Event event{events::kRestored};
   if (loaded.id)
     event.fields = {{"step", concat(loaded.id->step)},
-                    {"from", loaded.from_memory ? "memory" : "storage"}};
+                    {"from", loaded.from_memory ? "memory" : "storage"},
+                    {"directory", directory}};
   events::report(event);
 }
 

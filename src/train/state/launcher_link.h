@@ -14,7 +14,7 @@ void notify(const std::string& text);
 void report_checkpointing();
 
 checkpoint::LoadOptions linked_load_options();
-void report_restored(const checkpoint::Loaded& loaded);
+void report_restored(const checkpoint::Loaded& loaded, const std::string& directory);
 
 checkpoint::SaverOptions linked_saver_options(const std::string& directory);
 

@@ -83,6 +83,7 @@ bool Lobby::has_news() {
 bool Lobby::attempt(const std::function<void()>& action, bool is_patient) {
   if (!is_linked()) return false;
   const Waiting waiting;
+  const events::Spending spending(events::Use::kCommunication);
   const TimePoint start = Clock::now();
   const InterruptScope scope([&] {
     // A load waits for no peer, and the next team needs its result too.

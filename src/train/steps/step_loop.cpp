@@ -39,6 +39,12 @@ SavePolicy with_interval(SavePolicy policy, std::optional<double> seconds) {
   return policy;
 }
 
+double lower_median(std::vector<double> values) {
+  const auto middle = values.begin() + (std::ssize(values) - 1) / 2;
+  std::ranges::nth_element(values, middle);
+  return *middle;
+}
+
 }  // namespace
 
 StepLoop::StepLoop(const Options& options, std::shared_ptr<Lobby> lobby, const SavePolicy& policy,
@@ -50,7 +56,8 @@ StepLoop::StepLoop(const Options& options, std::shared_ptr<Lobby> lobby, const S
       state_(*lobby_, std::move(front), with_interval(policy, options.save_interval),
              run_of(options), options.device),
       threads_before_(at::get_num_threads()),
-      steps_before_(options.index * events::kStepsOfALoop) {
+      steps_before_(options.index * events::kStepsOfALoop),
+      busy_before_(events::own_ledger().busy()) {
   if (options.threads < 1)
     fail_invalid("job.steps: threads must be at least 1, not ", options.threads);
   if (model_.parameters.empty())
@@ -80,6 +87,7 @@ void StepLoop::close() {
   state_.close();
   model_ = {};
   at::set_num_threads(threads_before_);
+  events::own_ledger().leave_loop();
   events::own_progress().is_ending = true;
   events::own_progress().begin(lobby_->is_catching_up ? Doing::kSettingUp
                                : has_finished_        ? Doing::kFinished
@@ -113,6 +121,7 @@ bool StepLoop::settle() {
   if (!lobby_->is_linked()) {
     // Whatever the team had planned, a worker that has no team can go at once.
     agenda_ = {};
+    events::own_ledger().recover(false);
     try {
       lobby_->regroup([] {
         if (StopSignals::received() != 0) throw Signalled();
@@ -183,6 +192,7 @@ void StepLoop::begin_step() {
   if (sum_) sum_->begin_step();
   has_begun_shards_ = false;
   seed(-1);
+  events::own_ledger().begin_step(options_.index, index_, true);
   events::own_progress().begin(steps_here_ < kFirstSteps ? Doing::kFirstSteps : Doing::kStep);
 }
 
@@ -205,10 +215,14 @@ std::optional<std::int64_t> StepLoop::next_shard() {
   if (shard_ == own_.end || !lobby_->is_linked()) return std::nullopt;
   is_in_shard_ = true;
   events::own_progress().tick();
+  events::own_ledger().turn_to(events::Use::kData);
   return shard_;
 }
 
-void StepLoop::begin_shard() { seed(shard_); }
+void StepLoop::begin_shard() {
+  events::own_ledger().turn_to(events::Use::kTraining);
+  seed(shard_);
+}
 
 double StepLoop::weigh(const at::Tensor& loss, std::optional<double> weight) {
   if (!is_in_shard_) fail_invalid("step.backward belongs inside the loop over the step's shards");
@@ -256,6 +270,7 @@ bool StepLoop::reduce() {
   if (!is_whole) {
     loss_.reset();
     clear_gradients();
+    events::own_ledger().recover(true);
     events::own_progress().begin(Doing::kBetweenSteps);
     return false;
   }
@@ -281,6 +296,8 @@ std::string StepLoop::own_report() {
     out.integer(std::bit_cast<std::int64_t>(result.weight))
         .integer(std::bit_cast<std::int64_t>(weighted));
   }
+  const double busy = events::own_ledger().busy();
+  out.integer(std::bit_cast<std::int64_t>(std::max(busy - std::exchange(busy_before_, busy), 0.0)));
   return out.bytes();
 }
 
@@ -290,6 +307,8 @@ void StepLoop::exchange(const std::string& report) {
   std::string used(sum_->used().size(), '\0');
   std::string changed;
   double total_loss = 0;
+  std::vector<double> busy;
+  std::vector<double> busy_a_shard;
   total_weight_ = 0;
   for (std::size_t rank = 0; rank < reports.size(); ++rank) {
     WireReader in(reports[rank]);
@@ -307,20 +326,29 @@ void StepLoop::exchange(const std::string& report) {
     std::ranges::transform(used, theirs, used.begin(),
                            [](char a, char b) { return static_cast<char>(a | b); });
     changed += in.text();
-    for (std::size_t left = in.count(); left > 0; --left) {
+    const std::size_t shards = in.count();
+    for (std::size_t left = shards; left > 0; --left) {
       total_weight_ += std::bit_cast<double>(in.integer());
       total_loss += std::bit_cast<double>(in.integer());
     }
+    if (shards == 0) continue;
+    busy.push_back(std::bit_cast<double>(in.integer()));
+    busy_a_shard.push_back(busy.back() / static_cast<double>(shards));
   }
   buffers_.share(lobby_->link(), lobby_->place().rank == 0, changed);
   sum_->finish(used);
   loss_ = total_loss / total_weight_;
   agenda_ = agenda;
+  // So a node can tell that one of its workers is slow. To have more shards is not to be slow.
+  events::own_ledger().add_usual(std::max(
+      lower_median(busy), lower_median(busy_a_shard) * static_cast<double>(results_.size())));
 }
 
 void StepLoop::finish_commit() {
   state_.advance();
   ++steps_here_;
+  if (total_weight_ > 0) events::own_progress().gauges.log(events::kStepLoss, *loss_);
+  events::own_ledger().finish_step();
   events::own_progress().steps = steps_before_ + state_.step();
   events::own_progress().begin(Doing::kBetweenSteps);
 }

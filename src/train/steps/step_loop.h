@@ -119,6 +119,7 @@ class StepLoop {
   std::vector<ShardResult> results_;
   std::optional<double> loss_;
   double total_weight_ = 0;
+  double busy_before_;  ///< By the ledger, at the last commit.
 };
 
 }  // namespace convoy::train

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <atomic>
+
+#include "events/uses.h"
+
+namespace convoy::events {
+
+/// Seconds on the clock that a worker shares with its launcher.
+double steady_seconds();
+
+/// Where a worker's time has gone since its first step. It lies in the page that the launcher has
+/// mapped too, so an entry costs one reading of the clock, and outlives a SIGKILL.
+///
+/// What a step's time was good for is known only at its end. So in a loop the time since the last
+/// boundary of a step is *open*, and only *settled* time is final.
+class Ledger {
+ public:
+  /// For steps that no loop of Convoy's counts. Their numbers may not survive a restart.
+  static constexpr std::int64_t kOwnLoop = -1;
+
+  struct Books {
+    double begun_at;  ///< 0 before the first step.
+    Split settled;
+    Split open;
+    Use use;  ///< Of the time from `since` on.
+    double since;
+    std::int64_t loop;
+    std::int64_t step;   ///< The number of the next one.
+    std::int64_t steps;  ///< How many this process has finished.
+    double usual;        ///< How long the team's median worker would have been busy with them.
+    bool is_in_loop;
+    bool is_counted;  ///< The loop tells of each step's end, so an update does not.
+  };
+  /// The longest stretch between two boundaries, and what most of it went to.
+  struct Stretch {
+    double seconds = 0;
+    Use use = Use::kTraining;
+  };
+
+  // For the worker.
+
+  void begin_step(std::int64_t loop, std::int64_t step, bool is_counted);
+  void finish_step();
+  /// An optimizer's update, which ends a step unless the loop counts them.
+  void note_update();
+  /// A checkpoint was loaded, from whose step the script's own loop goes on.
+  void note_restore(std::int64_t step);
+  void add_usual(double seconds) { books_.usual += seconds; }
+  /// The team is broken, so the open waits were for nothing. With `is_step_lost`, so was the work.
+  void recover(bool is_step_lost);
+  void leave_loop();
+  /// Returns the use before. Recovery is ended only by a step.
+  Use turn_to(Use use);
+  [[nodiscard]] std::int64_t step() const { return books_.step; }
+  /// All the time that it has been busy, up to now.
+  double busy();
+
+  // For the launcher.
+
+  /// The books as they stand now.
+  [[nodiscard]] Books read() const;
+  Stretch take_longest();
+
+ private:
+  class Entry;
+  void settle();
+
+  mutable std::atomic<std::uint32_t> edition_;  ///< Odd during an entry.
+  std::atomic<std::uint64_t> longest_;          ///< Microseconds times kUses, plus the use.
+  Books books_;
+};
+
+/// While it lives, this process's time goes to `use`. Communication that throws has lost its step.
+class Spending {
+ public:
+  explicit Spending(Use use);
+  Spending(const Spending&) = delete;
+  Spending& operator=(const Spending&) = delete;
+  ~Spending();
+
+ private:
+  Use before_;
+  int exceptions_before_;
+};
+
+/// This process's.
+Ledger& own_ledger();
+
+}  // namespace convoy::events

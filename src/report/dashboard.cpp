@@ -1,0 +1,154 @@
+#include "report/dashboard.h"
+
+#include <openssl/crypto.h>
+#include <openssl/evp.h>
+#include <sys/stat.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/system.h"
+#include "report/formats.h"
+#include "report/logs.h"
+
+namespace convoy::report {
+namespace {
+
+/// However many browsers ask, a result is worked out for at most this share of the time.
+constexpr int kTimesTheWork = 20;
+
+template <typename Value>
+class Recent {
+ public:
+  template <typename Work>
+  const Value& get(Duration shortest_life, const Work& work) {
+    const TimePoint start = Clock::now();
+    if (start < good_until_) return value_;
+    value_ = work();
+    good_until_ = start + std::max(shortest_life, kTimesTheWork * (Clock::now() - start));
+    return value_;
+  }
+
+ private:
+  Value value_;
+  TimePoint good_until_;
+};
+
+std::string from_base64(std::string_view text) {
+  std::string bytes(text.size(), '\0');
+  const int size = ::EVP_DecodeBlock(reinterpret_cast<unsigned char*>(bytes.data()),
+                                     reinterpret_cast<const unsigned char*>(text.data()),
+                                     static_cast<int>(text.size()));
+  const int padding = text.ends_with("==") ? 2 : text.ends_with('=') ? 1 : 0;
+  return bytes.substr(0, std::max(size - padding, 0));
+}
+
+/// Prometheus gives it as a bearer's, and a browser as the password of any user.
+bool shows_token(const Request& request, const std::string& token) {
+  const std::size_t space = request.authorization.find(' ');
+  if (token.empty() || space == std::string::npos) return false;
+  const std::string scheme = lower_case(request.authorization.substr(0, space));
+  std::string given(trim(request.authorization.substr(space)));
+  if (scheme == "basic") {
+    given = from_base64(given);
+    given.erase(0, given.find(':') + 1);
+  }
+  return (scheme == "basic" || scheme == "bearer") && given.size() == token.size() &&
+         ::CRYPTO_memcmp(given.data(), token.data(), token.size()) == 0;
+}
+
+/// A web site could point its own name at 127.0.0.1, and have a browser here read the page.
+bool names_loopback(const std::string& host) {
+  try {
+    return net::is_loopback(lower_case(net::parse_endpoint(host, 0).host));
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+class Site {
+ public:
+  Site(DashboardOptions options, std::shared_ptr<const events::Journal> journal)
+      : options_(std::move(options)), journal_(std::move(journal)) {}
+
+  Response answer(const Request& request) {
+    const bool is_local = net::is_loopback(options_.address.host) && names_loopback(request.host);
+    if (!is_local && options_.token.empty())
+      return {.status = 403, .body = "ask for localhost or 127.0.0.1, or give the job a token\n"};
+    if (!is_local && !shows_token(request, options_.token)) {
+      return {.status = 401,
+              .body = "give the job's token as the password, or as a bearer token\n",
+              .headers = {{"WWW-Authenticate", R"(Basic realm="Convoy", charset="UTF-8")"}}};
+    }
+    const std::string json = "application/json";
+    if (request.path == "/")
+      return {200, "text/html; charset=utf-8",
+              page_.get(250ms, [&] { return page_of(job(), true); })};
+    if (request.path == "/page.json")
+      return {200, json, data_.get(250ms, [&] { return page_data_of(job(), true); })};
+    if (request.path == "/report.json")
+      return {200, json, figures_.get(250ms, [&] { return json_of(job()); })};
+    if (request.path == "/metrics") {
+      return {200, "text/plain; version=0.0.4; charset=utf-8", metrics_.get(250ms, [&] {
+                return metrics_of(summarize({journal_->history(true)}, wall_seconds()));
+              })};
+    }
+    return {.status = 404, .body = "there are /, /report.json and /metrics\n"};
+  }
+
+ private:
+  Summary job() {
+    const events::History own = journal_->history(true);
+    std::vector<events::History> nodes = others_.get(1s, [&] { return read_others(own); });
+    nodes.push_back(own);
+    return summarize(std::move(nodes), wall_seconds());
+  }
+
+  [[nodiscard]] std::vector<events::History> read_others(const events::History& own) const {
+    std::vector<std::string> files = event_files_in(options_.log_directory);
+    std::erase_if(files, [&](const std::string& file) {
+      struct stat facts{};
+      return file.ends_with(concat('.', own.launch.node, ".jsonl")) ||
+             ::stat(file.c_str(), &facts) != 0 ||
+             static_cast<double>(facts.st_mtime) < own.launch.time - events::kLongestSilence;
+    });
+    try {
+      std::vector<events::History> nodes = read_files(files, [](const std::string&) {});
+      std::erase_if(nodes, [&](const events::History& node) {
+        return node.run().empty() || node.run() != own.run();
+      });
+      return nodes;
+    } catch (const Error&) {
+      return {};  // The page says how many nodes it lacks.
+    }
+  }
+
+  DashboardOptions options_;
+  std::shared_ptr<const events::Journal> journal_;
+  Recent<std::vector<events::History>> others_;
+  Recent<std::string> page_;
+  Recent<std::string> data_;
+  Recent<std::string> figures_;
+  Recent<std::string> metrics_;
+};
+
+}  // namespace
+
+Dashboard::Dashboard(const DashboardOptions& options,
+                     std::shared_ptr<const events::Journal> journal)
+    : host_(options.address.host) {
+  const auto handler = [site = std::make_shared<Site>(options, std::move(journal))](
+                           const Request& request) { return site->answer(request); };
+  try {
+    server_.emplace(options.address, handler);
+  } catch (const Error& error) {
+    if (!options.may_move || error.kind() != ErrorKind::kExists) throw;
+    server_.emplace(net::Endpoint{host_, 0}, handler);
+  }
+}
+
+std::string Dashboard::url() const {
+  const bool is_any = host_ == "0.0.0.0" || host_ == "::";
+  return concat("http://", net::to_string({is_any ? host_name() : host_, server_->port()}), '/');
+}
+
+}  // namespace convoy::report

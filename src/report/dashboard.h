@@ -1,0 +1,28 @@
+#pragma once
+
+#include "events/journal.h"
+#include "report/server/http_server.h"
+
+namespace convoy::report {
+
+struct DashboardOptions {
+  net::Endpoint address;      ///< Numeric.
+  bool may_move = false;      ///< To any free port, if that one is in use.
+  std::string token;          ///< Asked for unless the address is loopback.
+  std::string log_directory;  ///< Other nodes' events that lie in it are on the page too.
+};
+
+/// The live page and the metrics of a running job. All the work is done on the server's thread.
+class Dashboard {
+ public:
+  /// Throws if it cannot listen.
+  Dashboard(const DashboardOptions& options, std::shared_ptr<const events::Journal> journal);
+
+  [[nodiscard]] std::string url() const;
+
+ private:
+  std::string host_;
+  std::optional<HttpServer> server_;
+};
+
+}  // namespace convoy::report

@@ -1,0 +1,24 @@
+#pragma once
+
+// A Summary for programs and browsers. docs/observing.md describes each format.
+
+#include "report/summary.h"
+
+namespace convoy::report {
+
+/// The figures of `convoy report --json`.
+std::string json_of(const Summary& summary);
+
+/// Those, with the timeline and the curves. A live page asks for them again and again.
+std::string page_data_of(const Summary& summary, bool is_live);
+
+/// One HTML file that needs no other.
+std::string page_of(const Summary& summary, bool is_live);
+
+/// Chrome's trace format, which Perfetto opens.
+std::string trace_of(const Summary& summary);
+
+/// Prometheus's text format.
+std::string metrics_of(const Summary& summary);
+
+}  // namespace convoy::report

@@ -1,0 +1,170 @@
+#include "report/incidents.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "base/text.h"
+#include "report/text.h"
+
+namespace convoy::report {
+namespace {
+
+namespace note = events::note;
+using events::Note;
+using Kind = Incident::Kind;
+
+/// How far apart two nodes may record the same thing.
+constexpr double kSameMoment = 5;
+/// A verdict on a failure waits for all workers to stop.
+constexpr double kLatestVerdict = 120;
+
+std::string pause_reason(const std::string& use) {
+  if (use == "stopped") return ", stopped by a signal";
+  if (use == events::name_of(Use::kData)) return ", waiting for data";
+  return use == events::name_of(Use::kCheckpoint) ? " for a checkpoint"
+                                                  : " in the script's own code";
+}
+
+class Collector {
+ public:
+  explicit Collector(const std::vector<Lane>& lanes) {
+    for (std::size_t lane = 0; lane < lanes.size(); ++lane) {
+      for (const std::string& node : lanes[lane].nodes) lanes_[{node, lanes[lane].worker}] = lane;
+    }
+  }
+
+  void take_in(const events::History& node) {
+    node_ = &node;
+    for (const Note& failure : node.notes_of(note::kFailure)) {
+      // A worker that only lost its peer is no second failure.
+      add(failure.number("bystander") ? Kind::kNotice : Kind::kFailure, failure,
+          failure.text("cause"))
+          .log = failure.text("log");
+    }
+    for (const Note& pause : node.notes_of(note::kPause)) {
+      const double seconds = pause.number("seconds").value_or(0);
+      add(Kind::kPause, pause,
+          concat("rank ", pause.integer("rank", 0), " on ", node.launch.host, " paused for ",
+                 duration_text(seconds), pause_reason(pause.text("in"))))
+          .seconds = seconds;
+    }
+    for (const Note& notice : node.notes_of(note::kNotice)) {
+      const std::string text = notice.text("text");
+      const std::size_t end = std::min(text.find('\n'), text.size());
+      add(Kind::kNotice, notice, text.substr(0, end)).log =
+          text.substr(std::min(end + 1, text.size()));
+    }
+    for (const Note& save : node.notes_of(note::kSave))
+      add(Kind::kSave, save, concat("saved step ", save.integer("step", 0))).seconds =
+          save.number("seconds");
+    for (const Note& restore : node.notes_of(note::kRestore))
+      add(Kind::kRestore, restore,
+          concat("resumed at step ", restore.integer("step", 0), " from ", restore.text("from")));
+    for (const Note& generation : node.notes_of(note::kGeneration)) add_regrouping(generation);
+    add_first_non_finite_values();
+  }
+
+  std::vector<Incident> incidents;
+
+ private:
+  Incident& add(Kind kind, const Note& source, std::string text) {
+    Incident& incident =
+        incidents.emplace_back(Incident{kind, source.time, source.count, std::move(text)});
+    const auto lane = lanes_.find({node_->launch.node, source.integer("worker", -1)});
+    if (lane != lanes_.end()) incident.lane = lane->second;
+    if (source.number("step")) incident.step = source.integer("step", 0);
+    return incident;
+  }
+
+  void add_regrouping(const Note& generation) {
+    const std::int64_t number = generation.integer("generation", 0);
+    if (!generation.number("regrouping") ||
+        !generations_.emplace(generation.text("run"), number).second)
+      return;
+    const std::string reason = generation.text("reason");
+    add(Kind::kRegrouping, generation,
+        concat("generation ", number, " has ", counted(generation.integer("workers", 0), "worker"),
+               " on ", counted(generation.integer("nodes", 0), "node"), reason.empty() ? "" : ": ",
+               reason));
+  }
+
+  void add_first_non_finite_values() {
+    for (const events::Values& values : node_->values) {
+      for (const auto& [name, mean] : values.means) {
+        if (std::isfinite(mean.value) || !non_finite_.insert(name).second) continue;
+        add(Kind::kNotice, {.time = values.time},
+            concat(name, " was NaN or infinite, for the first time by step ", values.step));
+      }
+    }
+  }
+
+  std::map<std::pair<std::string, std::int64_t>, std::size_t> lanes_;  ///< By node and worker.
+  std::set<std::pair<std::string, std::int64_t>> generations_;
+  std::set<std::string> non_finite_;
+  const events::History* node_ = nullptr;
+};
+
+/// Whether `next` only repeats what `kept` has. Pauses of several ranks at once are one.
+bool is_echo(const Incident& next, std::vector<Incident>& kept) {
+  if (next.kind == Kind::kFailure || next.kind == Kind::kSave || next.kind == Kind::kRegrouping)
+    return false;
+  for (auto earlier = kept.rbegin(); earlier != kept.rend(); ++earlier) {
+    const double age = next.time - earlier->time;
+    if (age > kLatestVerdict) break;
+    if (earlier->kind == Kind::kFailure && next.kind == Kind::kNotice &&
+        next.text.ends_with(earlier->text))
+      return true;
+    if (earlier->kind != next.kind || age > kSameMoment) continue;
+    if (next.kind != Kind::kPause && earlier->text == next.text) return true;
+    if (next.kind == Kind::kPause && earlier->lane != next.lane &&
+        std::abs(*earlier->seconds - *next.seconds) < *next.seconds / 4) {
+      earlier->count += next.count;
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+const char* Incident::kind_name() const {
+  static constexpr std::array kNames{"failure", "pause", "notice", "regrouping", "save", "restore"};
+  return kNames.at(static_cast<std::size_t>(kind));
+}
+
+bool ends_the_job(const Note& end) { return end.text("of") == "job"; }
+
+bool has_gone_silent(const events::History& node, double now) {
+  return node.notes_of(note::kEnd).empty() && now - node.last_time() > 3 * events::kLongestSilence;
+}
+
+std::vector<Incident> incidents_of(const std::vector<events::History>& nodes,
+                                   const std::vector<Lane>& lanes) {
+  Collector collector(lanes);
+  double last = 0;
+  double last_end = 0;
+  for (const events::History& node : nodes) {
+    collector.take_in(node);
+    last = std::max(last, node.last_time());
+    for (const Note& end : node.notes_of(note::kEnd)) {
+      if (ends_the_job(end)) last_end = std::max(last_end, end.time);
+    }
+  }
+  for (const events::History& node : nodes) {
+    const bool was_outlived = node.notes_of(note::kEnd).empty() && last_end == last;
+    if (node.samples.empty() || (!was_outlived && !has_gone_silent(node, last))) continue;
+    collector.incidents.push_back(
+        {Kind::kFailure, node.last_time(), 1,
+         concat("the events of node ", node.launch.node, " (", node.launch.host,
+                ") break off: its launcher was killed, or its machine or disk was lost")});
+  }
+  std::ranges::stable_sort(collector.incidents, {}, &Incident::time);
+  std::vector<Incident> kept;
+  for (Incident& incident : collector.incidents) {
+    if (!is_echo(incident, kept)) kept.push_back(std::move(incident));
+  }
+  return kept;
+}
+
+}  // namespace convoy::report

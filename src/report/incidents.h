@@ -1,0 +1,34 @@
+#pragma once
+
+#include "report/lanes.h"
+
+namespace convoy::report {
+
+/// Something that happened to the job, told once however many nodes have recorded it.
+struct Incident {
+  enum class Kind : std::uint8_t { kFailure, kPause, kNotice, kRegrouping, kSave, kRestore };
+
+  Kind kind;
+  double time = 0;
+  std::int64_t count = 1;
+  std::string text;  ///< One line.
+  std::string log;
+  std::optional<std::size_t> lane;
+  std::optional<std::int64_t> step;
+  std::optional<double> seconds;
+
+  [[nodiscard]] const char* kind_name() const;
+  [[nodiscard]] bool is_trouble() const { return kind <= Kind::kNotice; }
+};
+
+/// In the order of time.
+std::vector<Incident> incidents_of(const std::vector<events::History>& nodes,
+                                   const std::vector<Lane>& lanes);
+
+/// Whether an end is that of the whole job, and not of a node that leaves it.
+bool ends_the_job(const events::Note& end);
+
+/// Whether a launcher has stopped recording, without an end, well before `now`.
+bool has_gone_silent(const events::History& node, double now);
+
+}  // namespace convoy::report

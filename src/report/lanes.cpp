@@ -1,0 +1,89 @@
+#include "report/lanes.h"
+
+#include <algorithm>
+
+namespace convoy::report {
+namespace {
+
+/// The loop and the step.
+using Position = std::pair<std::int64_t, std::int64_t>;
+
+/// A worker's samples follow each other to within their rounding.
+constexpr double kNoGap = 0.01;
+
+Position position_at(double time, const std::vector<events::History>& nodes) {
+  Position furthest{-1, 0};
+  for (const events::History& node : nodes) {
+    if (node.launch.time >= time || node.samples.empty()) continue;
+    const std::vector<events::Sample>& samples = node.samples.begin()->second;
+    const auto after = std::ranges::upper_bound(samples, time, {}, &events::Sample::time);
+    if (after != samples.begin())
+      furthest = std::max(furthest, {std::prev(after)->loop, std::prev(after)->step});
+  }
+  return furthest;
+}
+
+/// It goes by counts, so it also holds for a sample in whose midst the job fell back.
+Slice slice_of(const events::Sample& sample, Position& furthest) {
+  Slice slice{sample, sample.spent.busy(), sample.spent[Use::kData]};
+  if (sample.loop < 0 || sample.steps == 0) return slice;
+  const std::int64_t fresh =
+      sample.loop == furthest.first
+          ? std::clamp<std::int64_t>(sample.step - furthest.second, 0, sample.steps)
+      : sample.loop > furthest.first ? sample.steps
+                                     : 0;
+  const double share = 1 - static_cast<double>(fresh) / static_cast<double>(sample.steps);
+  for (const Use use : {Use::kTraining, Use::kData, Use::kCommunication})
+    slice.spent.move(use, Use::kRedone, slice.spent[use] * share);
+  furthest = std::max(furthest, {sample.loop, sample.step});
+  return slice;
+}
+
+}  // namespace
+
+std::vector<Lane> lanes_of(const std::vector<events::History>& nodes) {
+  std::vector<Lane> lanes;
+  std::map<std::pair<int, std::string>, std::size_t> latest;  // By rank and host.
+  for (const events::History& node : nodes) {
+    const Position inherited = position_at(node.launch.time, nodes);
+    for (const auto& [worker, samples] : node.samples) {
+      if (samples.empty()) continue;
+      const int rank = samples.back().rank;
+      const auto [entry, is_new] = latest.try_emplace({rank, node.launch.host}, lanes.size());
+      if (is_new || lanes[entry->second].slices.back().time > node.launch.time) {
+        entry->second = lanes.size();
+        lanes.push_back({rank, worker, node.launch.host});
+      }
+      Lane& lane = lanes[entry->second];
+      lane.nodes.push_back(node.launch.node);
+      Position furthest = inherited;
+      for (const events::Sample& sample : samples) {
+        lane.spent.add(lane.slices.emplace_back(slice_of(sample, furthest)).spent);
+        lane.steps += sample.steps;
+      }
+    }
+  }
+  std::ranges::stable_sort(lanes, {}, &Lane::rank);
+  return lanes;
+}
+
+double wall_time_of(const std::vector<Lane>& lanes) {
+  std::vector<std::pair<double, double>> spans;
+  for (const Lane& lane : lanes) {
+    spans.emplace_back(lane.slices[0].begin(), lane.slices[0].time);
+    for (const Slice& slice : lane.slices) {
+      if (slice.begin() > spans.back().second + kNoGap) spans.emplace_back(slice.begin(), 0);
+      spans.back().second = slice.time;
+    }
+  }
+  std::ranges::sort(spans);
+  double total = 0;
+  double reached = 0;
+  for (const auto& [begin, end] : spans) {
+    total += std::max(end - std::max(begin, reached), 0.0);
+    reached = std::max(reached, end);
+  }
+  return total;
+}
+
+}  // namespace convoy::report

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "events/history.h"
+
+namespace convoy::report {
+
+using events::Split;
+using events::Use;
+
+/// A sample in which steps that the job had done before count as redone.
+struct Slice : events::Sample {
+  double busy = 0;     ///< With all its steps, redone or not.
+  double loading = 0;  ///< The part of that in which it waited for data.
+
+  [[nodiscard]] double begin() const { return time - spent.total(); }
+};
+
+/// A rank's time on one host, over all the processes that had its place.
+struct Lane {
+  int rank = 0;  ///< The last that it had.
+  int worker = 0;
+  std::string host;
+  std::vector<std::string> nodes;  ///< The launchers under which it ran.
+  std::vector<Slice> slices;       ///< At least one.
+  Split spent;
+  std::int64_t steps = 0;
+};
+
+/// By rank.
+std::vector<Lane> lanes_of(const std::vector<events::History>& nodes);
+
+/// The time in which the job had any worker, or waited for its first.
+double wall_time_of(const std::vector<Lane>& lanes);
+
+}  // namespace convoy::report

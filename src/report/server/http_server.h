@@ -1,0 +1,47 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <thread>
+
+#include "net/address.h"
+
+namespace convoy::report {
+
+struct Request {
+  std::string path;  ///< Without the query.
+  std::string host;
+  std::string authorization;
+};
+
+struct Response {
+  int status = 200;
+  std::string type = "text/plain; charset=utf-8";
+  std::string body;
+  std::vector<std::pair<std::string, std::string>> headers;
+};
+
+/// Answers GET and HEAD on a thread of its own, one request a connection. A client has 10 s to ask
+/// and 60 s to take the answer. A header may have 16 KiB, and the 65th connection ends the oldest.
+class HttpServer {
+ public:
+  /// Runs on that thread, which it may outlive the server on: it must own what it uses.
+  using Handler = std::function<Response(const Request&)>;
+
+  /// The host is numeric. Throws an error of the kind kExists if the port is in use.
+  HttpServer(const net::Endpoint& address, Handler handler);
+  HttpServer(const HttpServer&) = delete;
+  HttpServer& operator=(const HttpServer&) = delete;
+  ~HttpServer();
+
+  [[nodiscard]] int port() const { return port_; }
+
+ private:
+  class Listener;
+
+  std::shared_ptr<Listener> listener_;
+  int port_;
+  std::thread thread_;
+};
+
+}  // namespace convoy::report

@@ -1,0 +1,117 @@
+"""Real jobs with known troubles, and where their time is said to have gone."""
+
+import re
+import time
+
+import pytest
+from launching import SCRIPTS, wait_until
+from live import PROGRAMS, team_of
+from observing import Dashboard, events, figures, incidents
+
+SLOWNESS = 0.1
+
+
+def test_a_pause_a_slow_rank_and_a_kill_are_each_put_down_to_their_rank(launch, tmp_path):
+    start = time.monotonic()
+    job = launch("--nproc=3", "--dashboard", 0, SCRIPTS / "troubled.py", SLOWNESS)
+    board = Dashboard(job)
+    board.wait_for(lambda now: (now["step"] or 0) >= 20)
+    (tmp_path / "pause").touch()
+    board.wait_for(lambda now: (tmp_path / "paused").exists())
+    (tmp_path / "kill").touch()
+    whole = board.wait_for(lambda now: now["regroupings"] and now["workers"] == 3)
+    board.wait_for(lambda now: now["step"] >= 1.5 * whole["step"] + 10 and now["slow_ranks"])
+    (tmp_path / "finish").touch()
+    job.finish()
+    elapsed = time.monotonic() - start
+
+    report = figures(tmp_path / "log")
+    ranks = [rank["seconds"] for rank in report["ranks"]]
+    assert sum(report["seconds"].values()) == pytest.approx(report["wall_seconds"])
+    assert report["step"] * SLOWNESS < report["wall_seconds"] < elapsed
+    for rank in range(3):  # No moment is missed, or counted twice.
+        samples = [each for each in events(tmp_path / "log", "sample") if each["rank"] == rank]
+        assert sum(ranks[rank].values()) == pytest.approx(
+            samples[-1]["time"] - report["begin"], abs=0.01
+        )
+
+    paused = float((tmp_path / "paused").read_text())
+    assert any(
+        (pause["rank"], pause["seconds"] > 0.7 * paused) == (0, True)
+        and "for data" in pause["text"]
+        for pause in incidents(report, "pause")
+    )
+    assert ranks[0]["data"] >= paused
+    assert ranks[1]["communication"] > paused / 2
+
+    slow = report["slow_ranks"][0]
+    assert (slow["rank"], slow["in"]) == (1, "training")
+    assert report["step"] * SLOWNESS / 5 < slow["cost_seconds"] < report["wall_seconds"]
+
+    [failure] = incidents(report, "failure")
+    assert (failure["rank"], failure["text"].endswith("was killed by SIGKILL")) == (2, True)
+    assert min(rank["recovery"] for rank in ranks) > 0
+    assert ranks[0]["redone"] > 0
+    assert (report["state"], report["values"]["answer"]) == ("finished", 42)
+
+    told = job.err[job.err.index("convoy: goodput") :]
+    assert sum(map(float, re.findall(r"(\S+)%\n", told))) == pytest.approx(100, abs=0.4)
+    assert re.search(r"rank 1 on \S+ was slow: .*, which cost \d", told)
+
+
+FALLS_BACK = """
+import os, signal, time, torch, convoy
+
+def loader():
+    for _ in range(30):
+        time.sleep(0.02)
+        yield
+
+job = convoy.init(device="cpu", checkpoint_dir="saved")
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters())
+job.track(model=model)
+try:
+    job.log(loss=torch.ones(2))
+except ValueError as error:
+    print(error)
+for epoch in job.epochs(2, save_interval=0):
+    for batch, _ in enumerate(job.batches(loader()) if epoch else range(7)):
+        time.sleep(0.01)
+        optimizer.step()
+        if batch == 20 and os.environ["CONVOY_RESTART_COUNT"] == "0":
+            while not any(name.startswith("step-") for name in os.listdir("saved")):
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_the_steps_since_a_checkpoint_are_redone_work(run, tmp_path):
+    (tmp_path / "train.py").write_text(FALLS_BACK)
+    assert "job.log: loss must be one number" in run("train.py").out
+    report = figures(tmp_path / "log")
+    # The first epoch counts its 7 updates, and the second its 30 batches, 20 of them twice.
+    assert (report["step"], report["ranks"][0]["steps"]) == (37, 57)
+    assert (report["failures"], report["regroupings"], len(incidents(report, "restore"))) == (
+        1,
+        1,
+        1,
+    )
+    seconds = report["seconds"]
+    assert seconds["redone"] > 0.5
+    assert seconds["data"] > 0.5
+    assert min(seconds["startup"], seconds["recovery"], seconds["checkpoint"]) > 0
+
+
+def test_the_cpp_front_records_the_same(launch, tmp_path):
+    job = launch("--nproc=2", "--checkpoint-dir=saved", PROGRAMS["c++"], 100000, "slow")
+    team_of(tmp_path, 2, job)
+    (tmp_path / "forward.1").touch()
+    job.wait_for("replacing a worker")
+    team_of(tmp_path, 2, job)
+    wait_until(lambda: events(tmp_path / "log", "values"))
+    job.signal(15).finish(143)
+    report = figures(tmp_path / "log")
+    assert (report["state"], incidents(report, "failure")[0]["rank"]) == ("stopped", 1)
+    assert min(report["seconds"].values()) > 0
+    assert report["values"]["step.loss"] > 0
