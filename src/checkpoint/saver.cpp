@@ -16,6 +16,15 @@ std::int64_t rows_of(const Piece& piece) {
   return piece.box.shape.empty() ? 1 : piece.box.shape[0];
 }
 
+/// Keeps a closed saver's snapshot in place of the one before, so that a process has at most one.
+void retire(std::optional<Snapshot> snapshot) {
+  static std::mutex mutex;
+  static auto& retired = *new std::optional<Snapshot>;  // Savers may close after statics are gone.
+  const std::scoped_lock lock(mutex);
+  if (retired) retired->release();
+  retired = std::move(snapshot);
+}
+
 /// A part read straight from the tensors, a few rows at a time.
 class LiveSource : public fs::Source {
  public:
@@ -80,6 +89,7 @@ Saver::Saver(Directory directory, SaverOptions options, std::shared_ptr<Peers> c
       callers_(std::move(callers)),
       writers_(std::move(writers)),
       slots_(options_.memory_limit, options_.neighbours) {
+  retire(std::nullopt);
   const auto numbers = callers_->together([&] {
     if (callers_->rank() != 0) return std::string();
     claim_.emplace(directory_, Holder::self(options_.run, options_.generation), options_.notes);
@@ -102,10 +112,15 @@ Saver::~Saver() {
   } catch (const std::exception& error) {
     options_.notes(error.what());
   }
-  // The launcher holds the descriptors until the job ends, but needs only what is not stored.
+  // The launcher holds the descriptors until the job ends. It needs what is not stored, and the
+  // last that is: this may be a failure's doing, after which the ranks resume from memory.
   if (!slots_.at(0).is_stored() && !slots_.at(1).is_stored()) return;
   for (const std::size_t slot : {0, 1}) {
-    if (slots_.at(slot).is_stored() || !slots_.at(slot).image()) slots_.at(slot).release();
+    Snapshot& snapshot = slots_.at(slot);
+    if (snapshot.is_stored() && slot == last_stored_slot_ && !options_.run.empty())
+      retire(std::move(snapshot));
+    else if (snapshot.is_stored() || !snapshot.image())
+      snapshot.release();
   }
 }
 
@@ -305,6 +320,7 @@ void Saver::store(Task& task) {
   store_together(*writers_, directory_, task.label, task.layout->header, *task.source,
                  task.snapshot != nullptr, damaged_, options_.notes);
   if (task.snapshot != nullptr) task.snapshot->mark_stored();
+  last_stored_slot_ = task.slot;
   options_.on_stored(task.label.id.step, Clock::now() - start);
 }
 

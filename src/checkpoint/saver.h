@@ -97,6 +97,7 @@ class Saver {
   std::shared_ptr<Peers> writers_;
   std::optional<Claim> claim_;
   std::set<Id> damaged_;
+  std::optional<std::size_t> last_stored_slot_;  ///< The thread's, until it has ended.
   Id last_;
   std::vector<TensorInfo> tensors_;
   std::shared_ptr<const Layout> layout_;

@@ -243,6 +243,20 @@ def test_the_launcher_restarts_a_job_that_gets_further_and_it_resumes_from_memor
     assert digests(job) == unbroken(2, epochs=4)
 
 
+RAISES_AFTER_SAVING = """
+import os, torch, convoy
+job = convoy.init(checkpoint_dir="saved", save_interval=0)
+job.track(x=torch.ones(3))
+for epoch in job.epochs(3):
+    assert epoch < 2 or os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
+"""
+
+
+def test_a_worker_that_closes_its_loop_as_it_fails_leaves_its_snapshot(run, tmp_path):
+    (tmp_path / "raises.py").write_text(RAISES_AFTER_SAVING)
+    assert "resuming at epoch 2 from the snapshot in memory" in run("raises.py").err
+
+
 FAILS_AFTER_SAVING = """
 import os, sys, torch, convoy
 checkpointer = convoy.Checkpointer(sys.argv[1])
