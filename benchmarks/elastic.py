@@ -15,13 +15,9 @@ from pathlib import Path
 from _common import CONVOY, TORCHRUN, describe_machine, free_port, print_table, verdict
 
 LEASE = 2
-# Each start of a worker leaves a file named by the job's size, with the time and its id.
-WORKER = [
-    "--no-python",
-    "/bin/sh",
-    "-c",
-    "echo $(date +%s.%N) $$ >>started.$WORLD_SIZE; exec sleep 600",
-]
+# Each start of a worker adds its time and id to a file named by the job's size. The script is a
+# file, since torchrun turns $$ in an argument into $.
+WORKER = "echo $(date +%s.%N) $$ >>started.$WORLD_SIZE; exec sleep 600"
 
 
 def wait_until(condition: Callable[[], bool]) -> None:
@@ -54,6 +50,7 @@ def recover(
     """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        (folder / "worker.sh").write_text(WORKER)
         launchers: list[subprocess.Popen[bytes]] = []
         try:
             for node in range(nodes):
@@ -61,7 +58,7 @@ def recover(
                     *command,
                     f"--nnodes={nodes - 1}:{nodes}",
                     *(first if node == 0 else []),
-                    *WORKER,
+                    *("--no-python", "/bin/sh", "worker.sh"),
                 ]
                 quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
                 launchers.append(subprocess.Popen(words, cwd=folder, **quiet))
@@ -106,14 +103,20 @@ def requests_at(address: str) -> int:
 
 def main() -> None:
     describe_machine()
-    convoy = [*CONVOY, "--nproc-per-node=1", "--max-restarts=9", "--elastic-timeout=0", f"--lease-time={LEASE}"]
+    convoy = [
+        *CONVOY,
+        "--nproc-per-node=1",
+        "--max-restarts=9",
+        "--elastic-timeout=0",
+        f"--lease-time={LEASE}",
+    ]
 
     def embedded() -> float:
         return recover([*convoy, f"--master=127.0.0.1:{free_port()}"], 3, ["--node-rank=0"])[0]
 
     def torchrun() -> float:
-        # Its heartbeats are set to Convoy's lease, and its settling time to the least it takes.
-        times = f"last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt={LEASE}"
+        # The shortest times that work. With 2 attempts it drops nodes that live.
+        times = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3"
         flags = [
             "--rdzv-backend=c10d",
             f"--rdzv-endpoint=127.0.0.1:{free_port()}",
