@@ -111,9 +111,9 @@ def main() -> None:
         rate = ours["keys_per_second"]
         limit = bandwidth / (8 + 4 * dim) * BATCH / distinct
         rates = [rate, signed["keys_per_second"], limit, redis, paddle]
+        verdicts = [verdict(rate / redis, 5), verdict(rate / paddle, 2) if paddle else "-"]
         speeds.append(
-            [f"{rows:,}", str(dim), *(f"{r / 1e6:.1f}" if r else "-" for r in rates)]
-            + [verdict(rate / redis, 5), verdict(rate / paddle, 2) if paddle else "-"]
+            [f"{rows:,}", str(dim), *(f"{r / 1e6:.1f}" if r else "-" for r in rates), *verdicts]
         )
         ratio = ours["memory"] / (rows * (8 + 4 * dim))
         sizes.append(

@@ -1,4 +1,4 @@
-"""What each strategy costs and saves, and with `accuracy` what the MNIST example reaches with it."""
+"""What each strategy costs and saves, and with `accuracy` what examples/mnist reaches with it."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from _common import ROOT, describe_machine, print_table, run_ranks, verdict
+from _common import ROOT, describe_machine, print_table, run_ranks
 
 BLOCKS, WIDTH, BATCH = 24, 256, 256
 STEPS, ROUNDS = 4, 3
@@ -43,10 +43,14 @@ def trainer(name: str, group: Any = None) -> tuple[Callable[[], Any], Callable[[
 
     def block() -> Block:
         wide = 2 * WIDTH
-        return Block(nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, wide), nn.GELU(), nn.Linear(wide, WIDTH))
+        return Block(
+            nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, wide), nn.GELU(), nn.Linear(wide, WIDTH)
+        )
 
     torch.manual_seed(0)
-    model = convoy.DataParallel(nn.Sequential(*(block() for _ in range(BLOCKS))), process_group=group)
+    model = convoy.DataParallel(
+        nn.Sequential(*(block() for _ in range(BLOCKS))), process_group=group
+    )
     x = torch.randn(BATCH, WIDTH) + convoy.init().rank
     optimizer: Any = torch.optim.SGD(model.parameters(), 1e-4, 0.9)
     if name == "lamb":
@@ -80,7 +84,7 @@ def repeat(action: Callable[[], Any], count: int) -> float:
 
 
 def allocated_by(action: Callable[[], Any]) -> tuple[int, int]:
-    """By torch's profiler: the most bytes that it holds at once, and those that its result holds."""
+    """By torch's profiler: the most bytes that it holds at once, and those of its result."""
     from torch.profiler import ProfilerActivity, profile
 
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
@@ -171,7 +175,11 @@ def costs() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     results, times = result_of(2, measure_each), result_of(2, compare_times)
     rows = [
-        [name, f"{seconds * 1e3:.0f}", *(f"{size / 1e6:.{1 if size > 1e6 else 3}f}" for size in sizes)]
+        [
+            name,
+            f"{seconds * 1e3:.0f}",
+            *(f"{size / 1e6:.{1 if size > 1e6 else 3}f}" for size in sizes),
+        ]
         for name, (seconds, *sizes) in results.items()
     ]
     header = ["", "ms", "peak MB", "activations, MB", "optimizer state, MB", "sent, MB"]
@@ -181,11 +189,17 @@ def costs() -> None:
         return float(results[name][column] / results["default"][column])
 
     rows = [
-        ["time of the default strategy, over the bare optimizer's", at_most(times["default"], 1.02)],
+        [
+            "time of the default strategy, over the bare optimizer's",
+            at_most(times["default"], 1.02),
+        ],
         ["activations with recompute", at_most(share("recompute", 2), 0.5)],
         ["time with recompute", at_most(times["recompute"], 1.4)],
         ["the largest optimizer state on 4 ranks", at_most(result_of(4, largest_shard), 0.3)],
-        ["bytes with fp16_allreduce, to two digits", at_most(round(share("fp16_allreduce", 4), 2), 0.5)],
+        [
+            "bytes with fp16_allreduce, to two digits",
+            at_most(round(share("fp16_allreduce", 4), 2), 0.5),
+        ],
         ["bytes with dgc", at_most(share("dgc", 4), 0.01)],
     ]
     print_table("Relative to the default", ["", "ratio"], rows)

@@ -60,7 +60,8 @@ void bind_front(py::module_& module) {
       .def_property("stage", nullptr, set_stage)
       .def_readwrite("get_random", &Front::get_random)
       .def_readwrite("set_random", &Front::set_random)
-      .def_readwrite("is_settled", &Front::is_settled);
+      .def_readwrite("is_settled", &Front::is_settled)
+      .def_readwrite("flush", &Front::flush);
 }
 
 void bind_checkpoints(py::module_& module) {

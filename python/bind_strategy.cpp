@@ -29,8 +29,10 @@ Stepper::State state_from(const NumbersByUnit& numbers, const TensorsByUnit& own
 }
 
 void bind_settings(py::module_& module) {
-  module.def("checked_strategy", [](const std::string& json) { return strategy_json(parse_strategy(json)); });
-  module.def("read_strategy", [](const std::string& path) { return strategy_json(Strategy::from_file(path)); });
+  module.def("checked_strategy",
+             [](const std::string& json) { return strategy_json(parse_strategy(json)); });
+  module.def("read_strategy",
+             [](const std::string& path) { return strategy_json(Strategy::from_file(path)); });
   module.def("check_strategy_key", check_strategy_key);
   module.def("older_strategy_names", older_names);
   module.def("unused_strategy_defaults", unused_defaults);
@@ -44,15 +46,21 @@ void bind_stepper(py::module_& module) {
       .def(py::init<decltype(InnerOptimizer::groups), decltype(InnerOptimizer::step),
                     decltype(InnerOptimizer::state)>());
   py::class_<Stepper, Owner<Stepper>>(module, "Stepper")
-      .def(py::init([](const std::string& json, const InnerOptimizer& inner, const ParameterRows& rows,
-                       const std::string& optimizer, const std::string& wrapper,
-                       const decltype(Surroundings::submodules)& submodules, const GroupPtr& group) {
-        const py::gil_scoped_release release;
-        return new Stepper(parse_strategy(json), inner, parameters_from(rows),
-                           {.optimizer = optimizer, .wrapper = wrapper, .submodules = submodules}, group);
-      }))
-      .def("set_parameters",
-           [](Stepper& self, const ParameterRows& rows) { self.set_parameters(parameters_from(rows)); }, NoGil())
+      .def(py::init(
+          [](const std::string& json, const InnerOptimizer& inner, const ParameterRows& rows,
+             const std::string& optimizer, const std::string& wrapper,
+             const decltype(Surroundings::submodules)& submodules, const GroupPtr& group) {
+            const py::gil_scoped_release release;
+            return new Stepper(
+                parse_strategy(json), inner, parameters_from(rows),
+                {.optimizer = optimizer, .wrapper = wrapper, .submodules = submodules}, group);
+          }))
+      .def(
+          "set_parameters",
+          [](Stepper& self, const ParameterRows& rows) {
+            self.set_parameters(parameters_from(rows));
+          },
+          NoGil())
       .def("before_backward", &Stepper::before_backward, NoGil())
       .def("prepare", &Stepper::prepare, NoGil())
       .def("clip", &Stepper::clip, NoGil())
@@ -63,15 +71,19 @@ void bind_stepper(py::module_& module) {
       .def("accept_gradients", &Stepper::accept_gradients)
       .def("state",
            [](Stepper& self) {
-             std::pair<NumbersByUnit, TensorsByUnit> parts;
-             for (const auto& [name, unit] : self.state()) {
+             const Stepper::State state = self.state();
+             std::pair<NumbersByUnit, std::optional<TensorsByUnit>> parts;
+             if (is_partly_own(state)) parts.second.emplace();
+             for (const auto& [name, unit] : state) {
                parts.first[name] = unit.numbers;
-               if (!unit.own.empty()) parts.second[name] = unit.own;
+               if (!unit.own.empty()) (*parts.second)[name] = unit.own;
              }
              return parts;
            })
       .def("check_loadable",
-           [](const Stepper& self, const NumbersByUnit& numbers) { self.check_loadable(state_from(numbers, {})); })
+           [](const Stepper& self, const NumbersByUnit& numbers) {
+             self.check_loadable(state_from(numbers, {}));
+           })
       .def("load", [](Stepper& self, const NumbersByUnit& numbers,
                       const TensorsByUnit& own) { self.load(state_from(numbers, own)); })
       .def("own_rows",
@@ -106,8 +118,8 @@ void bind_strategy(py::module_& module) {
       "sync_batch_norm",
       [](const GroupPtr& group, const at::Tensor& input, const Maybe& mean, const Maybe& variance,
          const Maybe& weight, const Maybe& bias, double momentum, double epsilon) {
-        return sync_batch_norm(group, {input, given(weight), given(bias), given(mean), given(variance),
-                                       momentum, epsilon});
+        return sync_batch_norm(group, {input, given(weight), given(bias), given(mean),
+                                       given(variance), momentum, epsilon});
       },
       NoGil());
 }

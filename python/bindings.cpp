@@ -35,18 +35,23 @@ void run_signal_handlers() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
+/// It may quote bytes of a user's file that are not UTF-8.
+py::object message_of(const std::exception& error) {
+  return py::bytes(error.what()).attr("decode")("utf-8", "backslashreplace");
+}
+
 void translate(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(std::move(thrown));
   } catch (const AgreedStop& stop) {
     py::set_error(PyExc_SystemExit, py::int_(128 + stop.signal));
   } catch (const TeamChanged& error) {
-    py::set_error(py::module_::import("convoy._errors").attr("TeamChanged"), error.what());
+    py::set_error(py::module_::import("convoy._errors").attr("TeamChanged"), message_of(error));
   } catch (const checkpoint::Damage& error) {
-    py::set_error(py::module_::import("convoy._errors").attr("DamageError"), error.what());
+    py::set_error(py::module_::import("convoy._errors").attr("DamageError"), message_of(error));
   } catch (const Error& error) {
     const py::object types = py::module_::import("convoy._errors").attr("BY_KIND");
-    py::set_error(types[py::int_(static_cast<int>(error.kind()))], error.what());
+    py::set_error(types[py::int_(static_cast<int>(error.kind()))], message_of(error));
   }
 }
 

@@ -25,11 +25,10 @@ convoy_tests(ps_tests LABEL threaded
 target_compile_definitions(ps_tests PRIVATE CONVOY_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 add_dependencies(threaded_tests ps_tests)
 convoy_tests(pure_tests LABEL pure
-  SOURCES unit/checkpoint_crash_test.cpp unit/connection_test.cpp unit/group_death_test.cpp
-          unit/machine_test.cpp unit/reduce_test.cpp unit/seating_test.cpp unit/steps_plan_test.cpp
-          unit/text_test.cpp ../src/train/steps/data_plan.cpp
+  SOURCES unit/checkpoint_crash_test.cpp unit/connection_test.cpp unit/events_test.cpp
+          unit/group_death_test.cpp unit/machine_test.cpp unit/reduce_test.cpp unit/seating_test.cpp
+          unit/steps_plan_test.cpp unit/text_test.cpp ../src/train/steps/data_plan.cpp
   USES convoy_collective convoy_launch)
-convoy_tests(events_tests LABEL pure SOURCES unit/events_test.cpp USES convoy_launch)
 convoy_tests(store_tests LABEL store
   SOURCES unit/etcd_test.cpp unit/store_test.cpp
   USES convoy_store)
@@ -43,7 +42,7 @@ if(CONVOY_SANITIZE)
 else()
   target_compile_definitions(simulation_tests PRIVATE CONVOY_SEEDS=10000)
 endif()
-add_custom_target(unit_tests DEPENDS events_tests threaded_tests pure_tests store_tests simulation_tests)
+add_custom_target(unit_tests DEPENDS threaded_tests pure_tests store_tests simulation_tests)
 
 # The Python suite holds every back end to Storage's contract through this program.
 add_executable(storage_tool storage_tool.cpp)

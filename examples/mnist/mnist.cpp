@@ -77,7 +77,8 @@ Arguments parse(std::span<char*> words) {
       arguments.steps = positive(flag, words[i + 1]);
     } else {
       throw std::runtime_error(
-          "usage: mnist [--data DIR] [--epochs N] [--batch N] [--shards N] [--steps N] [--strategy FILE]");
+          "usage: mnist [--data DIR] [--epochs N] [--batch N] [--shards N] [--steps N] [--strategy "
+          "FILE]");
     }
   }
   return arguments;
@@ -129,7 +130,8 @@ void train_in_steps(const convoy::Job& job, Net& net, const Images& data, int to
     const auto index = static_cast<int>(step.index());
     if (index == total) break;
     for (auto& [x, y] : step)
-      step.backward(at::cross_entropy_loss(net->forward(as_input(x, job.device())), y.to(job.device())));
+      step.backward(
+          at::cross_entropy_loss(net->forward(as_input(x, job.device())), y.to(job.device())));
     optimizer.param_groups()[0].options().set_lr(kRate * (total - index) / total);
     if (step.commit(optimizer)) show_progress(job, index + 1, total, step.loss());
   }
@@ -153,15 +155,18 @@ void train_by_strategy(const convoy::Job& job, Net& net, const Images& data, int
   job.track({{"model", model}, {"optimizer", optimizer}, {"done", &done}});
   for (const std::int64_t epoch : job.epochs(arguments.epochs)) {
     const at::Generator generator = at::detail::createCPUGenerator(epoch);
-    std::vector batches = at::randperm(std::ssize(data), generator, at::kLong).split(arguments.batch);
-    batches.resize(std::clamp<std::int64_t>(total - epoch * std::ssize(batches), 0, std::ssize(batches)));
+    std::vector batches =
+        at::randperm(std::ssize(data), generator, at::kLong).split(arguments.batch);
+    batches.resize(
+        std::clamp<std::int64_t>(total - epoch * std::ssize(batches), 0, std::ssize(batches)));
     for (const at::Tensor& chosen : job.batches(batches)) {
       const at::Tensor own = chosen.slice(0, job.rank(), std::nullopt, job.world_size());
       at::Tensor loss;
       {
         const auto autocast = optimizer.autocast();
-        loss = at::cross_entropy_loss(model(as_input(data.split.images.index_select(0, own), job.device())),
-                                      data.split.labels.index_select(0, own).to(job.device()));
+        loss = at::cross_entropy_loss(
+            model(as_input(data.split.images.index_select(0, own), job.device())),
+            data.split.labels.index_select(0, own).to(job.device()));
       }
       optimizer.optimizer().param_groups()[0].options().set_lr(rate * (total - done) / total);
       optimizer.minimize(loss);
@@ -182,7 +187,8 @@ void train(const Arguments& arguments) {
   torch::manual_seed(0);
   Net net = make_net();
   net->to(job.device());
-  (arguments.strategy.empty() ? train_in_steps : train_by_strategy)(job, net, data, total, arguments);
+  (arguments.strategy.empty() ? train_in_steps : train_by_strategy)(job, net, data, total,
+                                                                    arguments);
   if (job.rank() == 0) {
     std::printf("test accuracy %.2f%%; digest of the weights %016zx\n",
                 100 * accuracy(net, job.device(), test), digest(net));

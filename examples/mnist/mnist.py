@@ -76,12 +76,18 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def loss_of(model: nn.Module, device: torch.device, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+def loss_of(
+    model: nn.Module, device: torch.device, x: torch.Tensor, y: torch.Tensor
+) -> torch.Tensor:
     return F.cross_entropy(model(as_input(x, device)), y.to(device))
 
 
 def train_in_steps(
-    job: convoy.Job, model: nn.Module, data: TensorDataset, total: int, arguments: argparse.Namespace
+    job: convoy.Job,
+    model: nn.Module,
+    data: TensorDataset,
+    total: int,
+    arguments: argparse.Namespace,
 ) -> None:
     """Workers may come and go, and the weights are the same on any number of them."""
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
@@ -108,7 +114,11 @@ def optimizer_for(strategy: convoy.Strategy, model: nn.Module) -> torch.optim.Op
 
 
 def train_by_strategy(
-    job: convoy.Job, model: nn.Module, data: TensorDataset, total: int, arguments: argparse.Namespace
+    job: convoy.Job,
+    model: nn.Module,
+    data: TensorDataset,
+    total: int,
+    arguments: argparse.Namespace,
 ) -> None:
     """The usual loop, which takes every strategy. After a failure it resumes from a checkpoint."""
     try:

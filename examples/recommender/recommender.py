@@ -104,7 +104,9 @@ def movie_mean_baseline(train: Ratings, held_out: Ratings) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ratings", type=Path, help="u.data, ratings.dat, ratings.csv, or its folder")
+    parser.add_argument(
+        "ratings", type=Path, help="u.data, ratings.dat, ratings.csv, or its folder"
+    )
     parser.add_argument("--mode", choices=["sync", "async", "geo"], default="sync")
     parser.add_argument("--epochs", type=int, default=15)
     parser.add_argument("--batch", type=int, default=1024, help="over all trainers")

@@ -6,6 +6,6 @@
 #include <convoy/file_system.h>
 #include <convoy/job.h>
 #include <convoy/optimizer.h>
-#include <convoy/recompute.h>
 #include <convoy/ps.h>
+#include <convoy/recompute.h>
 #include <convoy/spawn.h>

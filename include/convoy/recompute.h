@@ -68,9 +68,9 @@ auto recomputable(Holder module, Arguments... arguments) {
   const std::vector<at::Tensor> inputs = detail::take_tensors(form);
   const auto result = std::make_shared<std::optional<Result>>();
   const auto forward = [module, form, result](const std::vector<at::Tensor>& tensors) mutable {
-    return detail::take_tensors(result->emplace(std::apply(
-        [&](const auto&... given) { return module->forward(given...); },
-        detail::with_tensors(form, tensors))));
+    return detail::take_tensors(
+        result->emplace(std::apply([&](const auto&... given) { return module->forward(given...); },
+                                   detail::with_tensors(form, tensors))));
   };
   const std::vector<at::Tensor> outputs = detail::recompute({base}, forward, inputs);
   return detail::with_tensors(**result, outputs);

@@ -32,7 +32,7 @@ struct StateEntry {
   torch::nn::Module* module = nullptr;
   torch::optim::Optimizer* optimizer = nullptr;
   train::Stepper* stepper = nullptr;  ///< Of a DistributedOptimizer.
-  bool keeps_tensors = true;  ///< Otherwise `set` only reads them.
+  bool keeps_tensors = true;          ///< Otherwise `set` only reads them.
   bool is_per_rank = false;
 };
 

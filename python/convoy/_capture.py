@@ -11,7 +11,16 @@ from torch import nn
 from . import _native
 from ._native import Sharing
 from ._per_rank import PerRank
-from ._state_kinds import MAPPINGS, OWN_KEY, is_distributed, is_stateful, join, local_box, numpy, unwrap
+from ._state_kinds import (
+    MAPPINGS,
+    OWN_KEY,
+    is_distributed,
+    is_stateful,
+    join,
+    local_box,
+    numpy,
+    unwrap,
+)
 
 _MAX_DEPTH = 64
 

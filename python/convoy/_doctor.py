@@ -63,7 +63,7 @@ def _check_collectives(job: Job) -> None:
         summed, sent = own.to(job.device, copy=True), own.to(job.device, copy=True)
         part = own[:share].to(job.device)
         gathered = torch.empty(ranks, share, device=job.device)
-        cases = {
+        cases: dict[str, tuple[Callable[[], object], torch.Tensor, torch.Tensor]] = {
             "all-reduce": (
                 partial(dist.all_reduce, summed),
                 summed,

@@ -58,6 +58,8 @@ class EpochRun:
         self._unprepared = set(self._watches)
         front = front_of({**tracked, "convoy.passes": PerRank(passes)}, is_tracked=True)
         front.is_settled = self._is_settled
+        self._distributed = tracked.distributed_optimizers()
+        front.flush = self._flush
         self.core = start(front)
         self._hooks = [o.register_step_post_hook(self._after_update) for o in self._watches]
 
@@ -95,6 +97,10 @@ class EpochRun:
         if optimizer in self._unprepared:  # Only now does it have its state.
             self._unprepared.remove(optimizer)
             self.core.prepare()
+
+    def _flush(self) -> None:
+        for optimizer in self._distributed:
+            optimizer.flush()
 
     def _is_settled(self) -> bool:
         answers = [

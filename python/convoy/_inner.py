@@ -47,7 +47,8 @@ def describe(
     for number, group in enumerate(optimizer.param_groups):
         for p in group["params"]:
             is_reduced = is_under_fsdp(p) or (_is_stock_ddp(model) and id(p) in known)
-            rows.append((*known.get(id(p), (f"optimizer[{len(rows)}]", p, False)), number, is_reduced))
+            name, _, is_sparse = known.get(id(p), (f"optimizer[{len(rows)}]", p, False))
+            rows.append((name, p, is_sparse, number, is_reduced))
     return rows
 
 
@@ -61,7 +62,8 @@ def inner_of(optimizer: torch.optim.Optimizer) -> _native.InnerOptimizer:
     def step() -> None:
         """A strategy may have put other values in the parameters, which hooks must not see."""
         hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-        optimizer._optimizer_step_pre_hooks = optimizer._optimizer_step_post_hooks = OrderedDict()
+        optimizer._optimizer_step_pre_hooks = OrderedDict()
+        optimizer._optimizer_step_post_hooks = OrderedDict()
         try:
             optimizer.step()
         finally:

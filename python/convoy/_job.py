@@ -112,7 +112,7 @@ class Job:
 
     @property
     def is_server(self) -> bool:
-        """Whether this process is a parameter server. One is rank 0 of 1, apart from the trainers."""
+        """Whether this process is a parameter server. Each is rank 0 of 1, and no trainer."""
         return self._is_server
 
     def run_server(self, *, memory_limit: int | None = None) -> None:

@@ -32,7 +32,7 @@ def submodules_of(model: nn.Module) -> list[tuple[str, bool]]:
 
 
 class StandIn:
-    """A module's ``forward`` until ``remove``. A copy or a pickle of the model gets the plain one."""
+    """A module's ``forward`` until ``remove``. A copy or pickle of the model gets the plain one."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module

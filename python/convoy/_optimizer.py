@@ -58,7 +58,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             default_group(),
         )
         self.optimizer = optimizer
-        self._strategy = Strategy(**json.loads(settings))
+        self._strategy: Strategy = Strategy(**json.loads(settings))
         self._model = model
         self._followed = list(map(id, _inner.parameters_of(optimizer)))
         if model is not None:
@@ -189,7 +189,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         numbers, own = self._following().state()
         state = self.optimizer.state_dict()
         if numbers:
-            state |= {"strategy": numbers, OWN_KEY: own}
+            state["strategy"] = numbers
+        if own is not None:
+            state[OWN_KEY] = own
         if self._shard is not None:
             state[SHARD_KEY] = self._shard
         return state

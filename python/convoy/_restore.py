@@ -21,11 +21,11 @@ from ._state_kinds import (
     OWN_KEY,
     RESERVED_PREFIX,
     SHARD_KEY,
-    stepper_of,
     is_distributed,
     is_stateful,
     join,
     local_box,
+    stepper_of,
     unwrap,
 )
 

@@ -136,10 +136,9 @@ class StepRun:
             if buffer is not None and name not in part._non_persistent_buffers_set
         ]
         if not faulthandler.is_enabled() and sys.__stderr__ is not None:
-            faulthandler.enable(
-                sys.__stderr__
-            )  # The launcher asks a worker that hangs for its stacks.
-        self.parameters = list({id(p): p for p in parameters}.values())
+            # The launcher asks a worker that hangs for its stacks.
+            faulthandler.enable(sys.__stderr__)
+        self.parameters: list[torch.Tensor] = list({id(p): p for p in parameters}.values())
         self.core = start(
             self.parameters,
             lambda: [registry[name] for registry, name in places],  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""How to train. The core knows the fields; this holds their values until an optimizer takes them."""
+"""How to train. The core knows the fields; this holds their values for an optimizer."""
 
 import json
 import math
@@ -87,7 +87,7 @@ def _as_json(values: Mapping[str, Any]) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """What JSON cannot hold becomes a description, which the core refuses under the field's name."""
+    """What JSON cannot hold becomes a description, which the core refuses by the field's name."""
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list):

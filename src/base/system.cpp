@@ -2,6 +2,7 @@
 
 #include <sched.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -45,6 +46,20 @@ std::string random_hex(std::size_t digits) {
   }
   for (char& digit : text) digit = "0123456789abcdef"[static_cast<unsigned char>(digit) % 16];
   return text;
+}
+
+void notify(const std::string& text) { write_all(STDERR_FILENO, concat("convoy: ", text, '\n')); }
+
+void allow_all_descriptors() {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+std::vector<std::string> process_stat(std::int64_t pid) {
+  const std::string stat = read_file(concat("/proc/", pid, "/stat")).value_or("");
+  return split(trim(stat.substr(stat.rfind(')') + 1)), ' ');
 }
 
 std::string host_name() {

@@ -3,6 +3,7 @@
 // Facts about this process and this machine.
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,6 +14,15 @@ namespace convoy {
 std::string random_hex(std::size_t digits);
 
 std::string host_name();
+
+/// A line of Convoy's own on this process's stderr.
+void notify(const std::string& text);
+
+/// Raises this process's limit on descriptors, usually 1,024, as far as it may.
+void allow_all_descriptors();
+
+/// The fields of proc_pid_stat(5) from the state on, which follows the name. None once it is gone.
+std::vector<std::string> process_stat(std::int64_t pid);
 
 /// Equal in two processes exactly when they can pass each other memory over an abstract socket.
 std::string machine_identity();

@@ -36,4 +36,10 @@ std::string read_text_file(const std::string& path, const std::string& what) {
   return text->starts_with("\xEF\xBB\xBF") ? text->substr(3) : *text;
 }
 
+std::string read_secret_file(const std::string& path, const std::string& what) {
+  std::string secret(trim(read_text_file(path, what)));
+  if (secret.empty()) fail_invalid("the ", what, ' ', path, " is empty");
+  return secret;
+}
+
 }  // namespace convoy

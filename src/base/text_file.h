@@ -8,4 +8,7 @@ namespace convoy {
 /// Windows saves it, and at most 1 MiB. `what` names the file's purpose in errors.
 std::string read_text_file(const std::string& path, const std::string& what);
 
+/// The same without the space around it. Throws if that leaves nothing.
+std::string read_secret_file(const std::string& path, const std::string& what);
+
 }  // namespace convoy

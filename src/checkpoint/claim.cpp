@@ -34,9 +34,8 @@ std::int64_t highest_claim(const Listing& listing) {
 
 /// When a process started, which tells it from a later one of the same id. Empty if it has ended.
 std::string start_of(std::int64_t pid) {
-  constexpr std::size_t kStartField = 19;  // Counted from the state, which follows the name.
-  const std::string stat = read_file(concat("/proc/", pid, "/stat")).value_or("");
-  const std::vector<std::string> fields = split(trim(stat.substr(stat.rfind(')') + 1)), ' ');
+  constexpr std::size_t kStartField = 19;
+  const std::vector<std::string> fields = process_stat(pid);
   return fields.size() > kStartField && fields[0] != "Z" ? fields[kStartField] : "";
 }
 

@@ -6,13 +6,12 @@
 
 #include "base/error.h"
 #include "base/fd.h"
+#include "base/system.h"
 #include "report/text.h"
 
 namespace convoy {
 
-void complain(const std::string& text) {
-  write_all(STDERR_FILENO, concat("convoy: ", report::printable(text), '\n'));
-}
+void complain(const std::string& text) { notify(report::printable(text)); }
 
 Arguments::Arguments(const std::string& command, std::span<const std::string> words,
                      const std::vector<std::string>& known) {

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/fd.h"
+#include "base/text_file.h"
 #include "cli/arguments.h"
 #include "ps/role.h"
 
@@ -50,7 +51,7 @@ int run_serve_command(std::span<const std::string> words) {
   const auto address = arguments.text("listen");
   const auto file = arguments.text("token-file");
   ps::serve(address ? net::parse_endpoint(*address) : ps::own_endpoint(environment),
-            file ? ps::token_in_file(*file) : ps::token_in(environment), options);
+            file ? read_secret_file(*file, "token file") : ps::token_in(environment), options);
   return 0;
 }
 

@@ -2,8 +2,6 @@
 
 #include "launch/launcher.h"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <csignal>
 
@@ -237,11 +235,7 @@ class Launcher {
 int run_job(const JobSpec& spec) {
   Guardian guardian;
   // After the fork, so that workers inherit the user's limits and not these.
-  rlimit files{};
-  if (::getrlimit(RLIMIT_NOFILE, &files) == 0) {
-    files.rlim_cur = files.rlim_max;
-    ::setrlimit(RLIMIT_NOFILE, &files);
-  }
+  allow_all_descriptors();
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   return Launcher(spec, guardian).run();

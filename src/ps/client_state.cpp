@@ -2,8 +2,8 @@
 
 #include <thread>
 
-#include "base/fd.h"
 #include "base/interrupt.h"
+#include "base/system.h"
 
 namespace convoy::ps {
 
@@ -12,7 +12,7 @@ Client::State::~State() {
   try {
     if (links.is_owner() && !links.is_closed()) flush();
   } catch (const std::exception& error) {
-    write_all(STDERR_FILENO, concat("convoy: the last steps were lost: ", error.what(), '\n'));
+    notify(concat("the last steps were lost: ", error.what()));
   }
   links.close();
 }

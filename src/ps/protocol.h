@@ -27,6 +27,7 @@ enum class Op : std::uint8_t {
   kSave,     ///< directory, name, the save to build on or "" -> receipt, rows written
   kStage,    ///< directory, names from the full save on -> rows
   kAdopt,    ///< whether to: otherwise what is staged is dropped
+  kResumes,  ///< The job has checkpoints, so the server's launcher is to restart it.
   kGoodbye,  ///< The last.
 };
 

@@ -1,12 +1,12 @@
 #include "ps/role.h"
 
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <csignal>
 
 #include "base/interrupt.h"
 #include "base/system.h"
+#include "base/text_file.h"
 #include "events/channel.h"
 #include "ps/server.h"
 
@@ -40,16 +40,6 @@ class DeferredStop {
   std::map<int, struct sigaction> previous_;
 };
 
-void say(const std::string& text) { write_all(STDERR_FILENO, concat("convoy: ", text, '\n')); }
-
-/// The usual limit of 1,024 descriptors is below that on connections.
-void allow_all_descriptors() {
-  rlimit limit{};
-  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  ::setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 }  // namespace
 
 bool is_server(const Environment& environment) {
@@ -74,26 +64,20 @@ std::vector<std::string> listed_servers(const Environment& environment) {
   return split(lookup(environment, "PADDLE_PSERVERS_IP_PORT_LIST").value_or(""), ',');
 }
 
-std::string token_in_file(const std::string& path) {
-  const std::optional<std::string> text = read_file(path);
-  if (!text) fail_errno("cannot read the token file ", path);
-  if (trim(*text).empty()) fail_invalid("the token file ", path, " is empty");
-  return std::string(trim(*text));
-}
-
 std::string token_in(const Environment& environment) {
   if (const auto token = lookup(environment, "CONVOY_TOKEN")) return std::string(trim(*token));
   const auto file = lookup(environment, "CONVOY_TOKEN_FILE");
-  return file ? token_in_file(*file) : "";
+  return file ? read_secret_file(*file, "token file") : "";
 }
 
 void serve(const net::Endpoint& address, const std::string& token, const ServerOptions& options) {
   allow_all_descriptors();
   const DeferredStop deferred;
   Server server(address, token, {.memory_limit = options.memory_limit});
-  say("serving parameters on " + net::to_string({address.host, server.port()}));
+  notify("serving parameters on " + net::to_string({address.host, server.port()}));
   if (token.empty() && address.host != "localhost" && !net::is_loopback(address.host)) {
-    say("warning: without a token, anyone who can reach this server can read and change its "
+    notify(
+        "warning: without a token, anyone who can reach this server can read and change its "
         "tables, and make it write saves. Set CONVOY_TOKEN on all nodes");
   }
 
@@ -111,8 +95,8 @@ void serve(const net::Endpoint& address, const std::string& token, const ServerO
     if (census.connected == 0 && (are_done || signal != 0)) break;
   }
   if (const std::int64_t steps = server.service().shelf().unsaved_steps().value_or(0); steps > 0)
-    say(concat("a resume rolls back the ", counted(steps, "step"),
-               " since this server's last save"));
+    notify(concat("a resume rolls back the ", counted(steps, "step"),
+                  " since this server's last save"));
   if (stop_signal == 0 && census.finished == 0)
     fail(ErrorKind::kPeerLost, "the server lost a peer: no trainer is left, and none has finished");
 }

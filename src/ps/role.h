@@ -20,7 +20,6 @@ std::vector<std::string> listed_servers(const Environment& environment);
 
 /// Empty if there is none.
 std::string token_in(const Environment& environment);
-std::string token_in_file(const std::string& path);
 
 /// Serves until the last trainer has finished. Throws if all were lost instead.
 ///

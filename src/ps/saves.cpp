@@ -1,5 +1,6 @@
 #include "ps/saves.h"
 
+#include "base/system.h"
 #include "checkpoint/claim.h"
 #include "checkpoint/json.h"
 
@@ -14,10 +15,6 @@ constexpr int kTablesFormat = 1;
 constexpr const char* kFormatKey = "convoy.tables";
 /// The storage's own operations have the deadlines that matter.
 constexpr Duration kStorageTimeout = 6h;
-
-void tell_user(const std::string& text) {
-  write_all(STDERR_FILENO, concat("convoy: ", text, '\n'));
-}
 
 /// In the form of any checkpoint's state, which `convoy checkpoint show` reads.
 std::string encode_lineage(const std::string& parent) {
@@ -97,7 +94,7 @@ Saves::Saved Saves::save(std::int64_t step, bool incremental, const Retention& r
       directory_,
       checkpoint::Holder::self(lookup(environment, "CONVOY_RUN_ID").value_or(""),
                                lookup_integer(environment, "CONVOY_GENERATION").value_or(0)),
-      tell_user);
+      notify);
   Saved saved{.id = {claim.number(), 1, step}};
   const std::string name = saved.id.name();
   const std::string parent = incremental ? choose_parent(directory_.list()) : "";
@@ -134,7 +131,7 @@ Saves::Saved Saves::save(std::int64_t step, bool incremental, const Retention& r
   try {
     prune(saved.id, retention);
   } catch (const Error& error) {
-    tell_user(concat("warning: old saves of the tables stay for now: ", error.what()));
+    notify(concat("warning: old saves of the tables stay for now: ", error.what()));
   }
   return saved;
 }
@@ -183,8 +180,8 @@ std::optional<Id> Saves::load_newest() {
       stage(id);
     } catch (const Damage& damage) {
       damages.push_back(concat(id.name(), ": ", damage.what()));
-      tell_user(concat("warning: passing over a damaged save in ", directory_.url(), ", ",
-                       damages.back()));
+      notify(concat("warning: passing over a damaged save in ", directory_.url(), ", ",
+                    damages.back()));
       continue;
     }
     adopt();

@@ -55,6 +55,7 @@ void Service::Caller::answer(const net::Frame& request, net::Frame& reply) {
       fail_invalid("a message is malformed: a connection begins with one greeting");
     if (op == Op::kHello) return greet(in, out);
     if (op == Op::kPull) return pull(in, out);
+    if (op == Op::kGoodbye) return leave(in);
 
     // The same request may still be at work for a connection that has broken.
     std::unique_lock lock(session_->mutex);
@@ -136,11 +137,18 @@ void Service::Caller::perform(Op op, Reader& in, Writer out) {
       return stage(in, out);
     case Op::kAdopt:
       return shelf.adopt(last(in.flag()));
-    default:
-      if (last(rank_)) service_.team_.finish(*rank_);
-      const std::scoped_lock lock(service_.mutex_);
-      service_.sessions_.erase(client_);
+    default:  // kResumes. The others need no turn, and have been answered.
+      in.expect_end();
+      events::report({events::kCheckpointing});
   }
+}
+
+/// It does not wait its turn: the request before may be one that Ctrl-C has abandoned.
+void Service::Caller::leave(const Reader& in) {
+  in.expect_end();
+  if (rank_) service_.team_.finish(*rank_);
+  const std::scoped_lock lock(service_.mutex_);
+  service_.sessions_.erase(client_);
 }
 
 void Service::Caller::pull(Reader& in, Writer out) {

@@ -51,6 +51,7 @@ class Service {
     void perform(Op op, Reader& in, Writer out);
     void pull(Reader& in, Writer out);
     void push(Reader& in);
+    void leave(const Reader& in);
     void save(Reader& in, Writer out);
     void stage(Reader& in, Writer out);
 

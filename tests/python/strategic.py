@@ -9,7 +9,12 @@ from torch import nn
 import convoy
 
 SETTINGS = {
-    "amp": {"dtype": "float16", "init_loss_scaling": 2**19, "incr_every_n_steps": 2},
+    "amp": {
+        "dtype": "float16",
+        "init_loss_scaling": 2**19,
+        "incr_every_n_steps": 2,
+        "decr_ratio": 0.125,
+    },
     "recompute": {"checkpoints": ["body.1", "body.4"]},
     "gradient_merge": {"k_steps": 2},
     "sharding": {},

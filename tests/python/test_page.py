@@ -11,12 +11,15 @@ pytestmark = pytest.mark.slow
 # How many pixels of a canvas have a colour of the page's.
 PIXELS = """
 const [canvas, name] = [document.querySelector(arguments[0]), arguments[1]];
-const {data} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
+copy.drawImage(canvas, 0, 0);
+const {data} = copy.getImageData(0, 0, canvas.width, canvas.height);
 const probe = new OffscreenCanvas(1, 1).getContext("2d");
 probe.fillStyle = getComputedStyle(document.body).getPropertyValue("--" + name);
 probe.fillRect(0, 0, 1, 1);
 const wanted = probe.getImageData(0, 0, 1, 1).data;
-const isNear = (at) => data[at + 3] > 99 && [0, 1, 2].every((i) => Math.abs(data[at + i] - wanted[i]) < 4);
+const isNear = (at) => data[at + 3] > 99 &&
+  [0, 1, 2].every((i) => Math.abs(data[at + i] - wanted[i]) < 4);
 return data.filter((_, at) => at % 4 == 0 && isNear(at)).length;
 """
 

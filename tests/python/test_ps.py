@@ -198,11 +198,14 @@ def interrupt_a_wait(addresses):
     with pytest.raises(KeyboardInterrupt):  # noqa: PT012
         threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
         client.barrier()
+    client.close()
 
 
 def test_ctrl_c_ends_a_wait_for_another_trainer(tmp_path):
     with serving(tmp_path, 1) as servers:
         on_ranks(1, interrupt_a_wait, listed(servers))
+        convoy.ps.Client(listed(servers), trainers=2, rank=1).close()
+        servers[0].finish(0)
 
 
 def test_a_program_without_torch_uses_a_server_without_it(tmp_path):

@@ -103,12 +103,14 @@ def test_what_cannot_be_read_or_written_is_named(copy, tmp_path):
 def test_a_run_that_resumes_is_part_of_the_job_and_one_that_starts_afresh_is_not(copy, tmp_path):
     def later_run(*middle):
         begin = 1800001000
+        node = {"job_id": "next", "node": "cccccc", "host": "gpu-a", "command": ""}
+        work = {"worker": 0, "rank": 0, "loop": 0, "step": 400, "steps": 200, "training": 20}
         lines = [
-            {"type": "launch", "version": 1, "job_id": "next", "node": "cccccc", "host": "gpu-a", "command": ""},
+            {"type": "launch", "version": 1, **node},
             {"type": "generation", "run": "r2", "generation": 1},
             *middle,
-            {"type": "sample", "time": begin + 20, "worker": 0, "rank": 0, "loop": 0, "step": 400, "steps": 200, "training": 20},
-        ]  # fmt: skip
+            {"type": "sample", "time": begin + 20, **work},
+        ]
         path = tmp_path / "later.jsonl"
         path.write_text("".join(json.dumps({"time": begin, **line}) + "\n" for line in lines))
         return path

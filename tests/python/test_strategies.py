@@ -189,7 +189,19 @@ def gradient_merge_keeps_sparse_gradients_sparse_through_a_load():
 def sharding_has_the_bits_of_plain_training_and_of_torchs_zero():
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    names = "SGD Adam AdamW Adagrad RMSprop Adadelta Adamax NAdam RAdam Rprop ASGD".split()
+    names = [
+        "SGD",
+        "Adam",
+        "AdamW",
+        "Adagrad",
+        "RMSprop",
+        "Adadelta",
+        "Adamax",
+        "NAdam",
+        "RAdam",
+        "Rprop",
+        "ASGD",
+    ]
     kinds = [(getattr(torch.optim, name), {}) for name in names]
     kinds += [(torch.optim.Adam, {option: True}) for option in ("fused", "foreach", "amsgrad")]
     for kind, options in [*kinds, (torch.optim.SGD, {"momentum": 0.9})]:
@@ -271,7 +283,9 @@ def fp16_allreduce_rounds_each_gradient_and_their_mean():
                 optimizer.zero_grad()
                 optimizer.backward(model(x).square().mean())
                 optimizer.reduce_gradients()
-                torch.testing.assert_close([p.grad for p in net.parameters()], expected, rtol=0, atol=0)
+                torch.testing.assert_close(
+                    [p.grad for p in net.parameters()], expected, rtol=0, atol=0
+                )
 
 
 @on_two_ranks
@@ -318,7 +332,9 @@ def lars_follows_the_published_formula():
     for step in STEPS:
         for (name, w), g in list(mean_gradients(net, step)):
             decay = 0 if "bias" in name else 0.0005
-            local = 1 if "bias" in name else 0.1 * w.data.norm() / (g.norm() + decay * w.data.norm())
+            local = (
+                1 if "bias" in name else 0.1 * w.data.norm() / (g.norm() + decay * w.data.norm())
+            )
             velocity[name] = 0.9 * velocity.get(name, 0) + 0.1 * local * (g + decay * w.data)
             w.data -= velocity[name]
     assert_same(model, net, 1e-6)

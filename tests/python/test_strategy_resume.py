@@ -168,12 +168,17 @@ def test_amp_recompute_and_the_update_rules_keep_the_same_bits_in_steps(tmp_path
 
 
 def steps_against_minimize():
+    torch.set_num_threads(1)  # As the loop does.
     switches = ("amp", "lamb")
     configs = {"amp_configs": {"init_loss_scaling": 1024}}
     x, y = batch(0)
-    model, optimizer = wrapped(*switches, net=new_net(dropout=0), inner=lambda m: adam(m, eps=1), **configs)
+    model, optimizer = wrapped(
+        *switches, net=new_net(dropout=0), inner=lambda m: adam(m, eps=1), **configs
+    )
     train(model, optimizer, [0, 0])
-    net, optimizer = wrapped(*switches, net=new_net(dropout=0), inner=lambda m: adam(m, eps=1), **configs)
+    net, optimizer = wrapped(
+        *switches, net=new_net(dropout=0), inner=lambda m: adam(m, eps=1), **configs
+    )
     join().track(model=net, optimizer=optimizer)
     for step in join().steps(TensorDataset(x, y), batch=8, shards=1, epochs=2, shuffle=False):
         for x, y in step:

@@ -46,7 +46,7 @@ def test_keywords_attributes_and_older_names_make_the_same_strategy():
     copy.copy(strategy).amp_configs["dtype"] = "float16"
     assert strategy.amp_configs["dtype"] == "auto"
     assert Strategy(mode="collective", collective_mode="local_sgd") == Strategy(use_local_sgd=True)
-    with pytest.raises(ValueError, match="no 'gradient_marge'. Did you mean 'gradient_merge'"):
+    with pytest.raises(ValueError, match=r"no 'gradient_marge'\. Did you mean 'gradient_merge'"):
         strategy.gradient_marge = True
 
 
@@ -85,7 +85,10 @@ def test_a_bad_file_is_named(tmp_path, name, content, message):
     ("keywords", "message"),
     [
         ({"recompute_checkpoints": "body"}, 'recompute_checkpoints must be a list, not "body"'),
-        ({"recompute_configs": {"checkpoints": ("a",)}}, "checkpoints must be a list, not .a tuple"),
+        (
+            {"recompute_configs": {"checkpoints": ("a",)}},
+            "checkpoints must be a list, not .a tuple",
+        ),
         ({"recompute_checkpoints": [nn.ReLU()]}, "each of recompute_checkpoints must be a string"),
         ({"ammp": True}, "no 'ammp'. Did you mean 'amp'"),
         ({"k_steps": 2}, "no 'k_steps'. Did you mean 'gradient_merge_configs.k_steps'"),

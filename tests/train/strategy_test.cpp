@@ -76,7 +76,9 @@ const std::vector<std::pair<std::string, bool Strategy::*>> kSwitches{
 Strategy with(const std::vector<bool Strategy::*>& switches) {
   Strategy strategy;
   for (const auto is_on : switches) strategy.*is_on = true;
-  if (strategy.amp) strategy.amp_configs = {.dtype = "float16", .init_loss_scaling = 1 << 17, .incr_every_n_steps = 2};
+  if (strategy.amp)
+    strategy.amp_configs = {
+        .dtype = "float16", .init_loss_scaling = 1 << 17, .incr_every_n_steps = 2};
   if (strategy.recompute) strategy.recompute_configs.checkpoints = {"body.1", "body.4", "block"};
   if (strategy.gradient_merge) strategy.gradient_merge_configs.k_steps = 2;
   if (strategy.localsgd) strategy.localsgd_configs.k_steps = 3;
@@ -88,7 +90,8 @@ Strategy with(const std::vector<bool Strategy::*>& switches) {
 std::shared_ptr<torch::optim::Optimizer> inner_for(const Strategy& s, const Model& model) {
   if (!(s.localsgd || s.adaptive_localsgd || s.dgc || s.lars || s.sync_batch_norm) || s.lamb)
     return std::make_shared<torch::optim::Adam>(model.parameters(), 0.01);
-  return std::make_shared<torch::optim::SGD>(model.parameters(), torch::optim::SGDOptions(0.05).momentum(0.9));
+  return std::make_shared<torch::optim::SGD>(model.parameters(),
+                                             torch::optim::SGDOptions(0.05).momentum(0.9));
 }
 
 torch::data::Example<> batch_of(int step, int rank) {
@@ -105,7 +108,8 @@ at::Tensor flat(const Model& model, bool with_buffers = true) {
 
 struct Trainer {
   explicit Trainer(const Strategy& strategy, double dropout = 0.25)
-      : model(new_model(dropout)), optimizer(inner_for(strategy, *model.module()), strategy, model) {}
+      : model(new_model(dropout)),
+        optimizer(inner_for(strategy, *model.module()), strategy, model) {}
 
   at::Tensor train(int first, int end) {
     for (int step = first; step < end; ++step) {
@@ -135,7 +139,8 @@ class Strategies : public testing::Test {
 TEST_F(Strategies, RecomputeAndShardingHaveTheBitsOfPlainTraining) {
   const auto work = [] {
     std::string report;
-    for (const auto other : {&Strategy::fp16_allreduce, &Strategy::amp, &Strategy::sync_batch_norm}) {
+    for (const auto other :
+         {&Strategy::fp16_allreduce, &Strategy::amp, &Strategy::sync_batch_norm}) {
       const at::Tensor plain = Trainer(with({other})).train(0, 8);
       for (const auto tested : {&Strategy::recompute, &Strategy::sharding}) {
         Trainer trainer(with({other, tested}));
@@ -162,7 +167,8 @@ TEST_F(Strategies, SyncBatchNormAndGradientMergeAreOneLargeBatch) {
         const auto [x, y] = batch_of(step, 0);
         const auto [other_x, other_y] = batch_of(step, 1);
         (at::cross_entropy_loss(model->forward(at::cat({x, other_x})), at::cat({y, other_y})) /
-         std::ssize(steps)).backward();
+         std::ssize(steps))
+            .backward();
       }
       at::Tensor squares = at::zeros({});
       for (const at::Tensor& p : model->parameters()) squares += p.grad().square().sum();
@@ -176,7 +182,8 @@ TEST_F(Strategies, SyncBatchNormAndGradientMergeAreOneLargeBatch) {
 
 TEST_F(Strategies, AmpCastsOnlyInsideItsGuardAndSkipsAnOverflowOnAllRanks) {
   const auto work = [] {
-    Trainer trainer({.amp = true, .amp_configs = {.decr_every_n_nan_or_inf = 1, .decr_ratio = 0.5}});
+    Trainer trainer(
+        {.amp = true, .amp_configs = {.decr_every_n_nan_or_inf = 1, .decr_ratio = 0.5}});
     const at::Tensor x = batch_of(0, 0).data;
     const at::Tensor before = flat(*trainer.model.module(), false);
     at::Tensor scores;
@@ -184,9 +191,11 @@ TEST_F(Strategies, AmpCastsOnlyInsideItsGuardAndSkipsAnOverflowOnAllRanks) {
       const Autocast autocast = trainer.optimizer.autocast();
       scores = trainer.model(x);
     }
-    const bool has_updated = trainer.optimizer.minimize(scores.sum() * (join().rank() == 1 ? INFINITY : 1));
-    return c10::str(scores.scalar_type(), ' ', trainer.model(x).scalar_type(), ' ', has_updated, ' ',
-                    before.equal(flat(*trainer.model.module(), false)), ' ', trainer.optimizer.loss_scale());
+    const bool has_updated =
+        trainer.optimizer.minimize(scores.sum() * (join().rank() == 1 ? INFINITY : 1));
+    return c10::str(scores.scalar_type(), ' ', trainer.model(x).scalar_type(), ' ', has_updated,
+                    ' ', before.equal(flat(*trainer.model.module(), false)), ' ',
+                    trainer.optimizer.loss_scale());
   };
   EXPECT_THAT(spawn(work, {}, 2), testing::Each("BFloat16 Float 0 1 16384"));
 }
@@ -198,7 +207,8 @@ TEST_F(Strategies, EveryAllowedPairResumesBitForBit) {
     for (auto a = kSwitches.begin(); a != kSwitches.end(); ++a) {
       for (auto b = a + 1; b != kSwitches.end(); ++b) {
         const Strategy strategy = with({a->second, b->second});
-        if (error_of([&] { Trainer{strategy}; }).find("cannot be combined") != std::string::npos) continue;
+        if (error_of([&] { Trainer{strategy}; }).find("cannot be combined") != std::string::npos)
+          continue;
         Checkpointer checkpointer(folder_ + '/' + a->first + '+' + b->first);
         Trainer first(strategy);
         Trainer second(strategy);
@@ -221,7 +231,8 @@ TEST_F(Strategies, ShardedStateLoadsAtAnotherSize) {
     const std::int64_t step = checkpointer.load(state).value_or(0);
     torch::manual_seed(step);
     at::Tensor loss = at::zeros({});
-    for (const at::Tensor& p : trainer.model->parameters()) loss = loss + (p * at::randint_like(p, 9)).sum();
+    for (const at::Tensor& p : trainer.model->parameters())
+      loss = loss + (p * at::randint_like(p.detach(), 9)).sum();
     trainer.optimizer.minimize(loss);
     checkpointer.save(step + 1, state);
     checkpointer.close();
@@ -248,7 +259,8 @@ TEST_F(Strategies, StepsKeepsTheSameBitsOrRefuses) {
     DistributedOptimizer optimizer(inner_for(strategy, *model), strategy, model);
     const Job job = join();
     job.track({{"model", model}, {"optimizer", optimizer}});
-    for (auto& step : job.steps(Samples(), {.batch = 24, .shards = 3, .epochs = 5})) {
+    Samples samples;
+    for (auto& step : job.steps(samples, {.batch = 24, .shards = 3, .epochs = 5})) {
       for (auto& [x, y] : step) {
         at::Tensor loss;
         {
@@ -271,7 +283,8 @@ TEST_F(Strategies, StepsKeepsTheSameBitsOrRefuses) {
 }
 
 TEST_F(Strategies, MisuseIsAnInvalidArgumentThatNamesTheFields) {
-  std::ofstream(folder_) << "\xEF\xBB\xBFuse_amp = true\r\ndgc = true\r\namp_loss_scaling = 1e4\r\n";
+  std::ofstream(folder_)
+      << "\xEF\xBB\xBFuse_amp = true\r\ndgc = true\r\namp_loss_scaling = 1e4\r\n";
   const auto work = [this] {
     const auto refusal = [](const std::function<void()>& action) -> std::string {
       try {
@@ -298,13 +311,15 @@ TEST_F(Strategies, MisuseIsAnInvalidArgumentThatNamesTheFields) {
           trainer.train(0, 1);
         })};
   };
-  EXPECT_THAT(spawn(work, {}, 1)[0],
-              ElementsAre(HasSubstr("amp (use_amp) and dgc cannot be combined"),
-                          HasSubstr("needs the names of submodules"), HasSubstr("Did you mean 'block'?"),
-                          HasSubstr("'head', which the forward pass has not run through"),
-                          HasSubstr("lars_configs.lars_coeff must be above 0, not nan"),
-                          HasSubstr("already a DistributedOptimizer, with amp"), HasSubstr("the loss must be"),
-                          HasSubstr("neither its argument nor its parameter")));
+  EXPECT_THAT(
+      spawn(work, {}, 1)[0],
+      ElementsAre(HasSubstr("amp (use_amp) and dgc cannot be combined"),
+                  HasSubstr("needs the names of submodules"), HasSubstr("Did you mean 'block'?"),
+                  HasSubstr("'head', which the forward pass has not run through"),
+                  HasSubstr("lars_configs.lars_coeff must be above 0, not nan"),
+                  HasSubstr("already a DistributedOptimizer, with amp"),
+                  HasSubstr("the loss must be"),
+                  HasSubstr("neither its argument nor its parameter")));
 }
 
 }  // namespace

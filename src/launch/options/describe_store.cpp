@@ -16,9 +16,7 @@ std::string read_secret(const Setting* file, const Environment& environment, con
   if (file == nullptr || (value && file->source != Setting::Source::kCommandLine)) {
     return std::string(trim(value.value_or("")));
   }
-  std::string secret(trim(read_text_file(file->text, what)));
-  if (secret.empty()) fail_invalid("the ", what, ' ', file->text, " is empty");
-  return secret;
+  return read_secret_file(file->text, what);
 }
 
 /// Removes a scheme such as "etcd://" from the text, and returns its name.

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "base/fd.h"
+#include "base/system.h"
 #include "base/text.h"
 
 namespace convoy::launch {
@@ -48,12 +49,10 @@ void kill_descendants() {
 }
 
 Condition condition_of(pid_t pid) {
-  // Counted from the state, which follows the name. See proc_pid_stat(5).
   constexpr std::size_t kFlagsField = 6;
   constexpr std::size_t kPendingField = 28;
   constexpr std::int64_t kExitingFlag = 4;
-  const std::string stat = read_file(concat("/proc/", pid, "/stat")).value_or("");
-  const std::vector<std::string> fields = split(trim(stat.substr(stat.rfind(')') + 1)), ' ');
+  const std::vector<std::string> fields = process_stat(pid);
   if (fields.size() <= kPendingField ||
       (parse_integer(fields[kFlagsField]).value_or(0) & kExitingFlag) != 0 ||
       (parse_integer(fields[kPendingField]).value_or(0) & 1 << (SIGKILL - 1)) != 0) {

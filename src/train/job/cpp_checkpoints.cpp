@@ -15,10 +15,6 @@ using train::Extras;
 using train::front_of;
 using train::or_exit;
 
-std::optional<double> seconds_of(const SaveOptions& options) {
-  return options.save_interval ? std::optional(options.save_interval->count()) : std::nullopt;
-}
-
 std::optional<std::int64_t> next_epoch_of(train::EpochLoop& loop) {
   train::meet_between_epochs();
   return or_exit([&] { return loop.next_epoch(); });
@@ -65,7 +61,8 @@ Epochs Job::epochs(std::int64_t count, const SaveOptions& options) const {
         std::make_shared<train::Checkpoints>(job.policy.directory, job.policy.options, job.group);
   }
   auto loop = std::make_shared<train::EpochLoop>(
-      train::EpochLoop::Options{job.loops_begun++, count, seconds_of(options), job.device},
+      train::EpochLoop::Options{job.loops_begun++, count, train::save_seconds_in(options),
+                                job.device},
       job.policy, job.checkpoints,
       train::with_tables(front_of(job.tracked, Extras::kRefused), job.policy));
   job.epochs = loop;
@@ -96,7 +93,7 @@ Epochs::Iterator& Epochs::Iterator::operator++() {
 
 std::optional<std::int64_t> detail::Pass::begin(std::int64_t batch_size) {
   if (owns_loop_ && !next_epoch_of(*loop_)) return std::nullopt;
-  return loop_->begin_pass(seconds_of(options_), options_.save_every, batch_size);
+  return loop_->begin_pass(train::save_seconds_in(options_), options_.save_every, batch_size);
 }
 
 void detail::Pass::skipped() {

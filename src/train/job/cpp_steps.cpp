@@ -74,7 +74,7 @@ std::shared_ptr<detail::StepsCore> Job::start_steps(std::int64_t samples,
       {samples, options.batch, options.shards, options.seed, options.shuffle},
       options.epochs,
       options.threads,
-      options.save_interval ? std::optional(options.save_interval->count()) : std::nullopt,
+      train::save_seconds_in(options),
       job.device};
   print_stack_on_abort();
   if (!job.lobby) job.lobby = std::make_shared<train::Lobby>(job.group, job.device, job.timeout);
@@ -128,7 +128,8 @@ bool detail::StepBase::commit(const std::vector<AnyOptimizer>& optimizers,
                               std::optional<double> clip_norm) {
   Tensors parameters;
   for (const AnyOptimizer& any : optimizers) {
-    const torch::optim::Optimizer* plain = any.plain != nullptr ? any.plain : &any.distributed->optimizer();
+    const torch::optim::Optimizer* plain =
+        any.plain != nullptr ? any.plain : &any.distributed->optimizer();
     const bool has_units = any.plain == nullptr && any.distributed->stepper().has_units();
     if (std::ranges::none_of(core_->tracked, [&](const auto& item) {
           const StateEntry& entry = item.second.entry();

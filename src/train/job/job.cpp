@@ -63,11 +63,9 @@ Job init(const InitOptions& options) {
   const bool is_first = !joined;
   std::optional<train::SavePolicy> policy;
   if (is_first || !options.checkpoint_dir.empty()) {
-    const auto interval =
-        options.save_interval ? std::optional(options.save_interval->count()) : std::nullopt;
-    policy = train::read_save_policy(
-        {options.checkpoint_dir, interval, options.keep, options.preempt_signal},
-        current_environment());
+    policy = train::read_save_policy({options.checkpoint_dir, train::save_seconds_in(options),
+                                      options.keep, options.preempt_signal},
+                                     current_environment());
     if (!policy->directory.empty()) train::report_checkpointing();
   }
   // Never destroyed: torch's own static objects may go first, and peers notice the exit anyway.

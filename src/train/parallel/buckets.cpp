@@ -103,7 +103,8 @@ void Buckets::put(std::size_t index, const at::Tensor& parameter) {
 void Buckets::start_full_buckets(bool async) {
   for (; started_ < buckets_.size() && buckets_[started_].missing == 0; ++started_) {
     Bucket& bucket = buckets_[started_];
-    bucket.work = exchange_->start_mean(bucket.wire.defined() ? bucket.wire.copy_(bucket.gradients()) : bucket.gradients(), async);
+    bucket.work = exchange_->start_mean(
+        bucket.wire.defined() ? bucket.wire.copy_(bucket.gradients()) : bucket.gradients(), async);
   }
 }
 

@@ -8,7 +8,8 @@
 
 namespace convoy::train {
 
-OptimizerReduction::OptimizerReduction(GroupPtr group, const Traffic& traffic) : group_(std::move(group)), traffic_(std::make_shared<Traffic>(traffic)) {}
+OptimizerReduction::OptimizerReduction(GroupPtr group, const Traffic& traffic)
+    : group_(std::move(group)), traffic_(std::make_shared<Traffic>(traffic)) {}
 OptimizerReduction::~OptimizerReduction() = default;
 
 void OptimizerReduction::follow(const std::vector<NamedTensor>& parameters) {
@@ -48,9 +49,10 @@ void OptimizerReduction::check_has_all_of(const Reducer& owner) const {
   for (const NamedTensor& parameter : all_) own.insert(parameter.tensor.unsafeGetTensorImpl());
   for (const NamedTensor& other : owner.parameters()) {
     if (!other.tensor.requires_grad() || own.contains(other.tensor.unsafeGetTensorImpl())) continue;
-    fail_invalid("the strategy changes how a DataParallel reduces, so its optimizer must have all "
-                 "that is trained there, but it lacks '", other.name,
-                 "'. Freeze that, or wrap each optimizer's part of the model by itself");
+    fail_invalid(
+        "the strategy changes how a DataParallel reduces, so its optimizer must have all "
+        "that is trained there, but it lacks '",
+        other.name, "'. Freeze that, or wrap each optimizer's part of the model by itself");
   }
 }
 

@@ -23,7 +23,9 @@ class OptimizerReduction {
   /// Averages the gradients of those parameters, and any that a DataParallel has only accumulated.
   void reduce();
 
-  [[nodiscard]] bool has_usual_traffic() const { return !traffic_->is_held && !traffic_->wire_type; }
+  [[nodiscard]] bool has_usual_traffic() const {
+    return !traffic_->is_held && !traffic_->wire_type;
+  }
 
  private:
   /// The DataParallels that the parameters are under.

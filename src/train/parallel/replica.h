@@ -21,7 +21,7 @@ struct NamedTensor {
 
 /// What a strategy asks of the reduction of gradients.
 struct Traffic {
-  bool is_held = false;  ///< Backward only accumulates.
+  bool is_held = false;                     ///< Backward only accumulates.
   std::optional<at::ScalarType> wire_type;  ///< Wider gradients travel as this.
 };
 

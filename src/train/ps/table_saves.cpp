@@ -88,6 +88,12 @@ struct TableKeeper {
   mutable bool has_told = false;
 };
 
+void ask_servers(ps::Op op) {
+  ps::Client::State& state = Session::get().client().state();
+  const auto turn = state.turn();
+  state.links.ask_all(op);
+}
+
 std::weak_ptr<TableKeeper> running_keeper;
 
 }  // namespace
@@ -116,13 +122,10 @@ Front with_tables(Front front, const SavePolicy& policy) {
     };
   };
   if (!has_tables) return front;
+  ask_servers(ps::Op::kResumes);
   // The loop's own collective follows, in which the servers could not see a trainer wait.
   front.is_settled = [inner = front.is_settled] {
-    ps::Client::State& state = Session::get().client().state();
-    {
-      const auto turn = state.turn();
-      state.links.ask_all(ps::Op::kBarrier);
-    }
+    ask_servers(ps::Op::kBarrier);
     return inner();
   };
   return front;

@@ -83,6 +83,8 @@ struct Front {
   std::function<void(const std::string&)> set_random = [](const std::string&) {};
   /// Asked once a batch. False while gradients have been accumulated for an update still to come.
   std::function<bool()> is_settled = [] { return true; };
+  /// Applies what the optimizers hold back. A loop that has run to its end calls it on all ranks.
+  std::function<void()> flush = [] {};
 };
 
 }  // namespace convoy::train

@@ -75,8 +75,10 @@ struct Kind {
 };
 
 template <typename Options, typename ParamState>
-Kind kind(const char* name, int copies, void (*options)(Options&, Fields&), void (*state)(ParamState&, Fields&)) {
-  return {name, [options](auto& base, Fields& fields) { options(static_cast<Options&>(base), fields); },
+Kind kind(const char* name, int copies, void (*options)(Options&, Fields&),
+          void (*state)(ParamState&, Fields&)) {
+  return {name,
+          [options](auto& base, Fields& fields) { options(static_cast<Options&>(base), fields); },
           [state](auto& base, Fields& fields) { state(static_cast<ParamState&>(base), fields); },
           [] { return std::make_unique<ParamState>(); }, copies};
 }
@@ -102,8 +104,8 @@ std::optional<Kind> known_kind_of(optim::Optimizer& optimizer) {
   if (dynamic_cast<optim::AdamWOptions*>(defaults) != nullptr)
     return adam_kind<optim::AdamWOptions, optim::AdamWParamState>("AdamW");
   if (const auto* sgd = dynamic_cast<optim::SGDOptions*>(defaults)) {
-    return kind<optim::SGDOptions, optim::SGDParamState>("SGD", 
-        sgd->momentum() != 0 ? 1 : 0,
+    return kind<optim::SGDOptions, optim::SGDParamState>(
+        "SGD", sgd->momentum() != 0 ? 1 : 0,
         [](auto& o, Fields& f) {
           f("lr", o.lr())("momentum", o.momentum())("dampening", o.dampening())(
               "weight_decay", o.weight_decay())("nesterov", o.nesterov());
@@ -111,8 +113,8 @@ std::optional<Kind> known_kind_of(optim::Optimizer& optimizer) {
         [](auto& s, Fields& f) { f("momentum_buffer", s.momentum_buffer()); });
   }
   if (dynamic_cast<optim::AdagradOptions*>(defaults) != nullptr) {
-    return kind<optim::AdagradOptions, optim::AdagradParamState>("Adagrad", 
-        1,
+    return kind<optim::AdagradOptions, optim::AdagradParamState>(
+        "Adagrad", 1,
         [](auto& o, Fields& f) {
           f("lr", o.lr())("lr_decay", o.lr_decay())("weight_decay", o.weight_decay())(
               "eps", o.eps())("initial_accumulator_value", o.initial_accumulator_value());
@@ -120,8 +122,8 @@ std::optional<Kind> known_kind_of(optim::Optimizer& optimizer) {
         [](auto& s, Fields& f) { f("step", s.step())("sum", s.sum()); });
   }
   if (dynamic_cast<optim::RMSpropOptions*>(defaults) != nullptr) {
-    return kind<optim::RMSpropOptions, optim::RMSpropParamState>("RMSprop", 
-        1,
+    return kind<optim::RMSpropOptions, optim::RMSpropParamState>(
+        "RMSprop", 1,
         [](auto& o, Fields& f) {
           f("lr", o.lr())("alpha", o.alpha())("eps", o.eps())("weight_decay", o.weight_decay())(
               "momentum", o.momentum())("centered", o.centered());
@@ -132,8 +134,8 @@ std::optional<Kind> known_kind_of(optim::Optimizer& optimizer) {
         });
   }
   if (dynamic_cast<optim::LBFGSOptions*>(defaults) != nullptr) {
-    return kind<optim::LBFGSOptions, optim::LBFGSParamState>("LBFGS", 
-        0,
+    return kind<optim::LBFGSOptions, optim::LBFGSParamState>(
+        "LBFGS", 0,
         [](auto& o, Fields& f) {
           f("lr", o.lr())("max_iter", o.max_iter())("max_eval", o.max_eval())("history_size",
                                                                               o.history_size());
@@ -311,7 +313,8 @@ Stateful::Stateful(DistributedOptimizer& optimizer) : Stateful(optimizer.optimiz
     set(value);
     stepper->load(train::strategy_state_in(value));
   };
-  entry_.check = [stepper, &inner = optimizer.optimizer()](const IValue& value, const std::string& name) {
+  entry_.check = [stepper, &inner = optimizer.optimizer()](const IValue& value,
+                                                           const std::string& name) {
     check_optimizer(inner, kind_of(inner), value, name, stepper);
     stepper->check_loadable(train::strategy_state_in(value));
   };
@@ -372,7 +375,8 @@ train::InnerOptimizer train::inner_of(const std::shared_ptr<optim::Optimizer>& o
       if (kind) kind->options(group.options(), fields);
       GroupSettings& settings = all.emplace_back();
       for (const auto& item : fields.dict) {
-        if (item.value().isScalar()) settings[item.key().toStringRef()] = item.value().toScalar().toDouble();
+        if (item.value().isScalar())
+          settings[item.key().toStringRef()] = item.value().toScalar().toDouble();
       }
     }
     return all;
@@ -382,7 +386,8 @@ train::InnerOptimizer train::inner_of(const std::shared_ptr<optim::Optimizer>& o
     const IValue dict = state_dict_of(*optimizer, kind_of(*optimizer));
     for (const auto& own : dict.toGenericDict().at("state").toGenericDict()) {
       for (const auto& item : own.value().toGenericDict()) {
-        if (item.value().isTensor()) all[own.key().toInt()][item.key().toStringRef()] = item.value().toTensor();
+        if (item.value().isTensor())
+          all[own.key().toInt()][item.key().toStringRef()] = item.value().toTensor();
       }
     }
     return all;

@@ -49,8 +49,10 @@ class Encoder {
           fail_invalid("cannot save '", path, "': a key is a ", item.key().tagKind());
         const std::string inner = concat(
             path, '.', item.key().isInt() ? concat(item.key().toInt()) : item.key().toStringRef());
-        items.push_back(Json::array(
-            {encode(item.key(), inner, depth), item.key() == IValue(kOwnKey) ? encode_own(item.value(), inner, depth + 1) : encode(item.value(), inner, depth + 1)}));
+        items.push_back(
+            Json::array({encode(item.key(), inner, depth),
+                         item.key() == IValue(kOwnKey) ? encode_own(item.value(), inner, depth + 1)
+                                                       : encode(item.value(), inner, depth + 1)}));
       }
       return {{"dict", std::move(items)}};
     }
@@ -140,7 +142,8 @@ void capture(const State& state, Captured& captured) {
     if (name.starts_with(kReservedPrefix))
       fail_invalid("names that begin with '", kReservedPrefix, "' are Convoy's own");
     Encoder encoder(captured, entry, own);
-    Json node = entry.is_per_rank ? encoder.encode_own(entry.get(), name, 0) : encoder.encode(entry.get(), name, 0);
+    Json node = entry.is_per_rank ? encoder.encode_own(entry.get(), name, 0)
+                                  : encoder.encode(entry.get(), name, 0);
     pairs.push_back(Json::array({name, std::move(node)}));
     if (entry.optimizer != nullptr) captured.bytes_to_come += state_bytes_to_come(*entry.optimizer);
   }
@@ -266,7 +269,7 @@ IValue with_strategy_state(const IValue& dict, Stepper& stepper) {
     if (!unit.own.empty()) own.insert(name, as_dict(unit.own));
   }
   dict.toGenericDict().insert("strategy", numbers);
-  dict.toGenericDict().insert(kOwnKey, own);
+  if (is_partly_own(state)) dict.toGenericDict().insert(kOwnKey, own);
   return dict;
 }
 
@@ -298,6 +301,17 @@ void check_tensor(const at::Tensor& target, const IValue& stored, const std::str
              other.scalar_type());
 }
 
+void flush_optimizers(const State& state) {
+  for (const auto& [name, value] : state) {
+    const detail::StateEntry& entry = value.entry();
+    if (entry.stepper == nullptr) continue;
+    entry.stepper->flush([&] {
+      entry.stepper->update();
+      entry.optimizer->zero_grad();
+    });
+  }
+}
+
 Front front_of(const State& state, Extras extras) {
   return {.capture = [&state](Captured* captured) { capture(state, *captured); },
           .stage = [&state, extras](const Stored* stored) { return stage(state, *stored, extras); },
@@ -309,7 +323,8 @@ Front front_of(const State& state, Extras extras) {
                     is_settled &= watches[name].is_settled(parameters_in({{name, value}}));
                 }
                 return is_settled;
-              }};
+              },
+          .flush = [&state] { flush_optimizers(state); }};
 }
 
 }  // namespace convoy::train

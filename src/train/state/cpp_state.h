@@ -24,6 +24,8 @@ c10::impl::GenericDict make_dict();
 std::vector<at::Tensor> parameters_in(const State& state);
 std::vector<at::Tensor> buffers_in(const State& state);
 
+void flush_optimizers(const State& state);
+
 std::string class_name_of(torch::optim::Optimizer& optimizer);
 InnerOptimizer inner_of(const std::shared_ptr<torch::optim::Optimizer>& optimizer);
 

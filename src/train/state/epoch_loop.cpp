@@ -156,6 +156,8 @@ std::optional<std::int64_t> EpochLoop::next_epoch(bool is_last) {
   }
   is_over_ |= is_done();
   if (is_over_) {
+    // After the last save, so that a run which is given more epochs goes on as an unbroken one.
+    if (!is_last && !is_closed_) front_.flush();
     close();
     return std::nullopt;
   }

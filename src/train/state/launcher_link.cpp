@@ -28,8 +28,6 @@ std::vector<checkpoint::Snapshot> borrow_snapshots(bool settled) {
 
 }  // namespace
 
-void notify(const std::string& text) { write_all(STDERR_FILENO, concat("convoy: ", text, '\n')); }
-
 void report_checkpointing() { events::report({events::kCheckpointing}); }
 
 checkpoint::LoadOptions linked_load_options() {

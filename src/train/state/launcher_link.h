@@ -2,13 +2,11 @@
 
 // What a worker and its launcher tell each other about checkpoints. Without a launcher, nothing.
 
+#include "base/system.h"
 #include "checkpoint/loader.h"
 #include "checkpoint/saver.h"
 
 namespace convoy::train {
-
-/// A line of Convoy's own on this worker's stderr.
-void notify(const std::string& text);
 
 /// From now on the launcher restarts the job after a failure.
 void report_checkpointing();

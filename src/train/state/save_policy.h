@@ -27,6 +27,12 @@ struct SaveArguments {
 
 SavePolicy read_save_policy(const SaveArguments& given, const Environment& environment);
 
+/// The seconds of an options struct's `save_interval`, as Python gives them.
+template <typename Options>
+std::optional<double> save_seconds_in(const Options& options) {
+  return options.save_interval ? std::optional(options.save_interval->count()) : std::nullopt;
+}
+
 /// Throws unless `seconds` is 0 or more.
 Duration save_interval_of(double seconds);
 

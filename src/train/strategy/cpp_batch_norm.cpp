@@ -36,19 +36,25 @@ struct SyncedNorms {
       return at::native::batch_norm(input, weight, bias, mean, variance, training, momentum,
                                     epsilon, cudnn);
     }
-    return sync_batch_norm(
-        group, {input, given(weight), given(bias), given(mean), given(variance), momentum, epsilon});
+    return sync_batch_norm(group, {input, given(weight), given(bias), given(mean), given(variance),
+                                   momentum, epsilon});
   }
 
-  SyncedNorms() { library.impl("batch_norm", &batch_norm); }
+  /// By each key: torch's composite kernel would go before one for the alias Autograd.
+  SyncedNorms() {
+    using Key = c10::DispatchKey;
+    for (const Key key : {Key::AutogradCPU, Key::AutogradCUDA, Key::AutogradXPU})
+      library.impl("batch_norm", torch::dispatch(key, &batch_norm));
+  }
 
   GroupPtr group_of(const at::Tensor& tensor) {
     const std::scoped_lock lock(mutex);
     const auto found = entries.find(tensor.unsafeGetTensorImpl());
-    return found == entries.end() || !found->second.module->is_training() ? GroupPtr() : found->second.group;
+    return found == entries.end() || !found->second.module->is_training() ? GroupPtr()
+                                                                          : found->second.group;
   }
 
-  torch::Library library{torch::Library::IMPL, "aten", c10::DispatchKey::Autograd, __FILE__, __LINE__};
+  torch::Library library{torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__};
   std::mutex mutex;
   std::map<const void*, Entry> entries;
 };

@@ -4,6 +4,7 @@
 #include <convoy/optimizer.h>
 
 #include "base/error.h"
+#include "events/ledger.h"
 #include "train/state/cpp_state.h"
 #include "train/strategy/cpp_model.h"
 #include "train/strategy/stepper.h"
@@ -19,7 +20,8 @@ Autocast::Autocast(at::DeviceType device, at::ScalarType type, bool is_enabled)
   at::autocast::increment_nesting();
 }
 
-// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has shown that the device has autocast.
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has shown that the device has
+// autocast.
 Autocast::~Autocast() {
   if (!device_) return;
   if (at::autocast::decrement_nesting() == 0) at::autocast::clear_cache();
@@ -46,7 +48,8 @@ struct DistributedOptimizer::Shared {
   [[nodiscard]] std::vector<const void*> identities() const {
     std::vector<const void*> all;
     for (const auto& group : optimizer->param_groups()) {
-      for (const at::Tensor& parameter : group.params()) all.push_back(parameter.unsafeGetTensorImpl());
+      for (const at::Tensor& parameter : group.params())
+        all.push_back(parameter.unsafeGetTensorImpl());
     }
     return all;
   }
@@ -115,14 +118,23 @@ at::Tensor DistributedOptimizer::clip_gradients(double max_norm) {
   return shared_->following().clip(max_norm);
 }
 
-bool DistributedOptimizer::step() { return shared_->following().update(); }
+bool DistributedOptimizer::step() {
+  const bool has_updated = shared_->following().update();
+  if (has_updated) events::own_ledger().note_update();
+  return has_updated;
+}
 
 void DistributedOptimizer::zero_grad(bool set_to_none) {
   stepper().forget_batch();
   optimizer().zero_grad(set_to_none);
 }
 
-void DistributedOptimizer::flush() { shared_->following().flush([this] { step(); zero_grad(); }); }
+void DistributedOptimizer::flush() {
+  shared_->following().flush([this] {
+    step();
+    zero_grad();
+  });
+}
 
 const Strategy& DistributedOptimizer::strategy() const { return stepper().strategy(); }
 double DistributedOptimizer::loss_scale() const { return stepper().loss_scale(); }

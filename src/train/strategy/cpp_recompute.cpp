@@ -91,15 +91,17 @@ void check_reaches_only(const TensorList& outputs, const TensorList& sources) {
   std::set<const void*> seen;
   for (const at::Tensor& source : sources)
     seen.insert(known.emplace_back(autograd::impl::gradient_edge(source)).function.get());
-  std::ranges::transform(outputs, std::back_inserter(pending),
-                         [](const at::Tensor& output) { return autograd::impl::gradient_edge(output); });
+  std::ranges::transform(outputs, std::back_inserter(pending), [](const at::Tensor& output) {
+    return autograd::impl::gradient_edge(output);
+  });
   while (!pending.empty()) {
     const autograd::Edge edge = std::move(pending.back());
     pending.pop_back();
     if (!edge.is_valid() || !seen.insert(edge.function.get()).second) continue;
     if (edge.function->next_edges().empty()) {
-      fail_invalid("recompute: a submodule uses a tensor that needs a gradient, but is neither its "
-                   "argument nor its parameter. Pass it as an argument");
+      fail_invalid(
+          "recompute: a submodule uses a tensor that needs a gradient, but is neither its "
+          "argument nor its parameter. Pass it as an argument");
     }
     std::ranges::copy(edge.function->next_edges(), std::back_inserter(pending));
   }
@@ -186,8 +188,10 @@ struct LastLayer : torch::nn::Module {
     const bool is_recomputed = detail::is_recomputed(*modules.back());
     auto run = [is_recomputed, layers = layers](const TensorList& inputs) mutable {
       // The first layer may work in place, as a ReLU can.
-      torch::nn::AnyValue value = layers[0].any_forward(is_recomputed ? inputs[0].clone() : inputs[0]);
-      for (std::size_t i = 1; i < layers.size(); ++i) value = layers[i].any_forward(std::move(value));
+      torch::nn::AnyValue value =
+          layers[0].any_forward(is_recomputed ? inputs[0].clone() : inputs[0]);
+      for (std::size_t i = 1; i < layers.size(); ++i)
+        value = layers[i].any_forward(std::move(value));
       return TensorList{value.get<at::Tensor>()};
     };
     const TensorList inputs{tensor_in(input)};
@@ -235,7 +239,8 @@ std::vector<std::pair<std::string, bool>> submodules_of(const torch::nn::Module&
   return all;
 }
 
-Recomputation::Recomputation(torch::nn::Module& model, const std::vector<std::string>& checkpoints) {
+Recomputation::Recomputation(torch::nn::Module& model,
+                             const std::vector<std::string>& checkpoints) {
   const auto submodules = model.named_modules("", false);
   std::set<const torch::nn::Module*> chosen;
   std::map<std::string, std::shared_ptr<torch::nn::Module>> parents;
@@ -268,7 +273,8 @@ void Recomputation::check_was_used() {
     const std::scoped_lock lock(Checkpointed::instance().mutex);
     for (const auto& [name, module] : checkpoints_) {
       const auto entry = Checkpointed::instance().entries.find(module.get());
-      if (entry != Checkpointed::instance().entries.end() && !entry->second.has_run) idle.push_back(name);
+      if (entry != Checkpointed::instance().entries.end() && !entry->second.has_run)
+        idle.push_back(name);
     }
   }
   const std::string text =
@@ -304,7 +310,8 @@ std::vector<at::Tensor> detail::recompute(const std::vector<const torch::nn::Mod
     std::ranges::copy_if(module->parameters(), std::back_inserter(sources), is_new);
     std::ranges::copy_if(module->buffers(), std::back_inserter(buffers), is_new);
   }
-  const auto elsewhere = std::ranges::find_if_not(sources, [](auto& source) { return source.is_cpu(); });
+  const auto elsewhere =
+      std::ranges::find_if_not(sources, [](auto& source) { return source.is_cpu(); });
   const auto stretch = c10::make_intrusive<train::Stretch>(
       std::move(forward), elsewhere == sources.end() ? at::kCPU : elsewhere->device(), buffers);
   stretch->inputs = inputs.size();

@@ -92,9 +92,11 @@ class Dgc : public Unit {
 
   [[nodiscard]] std::int64_t entries_to_send(std::int64_t entries) const {
     const std::int64_t stages = std::ssize(configs_.sparsity);
-    const std::int64_t stage = (steps_ - configs_.rampup_begin_step) * stages / configs_.rampup_step;
+    const std::int64_t stage =
+        (steps_ - configs_.rampup_begin_step) * stages / configs_.rampup_step;
     const double density = 1 - configs_.sparsity[std::min(stage, stages - 1)];
-    return std::clamp<std::int64_t>(std::llround(density * static_cast<double>(entries)), 1, entries);
+    return std::clamp<std::int64_t>(std::llround(density * static_cast<double>(entries)), 1,
+                                    entries);
   }
 
   /// Replaces each direction by the mean of what the ranks send of it.
@@ -112,8 +114,10 @@ class Dgc : public Unit {
       places.push_back(largest.to(device, residual.numel() > INT32_MAX ? at::kLong : at::kInt));
       memory.index_fill_(1, largest, 0);
     }
-    const TensorList all_places = at::stack(bench_.exchange.gather(at::cat(places))).split(counts, 1);
-    const TensorList all_values = at::stack(bench_.exchange.gather(at::cat(values))).split(counts, 1);
+    const TensorList all_places =
+        at::stack(bench_.exchange.gather(at::cat(places))).split(counts, 1);
+    const TensorList all_values =
+        at::stack(bench_.exchange.gather(at::cat(values))).split(counts, 1);
     for (std::size_t i = 0; i < used.size(); ++i) {
       const at::Tensor sum = at::zeros_like(directions[i]);
       const at::Tensor shares = all_values[i].to(sum.options()) / bench_.exchange.size();

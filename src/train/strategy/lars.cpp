@@ -15,13 +15,15 @@ class Lars : public Unit {
     Substitution substitution;
     for (std::size_t index = 0; index < bench_.parameters.size(); ++index) {
       const at::Tensor& weights = bench_.parameters[index];
-      if (!weights.grad().defined() || lars_excludes(bench_.strategy, bench_.names[index])) continue;
+      if (!weights.grad().defined() || lars_excludes(bench_.strategy, bench_.names[index]))
+        continue;
       const at::Tensor& gradient = dense_gradient(bench_, index, "lars");
       const at::Tensor size = norm_of(weights);
       const at::Tensor slope = norm_of(gradient);
       const at::Tensor rate = at::where(
           (size > 0).logical_and(slope > 0),
-          configs.lars_coeff * size / (slope + configs.lars_weight_decay * size + configs.epsilon), 1);
+          configs.lars_coeff * size / (slope + configs.lars_weight_decay * size + configs.epsilon),
+          1);
       substitution.put(weights, weights.variable_data(),
                        gradient.add(weights, configs.lars_weight_decay).mul_(rate));
     }

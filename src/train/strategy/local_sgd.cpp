@@ -32,7 +32,8 @@ class LocalSgd : public Unit {
   UnitState state() override {
     UnitState state{{{"steps", steps_}}};
     if (apart_ > 0) state.numbers[kUnapplied] = static_cast<double>(apart_);
-    for_each_own([&](const std::string& name, const at::Tensor& tensor) { state.own[name] = tensor; });
+    for_each_own(
+        [&](const std::string& name, const at::Tensor& tensor) { state.own[name] = tensor; });
     return state;
   }
 
@@ -67,7 +68,8 @@ class LocalSgd : public Unit {
   void keep_common_weights() {
     apart_weights_ = trained();
     if (bench_.exchange.size() == 1) return;
-    for (const at::Tensor& parameter : apart_weights_) stand_ins_.add(parameter, {parameter.clone()});
+    for (const at::Tensor& parameter : apart_weights_)
+      stand_ins_.add(parameter, {parameter.clone()});
   }
 
   void average() {

@@ -13,9 +13,9 @@ GroupPtr group_for(const std::vector<Stepper::Parameter>& parameters, const Grou
   if (parameters.empty()) fail_invalid("DistributedOptimizer needs an optimizer with parameters");
   const Reducer* first = Reducer::hooked_on(parameters[0].named.tensor);
   const bool is_common = first != nullptr && std::ranges::all_of(parameters, [&](const auto& p) {
-    const Reducer* owner = Reducer::hooked_on(p.named.tensor);
-    return owner != nullptr && owner->group() == first->group();
-  });
+                           const Reducer* owner = Reducer::hooked_on(p.named.tensor);
+                           return owner != nullptr && owner->group() == first->group();
+                         });
   return is_common ? first->group() : usual;
 }
 
@@ -53,7 +53,8 @@ Stepper::Stepper(const Strategy& strategy, InnerOptimizer inner,
 void Stepper::check_same_on_all_ranks() {
   if (bench_.exchange.size() == 1 || Reducer::are_retired()) return;
   std::string own;
-  for (const auto& [name, value] : strategy_values(strategy())) own += concat(name, " = ", value, '\n');
+  for (const auto& [name, value] : strategy_values(strategy()))
+    own += concat(name, " = ", value, '\n');
   const auto difference = first_difference(bench_.exchange.gather_text(own));
   if (difference) fail(ErrorKind::kMismatch, "the ranks' strategies differ: ", *difference);
 }
@@ -70,7 +71,9 @@ void Stepper::set_parameters(const std::vector<Parameter>& parameters) {
     if (!is_reduced_by_torch) reduced_here.push_back(named);
   }
   check_strategy(strategy(), around);
-  const auto is_kept = [](const at::Tensor& a, const Parameter& b) { return a.is_same(b.named.tensor); };
+  const auto is_kept = [](const at::Tensor& a, const Parameter& b) {
+    return a.is_same(b.named.tensor);
+  };
   if (has_units() && std::ranges::mismatch(bench_.parameters, parameters, is_kept).in1 !=
                          bench_.parameters.end()) {
     fail_invalid("a parameter was taken from the optimizer or moved in it, but ", units_[0].first,
@@ -95,8 +98,9 @@ double Stepper::before_backward(const at::Tensor& loss) {
     fail_invalid("the loss must be a tensor of one element that requires a gradient");
   if (!reduction_.has_usual_traffic()) reduction_.follow(reduced_here_);
   if (batch_ == Batch::kDue && loss_scale() != 1 && !prepared_.empty() && marks() == prepared_) {
-    fail_invalid("amp: backward came after the gradients were reduced and unscaled. Call step or "
-                 "zero_grad first");
+    fail_invalid(
+        "amp: backward came after the gradients were reduced and unscaled. Call step or "
+        "zero_grad first");
   }
   batch_ = Batch::kOpen;
   has_seen_loss_ = true;
@@ -121,8 +125,9 @@ bool Stepper::prepare() {
   const at::NoGradGuard no_grad;
   for (const auto& [name, unit] : units_) {
     if (has_seen_loss_ || !unit->needs_loss() || marks().empty()) continue;
-    fail_invalid(name, " must see the loss: call the optimizer's minimize(loss) or backward(loss), "
-                       "not loss.backward()");
+    fail_invalid(name,
+                 " must see the loss: call the optimizer's minimize(loss) or backward(loss), "
+                 "not loss.backward()");
   }
   batch_ = Batch::kWithoutUpdate;
   if (std::ranges::all_of(units_, [](const auto& entry) { return entry.second->collect(); }))
@@ -139,7 +144,8 @@ void Stepper::reduce_and_inspect() {
 
 bool Stepper::inspect(const TensorList& parameters) {
   const at::NoGradGuard no_grad;
-  return std::ranges::all_of(units_, [&](auto& entry) { return entry.second->inspect(parameters); });
+  return std::ranges::all_of(units_,
+                             [&](auto& entry) { return entry.second->inspect(parameters); });
 }
 
 void Stepper::accept_gradients() {
@@ -241,6 +247,12 @@ at::ScalarType Stepper::autocast_type() const {
 
 std::vector<std::string> Stepper::checkpoints() const {
   return chosen_checkpoints(strategy(), surroundings_);
+}
+
+bool is_partly_own(const Stepper::State& state) {
+  return std::ranges::any_of(state, [](const auto& unit) {
+    return !unit.second.own.empty() || unit.second.numbers.contains(kUnapplied);
+  });
 }
 
 at::Tensor scaled_loss(const at::Tensor& loss, double scale) {

@@ -82,6 +82,9 @@ class Stepper {
   double next_clip_norm_ = 0;
 };
 
+/// Whether a part of it differs between ranks, even if this rank's part is empty.
+bool is_partly_own(const Stepper::State& state);
+
 /// A half type could not hold the product.
 at::Tensor scaled_loss(const at::Tensor& loss, double scale);
 

@@ -15,7 +15,9 @@ struct BatchNormCall {
   double epsilon = 0;
 };
 
-inline at::Tensor given(const std::optional<at::Tensor>& tensor) { return tensor.value_or(at::Tensor()); }
+inline at::Tensor given(const std::optional<at::Tensor>& tensor) {
+  return tensor.value_or(at::Tensor());
+}
 
 /// Batch norm by the statistics of all ranks' batches, which may differ in size. All ranks call it
 /// together, and later run its backward pass together.

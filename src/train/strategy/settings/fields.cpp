@@ -47,7 +47,8 @@ struct Field {
 };
 
 std::vector<Field> fields_of(Strategy& s) {
-#define CONVOY_FIELD(path, ...) Field{#path, &s.path, __VA_ARGS__}
+#define CONVOY_FIELD(path, ...) \
+  Field { #path, &s.path, __VA_ARGS__ }
   return {CONVOY_FIELD(amp, {}),
           CONVOY_FIELD(amp_configs.dtype, kHalfOrAuto),
           CONVOY_FIELD(amp_configs.init_loss_scaling, kScale),
@@ -138,7 +139,8 @@ void check_known(const std::string& name) {
   std::vector<std::string> siblings;
   std::optional<std::string> elsewhere;
   for (const std::string& other : known) {
-    if (other.substr(0, other.find('.') + 1) == table) siblings.push_back(other.substr(table.size()));
+    if (other.substr(0, other.find('.') + 1) == table)
+      siblings.push_back(other.substr(table.size()));
     const std::string key = name.substr(table.size());
     if (!elsewhere && (other == key || other.ends_with('.' + key))) elsewhere = other;
   }
@@ -184,8 +186,9 @@ Strategy parse_strategy(const std::string& text) {
   for (const Field& field : fields_of(strategy)) {
     const auto entry = given.extract(field.name);
     if (!entry) continue;
-    std::visit([&](auto* place) { read_value(*place, entry.mapped().second, entry.mapped().first); },
-               field.place);
+    std::visit(
+        [&](auto* place) { read_value(*place, entry.mapped().second, entry.mapped().first); },
+        field.place);
   }
   std::map<std::string, std::string> unused;
   for (const auto& [name, entry] : given) {

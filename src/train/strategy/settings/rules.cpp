@@ -164,8 +164,9 @@ bool has_part(const std::string& name, const std::string& part) {
 bool has_end(const std::string& name, const std::string& end) { return name.ends_with(end); }
 
 bool fits_pattern(const std::string& name, const std::string& pattern) {
-  return std::ranges::equal(split(name, '.'), split(pattern, '.'),
-                            [](auto& part, auto& wanted) { return wanted == "*" || part == wanted; });
+  return std::ranges::equal(split(name, '.'), split(pattern, '.'), [](auto& part, auto& wanted) {
+    return wanted == "*" || part == wanted;
+  });
 }
 
 }  // namespace
@@ -201,7 +202,8 @@ void check_strategy(const Strategy& strategy, const Surroundings& around) {
   for (const Rule& rule : kRules) {
     for (const auto& [other, why] : rule.conflicts) {
       if (strategy.*rule.is_on && std::ranges::count(on, other) > 0)
-        fail_invalid(both_names(rule.name), " and ", both_names(other), " cannot be combined: ", why);
+        fail_invalid(both_names(rule.name), " and ", both_names(other),
+                     " cannot be combined: ", why);
     }
   }
   for (const Rule& rule : kRules) {
@@ -218,8 +220,9 @@ void check_strategy(const Strategy& strategy, const Surroundings& around) {
     fail_invalid("amp needs float32 weights, but '", around.half_parameter, "' has a half type");
   const std::int64_t degree = strategy.sharding_configs.sharding_degree;
   if (strategy.sharding && degree != 0 && degree != around.ranks) {
-    fail_invalid("sharding_configs.sharding_degree is ", degree, ", but the state is spread over all ",
-                 counted(around.ranks, "rank"), ". Leave it out");
+    fail_invalid("sharding_configs.sharding_degree is ", degree,
+                 ", but the state is spread over all ", counted(around.ranks, "rank"),
+                 ". Leave it out");
   }
 }
 
@@ -248,9 +251,11 @@ Names idle_settings(const Strategy& strategy) {
   Names names;
   for (const Rule& rule : kRules) {
     const auto is_changed = [&](const auto& field) {
-      return field.first.starts_with(rule.name + "_configs.") && field.second != usual.at(field.first);
+      return field.first.starts_with(rule.name + "_configs.") &&
+             field.second != usual.at(field.first);
     };
-    if (!(strategy.*rule.is_on) && std::ranges::any_of(values, is_changed)) names.push_back(rule.name);
+    if (!(strategy.*rule.is_on) && std::ranges::any_of(values, is_changed))
+      names.push_back(rule.name);
   }
   return names;
 }
