@@ -61,6 +61,7 @@ void bind_stepper(py::module_& module) {
             self.set_parameters(parameters_from(rows));
           },
           NoGil())
+      .def("note_left_out", &Stepper::note_left_out)
       .def("before_backward", &Stepper::before_backward, NoGil())
       .def("prepare", &Stepper::prepare, NoGil())
       .def("clip", &Stepper::clip, NoGil())

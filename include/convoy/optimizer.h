@@ -82,9 +82,9 @@ class DistributedOptimizer {
   [[nodiscard]] const Strategy& strategy() const;
   [[nodiscard]] double loss_scale() const;
 
-  /// The wrapped optimizer, for schedulers and for `torch::save`.
+  /// The wrapped optimizer, for schedulers. Its own `step` and `torch::save` would miss the
+  /// strategy.
   [[nodiscard]] torch::optim::Optimizer& optimizer() const;
-  operator torch::optim::Optimizer&() const { return optimizer(); }  // NOLINT(*-explicit-*)
 
   /// Not for users.
   [[nodiscard]] train::Stepper& stepper() const;

@@ -14,6 +14,7 @@ from ._per_rank import PerRank
 from ._state_kinds import (
     MAPPINGS,
     OWN_KEY,
+    UNDER_A_STRATEGY,
     is_distributed,
     is_stateful,
     join,
@@ -51,6 +52,8 @@ class _Encoder:
             return self._encode_own(value.value, path, sharing, depth + 1)
         if isinstance(value, nn.Module):
             return self._encode_module(unwrap(value), path, sharing, depth + 1)
+        if isinstance(value, torch.optim.Optimizer) and UNDER_A_STRATEGY.get(value, bool)():
+            _refuse(path, "it lacks its strategy's state. Give the DistributedOptimizer instead")
         if is_stateful(value):
             return self.encode(value.state_dict(), path, sharing, depth + 1)
         if isinstance(value, dict):

@@ -65,31 +65,62 @@ class StandIn:
 def _recompute(
     function: Callable[..., Any], modules: Sequence[nn.Module], args: Any, kwargs: Any
 ) -> Any:
-    buffers = {id(buffer): buffer for module in modules for buffer in module.buffers()}
-    if torch.compiler.is_compiling() and not buffers:
+    parts = [part for module in modules for part in module.modules()]
+    for value in (*args, *kwargs.values()):
+        if any(kind.__name__ == "Cache" for kind in type(value).__mro__):
+            raise ValueError("recompute would fill the model's cache twice. Set use_cache=False")
+    if any(getattr(part, "inplace", False) for part in parts):
+        function = functools.partial(_on_a_copy, function)
+    if torch.compiler.is_compiling() and not any(part._buffers for part in parts):
         return checkpoint(functools.partial(function, **kwargs), *args, use_reentrant=False)
-    return _recompute_eagerly(function, list(buffers.values()), args, kwargs)
+    return _recompute_eagerly(function, parts, args, kwargs)
+
+
+def _on_a_copy(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The first input is needed again, and a layer may overwrite it."""
+    first = [value.clone() if torch.is_tensor(value) else value for value in args[:1]]
+    return function(*first, *args[1:], **kwargs)
+
+
+_Places = list[tuple[dict[str, Any], str, Any]]
+
+
+def _tensor_places(parts: Sequence[nn.Module]) -> _Places:
+    """The buffers and attributes that a ``forward`` or a hook could assign anew."""
+    tables = (table for part in parts for table in (part._buffers, vars(part)))
+    return [(t, name, v) for t in tables for name, v in t.items() if isinstance(v, torch.Tensor)]
+
+
+def _put(places: _Places) -> None:
+    for table, name, value in places:
+        table[name] = value
 
 
 @torch._disable_dynamo  # type: ignore[attr-defined]
 def _recompute_eagerly(
-    function: Callable[..., Any], buffers: list[torch.Tensor], args: Any, kwargs: Any
+    function: Callable[..., Any], parts: Sequence[nn.Module], args: Any, kwargs: Any
 ) -> Any:
-    replay = _native.BufferReplay(buffers)
-    has_run = False
+    buffers = {id(b): b for part in parts for b in part._buffers.values() if b is not None}
+    replay, before = _native.BufferReplay(list(buffers.values())), _tensor_places(parts)
+    count, has_run = len(args), False
 
     def run(*inputs: Any) -> Any:
         nonlocal has_run
         if not has_run:
             has_run = True
-            return function(*inputs, **kwargs)
+            return function(*inputs[:count], **kwargs)
+        now = _tensor_places(parts)
+        _put(before)
         replay.begin_run()
         try:
-            return function(*inputs, **kwargs)
+            return function(*inputs[:count], **kwargs)
         finally:
             replay.end_run()
+            _put(now)
 
-    result = checkpoint(run, *args, use_reentrant=False)
+    # Torch keeps the random state only of the devices that it finds among the arguments.
+    by_keyword = [value for value in kwargs.values() if torch.is_tensor(value)]
+    result = checkpoint(run, *args, *by_keyword, use_reentrant=False)
     replay.after_first_run()
     return result
 
@@ -123,8 +154,6 @@ class _Stretches(StandIn):
 
 
 def _run_stretch(layers: list[nn.Module], last: _Checkpoint, value: Any) -> Any:
-    if any(getattr(layer, "inplace", False) for layer in layers):  # The input is needed again.
-        value = value.clone()
     last.is_in_stretch = True
     try:
         for layer in layers:

@@ -13,7 +13,8 @@ from torch import nn
 from . import _inner, _model_switches, _native
 from ._errors import MismatchError
 from ._job import default_group
-from ._state_kinds import OWN_KEY, SHARD_KEY
+from ._per_rank import PerRank
+from ._state_kinds import OWN_KEY, SHARD_KEY, UNDER_A_STRATEGY
 from ._strategy import Strategy, json_of
 
 
@@ -61,10 +62,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._strategy: Strategy = Strategy(**json.loads(settings))
         self._model = model
         self._followed = list(map(id, _inner.parameters_of(optimizer)))
+        if self._stepper.has_units:
+            UNDER_A_STRATEGY[optimizer] = weakref.ref(self)
         if model is not None:
             self._switch_on_in(model)
 
     def _switch_on_in(self, model: nn.Module) -> None:
+        own = set(self._followed)
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and id(parameter) not in own:
+                self._stepper.note_left_out(name)
+                break
         stand_ins = []
         if self._strategy.sync_batch_norm:
             stand_ins += _model_switches.sync_batch_norm(model, self._stepper.group)
@@ -86,6 +94,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         Returns whether there was an update.
         """
+        if clip_norm is not None and not clip_norm > 0:
+            raise ValueError("clip_norm must be above 0")
         self.backward(loss)
         if clip_norm is not None:
             self.clip_gradients(clip_norm)
@@ -192,20 +202,24 @@ class DistributedOptimizer(torch.optim.Optimizer):
             state["strategy"] = numbers
         if own is not None:
             state[OWN_KEY] = own
-        if self._shard is not None:
-            state[SHARD_KEY] = self._shard
+        if self._is_cut:
+            state[SHARD_KEY] = f"{self._place} under sharding"
+        elif own is not None:
+            state[SHARD_KEY] = self._place
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         inner = dict(state_dict)
-        numbers, own = inner.pop("strategy", {}), inner.pop(OWN_KEY, None) or {}
+        numbers, own = inner.pop("strategy", {}), inner.pop(OWN_KEY, None)
+        own = (own.value if isinstance(own, PerRank) else own) or {}
         self._following().check_loadable(numbers)
-        if (shard := inner.pop(SHARD_KEY, self._shard)) != self._shard:
+        fitting = [self._place, *([f"{self._place} under sharding"] if self._is_cut else [])]
+        if (place := inner.pop(SHARD_KEY, self._place)) not in fitting:
             raise MismatchError(
-                f"the state is only that of {shard} under sharding. Load it there, or save with "
-                "convoy.Checkpointer, whose checkpoints load at any size"
+                f"the state is only that of {place}. Load it there, or give the optimizer itself "
+                "to convoy.Checkpointer, whose checkpoints load at any size"
             )
-        if self._shard is not None:  # Whole tensors are cut in place, and these are the caller's.
+        if self._is_cut:  # Whole tensors are cut in place, and these are the caller's.
             inner["state"] = {
                 index: {k: v.detach() if torch.is_tensor(v) else v for k, v in values.items()}
                 for index, values in inner["state"].items()
@@ -214,10 +228,18 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._stepper.load(numbers, own)
 
     @property
-    def _shard(self) -> str | None:
-        group = self._stepper.group
-        is_cut = self._strategy.sharding and group.size() > 1
-        return f"rank {group.rank()} of {group.size()}" if is_cut else None
+    def _is_cut(self) -> bool:
+        return bool(self._strategy.sharding) and self._stepper.group.size() > 1
+
+    @property
+    def _place(self) -> str:
+        return f"rank {self._stepper.group.rank()} of {self._stepper.group.size()}"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("state", "param_groups", "defaults"):
+            setattr(self.optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         # GradScaler would set its scale on the wrapper, where a fused optimizer does not look.

@@ -18,7 +18,6 @@ from ._errors import MismatchError
 from ._per_rank import PerRank
 from ._state_kinds import (
     MAPPINGS,
-    OWN_KEY,
     RESERVED_PREFIX,
     SHARD_KEY,
     is_distributed,
@@ -269,8 +268,6 @@ class _Restorer:
         def load() -> None:
             state = created()
             state.pop(SHARD_KEY, None)  # This rank's rows have been read, whoever saved them.
-            if isinstance(state.get(OWN_KEY), PerRank):
-                state[OWN_KEY] = state[OWN_KEY].value
             target.load_state_dict(state)
 
         self.last.append(load)  # A strategy may put this rank's own weights over the model's.

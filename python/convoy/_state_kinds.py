@@ -1,6 +1,7 @@
 """What saving and loading both need to know about the objects in a state."""
 
 import sys
+import weakref
 from collections import Counter, OrderedDict
 from typing import Any
 
@@ -13,7 +14,10 @@ RESERVED_PREFIX = "convoy."
 OWN_KEY = "convoy.own"
 """What stands under this key, at any depth of a state, is each rank's own."""
 SHARD_KEY = "convoy.shard"
-"""In the state dict of a sharded optimizer, whose rows it has."""
+"""In the state dict of an optimizer, where a part of that is one rank's: which."""
+UNDER_A_STRATEGY: "weakref.WeakKeyDictionary[torch.optim.Optimizer, weakref.ref[Any]]"
+UNDER_A_STRATEGY = weakref.WeakKeyDictionary()
+"""The optimizers whose own state is not the whole, each with its DistributedOptimizer."""
 MAPPINGS: dict[str, type[dict[Any, Any]]] = {
     "counter": Counter,
     "ordered_dict": OrderedDict,

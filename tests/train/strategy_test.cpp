@@ -200,9 +200,15 @@ TEST_F(Strategies, AmpCastsOnlyInsideItsGuardAndSkipsAnOverflowOnAllRanks) {
   EXPECT_THAT(spawn(work, {}, 2), testing::Each("BFloat16 Float 0 1 16384"));
 }
 
+TEST(Recompute, FindsTensorsInNestedContainers) {
+  using Nested = std::map<std::string, std::vector<std::tuple<at::Tensor, int>>>;
+  static_assert(detail::is_transparent<Nested>() && !detail::is_transparent<std::vector<Block>>());
+  Nested nested{{"a", {{at::ones({1}), 1}, {at::ones({2}), 2}}}};
+  EXPECT_EQ(detail::take_tensors(nested).size(), 2);
+}
+
 TEST_F(Strategies, EveryAllowedPairResumesBitForBit) {
   const auto work = [this] {
-    std::string report;
     int resumed = 0;
     for (auto a = kSwitches.begin(); a != kSwitches.end(); ++a) {
       for (auto b = a + 1; b != kSwitches.end(); ++b) {

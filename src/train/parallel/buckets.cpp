@@ -73,7 +73,7 @@ void Buckets::begin(std::optional<at::ScalarType> wire_type) {
     if (!wire_type || !flat.is_floating_point() || flat.element_size() <= 2) {
       bucket.wire.reset();
     } else if (!bucket.wire.defined() || bucket.wire.scalar_type() != *wire_type) {
-      bucket.wire = exchange_->make_bucket(flat.numel(), flat.options().dtype(*wire_type), 1)[0];
+      bucket.wire = exchange_->make_bucket(flat.numel(), flat.options().dtype(wire_type), 1)[0];
     }
   }
 }

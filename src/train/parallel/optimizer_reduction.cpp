@@ -25,14 +25,25 @@ void OptimizerReduction::follow(const std::vector<NamedTensor>& parameters) {
   });
   const auto same = [](auto& a, auto& b) { return a.tensor.is_same(b.tensor); };
   if (std::ranges::equal(loose, loose_, same)) return;
+  // A new Reducer gives all its parameters rank 0's values, but ranks may have trained apart.
+  std::vector<std::pair<at::Tensor, at::Tensor>> kept;
+  for (const NamedTensor& old : std::exchange(loose_, {})) {
+    if (traffic_->is_held) kept.emplace_back(old.tensor, old.tensor.detach().clone());
+  }
   reducer_.reset();
-  loose_.clear();
   if (loose.empty()) return;
   reducer_ = std::make_unique<Reducer>(Replica{.parameters = loose}, group_,
                                        DataParallelOptions{.find_unused_parameters = true},
                                        Reducer::Trigger::kCall);
   reducer_->set_traffic(traffic_);
+  for (const auto& [parameter, values] : kept) parameter.variable_data().copy_(values);
   loose_ = std::move(loose);
+}
+
+void OptimizerReduction::release() {
+  if (!traffic_->is_held) return;
+  traffic_ = std::make_shared<Traffic>(*traffic_);  // They hold the old one weakly.
+  if (reducer_) reducer_->set_traffic(traffic_);
 }
 
 std::vector<Reducer*> OptimizerReduction::owners() const {

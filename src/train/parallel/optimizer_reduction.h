@@ -23,6 +23,9 @@ class OptimizerReduction {
   /// Averages the gradients of those parameters, and any that a DataParallel has only accumulated.
   void reduce();
 
+  /// Lets the DataParallels reduce during backward again, until the next `follow`.
+  void release();
+
   [[nodiscard]] bool has_usual_traffic() const {
     return !traffic_->is_held && !traffic_->wire_type;
   }

@@ -168,7 +168,8 @@ void Reducer::on_gradient(std::size_t index) {
   const std::scoped_lock lock(mutex_);
   Slot& slot = slots_[index];
   if (trained_[index].tensor.grad().defined()) slot.has_contribution = true;
-  if (const auto traffic = traffic_.lock(); !synchronized_ || (traffic && traffic->is_held)) return;
+  const auto traffic = traffic_.lock();
+  if (!synchronized_ || (traffic && traffic->is_held)) return;
   if (!in_pass_) {
     begin_pass();
     at_end_of_backward([this] {
@@ -183,7 +184,8 @@ void Reducer::on_gradient(std::size_t index) {
   }
   guarded([&] {
     put(index);
-    buckets_->start_full_buckets(true);
+    if (!traffic || !traffic->avoids_overlap || !options_.find_unused_parameters)
+      buckets_->start_full_buckets(true);
   });
 }
 

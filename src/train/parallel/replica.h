@@ -23,6 +23,7 @@ struct NamedTensor {
 struct Traffic {
   bool is_held = false;                     ///< Backward only accumulates.
   std::optional<at::ScalarType> wire_type;  ///< Wider gradients travel as this.
+  bool avoids_overlap = false;  ///< With unused parameters, nothing travels before backward ends.
 };
 
 /// One rank's copy of a model. A tied tensor is listed once.

@@ -12,6 +12,8 @@ struct StandInTable {
     const StandIns* owner;
     c10::Storage memory;  ///< Keeps another tensor from taking the place.
     StandIn stand_in;
+    c10::VariableVersion version;
+    std::optional<std::uint32_t> sealed_at;
   };
 
   static Place place_of(const at::Tensor& tensor) {
@@ -31,7 +33,8 @@ struct StandInTable {
 void StandIns::add(const at::Tensor& tensor, StandIn stand_in) {
   StandInTable& table = StandInTable::instance();
   const std::scoped_lock lock(table.mutex);
-  table.entries[StandInTable::place_of(tensor)] = {this, tensor.storage(), std::move(stand_in)};
+  table.entries[StandInTable::place_of(tensor)] = {this, tensor.storage(), std::move(stand_in),
+                                                   tensor.unsafeGetTensorImpl()->version_counter()};
   is_empty_ = false;
 }
 
@@ -47,11 +50,23 @@ void StandIns::clear() noexcept {
   }
 }
 
+void StandIns::seal() {
+  if (is_empty_) return;
+  StandInTable& table = StandInTable::instance();
+  const std::scoped_lock lock(table.mutex);
+  for (auto& [place, entry] : table.entries) {
+    if (entry.owner == this) entry.sealed_at = entry.version.current_version();
+  }
+}
+
 std::optional<StandIn> StandIns::of(const at::Tensor& tensor) {
   StandInTable& table = StandInTable::instance();
   const std::scoped_lock lock(table.mutex);
   const auto found = table.entries.find(StandInTable::place_of(tensor));
-  return found == table.entries.end() ? std::nullopt : std::optional(found->second.stand_in);
+  if (found == table.entries.end()) return std::nullopt;
+  const StandInTable::Entry& entry = found->second;
+  if (entry.sealed_at && entry.sealed_at != entry.version.current_version()) return std::nullopt;
+  return entry.stand_in;
 }
 
 }  // namespace convoy::train

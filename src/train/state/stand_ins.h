@@ -25,6 +25,8 @@ class StandIns {
 
   void add(const at::Tensor& tensor, StandIn stand_in);
   void clear() noexcept;
+  /// Entries lapse if their tensor is changed in place after this call, and before the next.
+  void seal();
 
   static std::optional<StandIn> of(const at::Tensor& tensor);
 

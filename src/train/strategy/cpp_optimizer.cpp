@@ -3,6 +3,8 @@
 #include <ATen/autocast_mode.h>
 #include <convoy/optimizer.h>
 
+#include <set>
+
 #include "base/error.h"
 #include "events/ledger.h"
 #include "train/state/cpp_state.h"
@@ -82,6 +84,11 @@ DistributedOptimizer::DistributedOptimizer(std::shared_ptr<torch::optim::Optimiz
   }
   self.stepper.emplace(strategy, train::inner_of(self.optimizer), self.describe(), surroundings,
                        init().process_group());
+  const std::set<const void*> own(self.followed.begin(), self.followed.end());
+  const auto left_out = std::ranges::find_if(self.in_model, [&](const auto& entry) {
+    return entry.second.tensor.requires_grad() && !own.contains(entry.first);
+  });
+  if (left_out != self.in_model.end()) self.stepper->note_left_out(left_out->second.name);
   if (strategy.sync_batch_norm) self.statistics.emplace(*model.module, self.stepper->group());
   if (strategy.recompute) self.recomputation.emplace(*model.module, self.stepper->checkpoints());
 }
@@ -92,6 +99,7 @@ DistributedOptimizer::DistributedOptimizer(const DistributedOptimizer& optimizer
 }
 
 bool DistributedOptimizer::minimize(const at::Tensor& loss, std::optional<double> clip_norm) {
+  if (clip_norm && !(*clip_norm > 0)) fail_invalid("clip_norm must be above 0");
   backward(loss);
   if (clip_norm) clip_gradients(*clip_norm);
   const bool has_updated = step();
@@ -120,7 +128,7 @@ at::Tensor DistributedOptimizer::clip_gradients(double max_norm) {
 
 bool DistributedOptimizer::step() {
   const bool has_updated = shared_->following().update();
-  if (has_updated) events::own_ledger().note_update();
+  if (has_updated) events::own_ledger().note_update(shared_.get());
   return has_updated;
 }
 

@@ -59,6 +59,14 @@ class Dgc : public Unit {
       memories_[index] = own_copy(state, concat("momentum_and_residual.", index),
                                   like.expand({2, bench_.parameters[index].numel()}));
     }
+    if (state.numbers.contains(kUnapplied)) return;
+    const auto plain = bench_.inner.state();  // Saved without dgc, whose momentum goes on.
+    for (std::size_t index = 0; index < memories_.size(); ++index) {
+      const auto found = plain[index].find("momentum_buffer");
+      if (found == plain[index].end()) continue;
+      const at::Tensor momentum = found->second.to_dense().reshape(-1);
+      memories_[index] = at::stack({momentum, at::zeros_like(momentum)});
+    }
   }
 
  private:

@@ -75,6 +75,12 @@ class GradientMerge : public Unit {
     }
   }
 
+  void rescale(double factor) override {
+    for (const at::Tensor& sum : sums_) {
+      if (sum.defined()) sum.mul_(factor);
+    }
+  }
+
  private:
   static at::Tensor added(const at::Tensor& target, const at::Tensor& more) {
     return target.is_sparse() && !more.is_sparse() ? more + target : target.add_(more);

@@ -1,7 +1,10 @@
 // Each rank trains alone, and now and then all take the mean of their weights.
 
+#include <unistd.h>
+
 #include <cmath>
 
+#include "base/system.h"
 #include "base/text.h"
 #include "train/state/stand_ins.h"
 #include "train/strategy/tensors.h"
@@ -15,6 +18,16 @@ class LocalSgd : public Unit {
       : LocalSgd(bench, bench.strategy.localsgd_configs.k_steps,
                  bench.strategy.localsgd_configs.begin_step) {}
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): only a lack of memory could throw.
+  ~LocalSgd() override {
+    if (apart_ == 0 || !tells_ || ::getpid() != owner_) return;
+    notify(
+        "warning: local SGD has left the ranks with different weights. If training is over, call "
+        "the optimizer's flush() at its end");
+  }
+
+  void follow_parameters() override { stand_ins_.seal(); }
+
   void update(const std::function<void()>& next) override {
     const bool is_due = steps_ < begin_step_ || apart_ + 1 >= period_;
     if (!is_due && apart_ == 0) keep_common_weights();
@@ -22,6 +35,7 @@ class LocalSgd : public Unit {
     ++steps_;
     ++apart_;
     if (is_due) average();
+    stand_ins_.seal();  // Weights that the script loads from now on are saved as they are.
     after_step(is_due && steps_ > begin_step_);
   }
 
@@ -45,6 +59,7 @@ class LocalSgd : public Unit {
     for_each_own([&](const std::string& name, const at::Tensor& tensor) {
       if (const at::Tensor own = own_copy(state, name, tensor); own.defined()) tensor.copy_(own);
     });
+    stand_ins_.seal();
   }
 
  protected:
@@ -96,6 +111,8 @@ class LocalSgd : public Unit {
   std::int64_t apart_ = 0;  ///< Updates since the last average.
   TensorList apart_weights_;
   StandIns stand_ins_;
+  bool tells_ = bench_.exchange.size() > 1 && bench_.exchange.rank() == 0;
+  pid_t owner_ = ::getpid();
 };
 
 /// The period follows the loss and the learning rate (Wang and Joshi's AdaComm).

@@ -4,6 +4,7 @@
 #include "train/parallel/reducer.h"
 #include "train/state/launcher_link.h"
 #include "train/strategy/settings/fields.h"
+#include "train/strategy/tensors.h"
 
 namespace convoy::train {
 namespace {
@@ -26,6 +27,8 @@ at::ScalarType half_type(const std::string& name) {
 Traffic traffic_under(const Strategy& strategy) {
   Traffic traffic{gradients_under(strategy) != Gradients::kReducedInBackward};
   if (strategy.fp16_allreduce) traffic.wire_type = half_type(strategy.fp16_allreduce_configs.dtype);
+  // Ranks that use different parameters fill their buckets at different times among its calls.
+  traffic.avoids_overlap = strategy.sync_batch_norm;
   return traffic;
 }
 
@@ -81,6 +84,7 @@ void Stepper::set_parameters(const std::vector<Parameter>& parameters) {
   }
   reduction_.follow(reduced_here);
 
+  surroundings_.parameters = around.parameters;
   reduced_here_ = std::move(reduced_here);
   bench_.names = around.parameters;
   bench_.parameters.clear();
@@ -91,6 +95,12 @@ void Stepper::set_parameters(const std::vector<Parameter>& parameters) {
   }
   const at::NoGradGuard no_grad;
   for (const auto& [name, unit] : units_) unit->follow_parameters();
+}
+
+void Stepper::note_left_out(const std::string& parameter) const {
+  if (loss_scale() == 1 || bench_.exchange.rank() != 0) return;
+  notify(concat("warning: amp scales the loss, but the optimizer lacks '", parameter,
+                "', whose gradient therefore stays scaled. Do not step it by the same loss"));
 }
 
 double Stepper::before_backward(const at::Tensor& loss) {
@@ -127,7 +137,7 @@ bool Stepper::prepare() {
     if (has_seen_loss_ || !unit->needs_loss() || marks().empty()) continue;
     fail_invalid(name,
                  " must see the loss: call the optimizer's minimize(loss) or backward(loss), "
-                 "not loss.backward()");
+                 "not loss.backward(). One loss can serve only one such optimizer");
   }
   batch_ = Batch::kWithoutUpdate;
   if (std::ranges::all_of(units_, [](const auto& entry) { return entry.second->collect(); }))
@@ -193,6 +203,7 @@ void Stepper::flush(const std::function<void()>& step) {
     step();
   }
   for (const auto& [name, unit] : units_) unit->finish();
+  reduction_.release();
 }
 
 Stepper::State Stepper::state() {
@@ -218,11 +229,18 @@ void Stepper::check_loadable(const State& state) const {
 
 void Stepper::load(const State& state) {
   const at::NoGradGuard no_grad;
+  surroundings_.groups = bench_.inner.groups();  // They have been loaded too.
+  check_strategy(strategy(), surroundings_);
   const UnitState none;
   for (const auto& [name, unit] : units_) {
     const UnitState& own = state.contains(name) ? state.at(name) : none;
     unit->load(own);
     if (own.numbers.contains("clip_norm")) clip_norm_ = own.numbers.at("clip_norm");
+  }
+  const double factor =
+      loss_scale() / number_in(state.contains("amp") ? state.at("amp") : none, "loss_scale", 1);
+  if (factor != 1) {
+    for (const auto& [name, unit] : units_) unit->rescale(factor);
   }
   forget_batch();
 }

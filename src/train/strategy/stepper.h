@@ -26,6 +26,9 @@ class Stepper {
   /// For parameters that were added to the optimizer.
   void set_parameters(const std::vector<Parameter>& parameters);
 
+  /// Of a parameter that the model trains, but not by this optimizer.
+  void note_left_out(const std::string& parameter) const;
+
   /// Checks the loss, and returns the factor for its backward pass.
   double before_backward(const at::Tensor& loss);
   /// Makes the batch's gradients fit for the update, and returns whether there is to be one. It

@@ -84,6 +84,8 @@ class Unit {
   virtual UnitState state() { return {}; }
   /// After the model and the wrapped optimizer have been loaded. It may be empty.
   virtual void load(const UnitState& /*state*/) {}
+  /// After that, if the loss scale is now this many times the saved one.
+  virtual void rescale(double /*factor*/) {}
 
  protected:
   Workbench& bench_;

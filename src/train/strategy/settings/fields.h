@@ -9,7 +9,7 @@
 namespace convoy::train {
 
 /// From a JSON object, which may use Paddle's older names. Throws, naming the field.
-Strategy parse_strategy(const std::string& json);
+Strategy parse_strategy(const std::string& text);
 std::string strategy_json(const Strategy& strategy);
 
 /// Each field's value as JSON, by names such as "amp_configs.dtype".

@@ -31,7 +31,7 @@ const std::vector<Unused> kUnused{
     {"fuse_grad_size_in_num", "8", kInDataParallel},
     {"last_comm_group_size_MB", "1", kInDataParallel},
     {"find_unused_parameters", "false", kInDataParallel},
-    {"a_sync", "true", "The parameter server takes its own mode"},
+    {"a_sync", "true", "It may also be false. Parameter servers take their mode from set_mode"},
     {"pipeline", "false", kOnlyData},
     {"tensor_parallel", "false", kOnlyData},
     {"hybrid_configs.dp_degree", "-1", kOnlyData},
@@ -80,6 +80,7 @@ void apply_unused(std::map<std::string, std::string> given, Strategy& strategy) 
   const auto exclude = [](const char* name, const char* other, bool is_on) {
     if (is_on) fail_invalid(name, " and ", other, " cannot be combined");
   };
+  take("a_sync", "false");  // Either suits a job without servers.
   const bool is_collective = take("mode", R"("collective")");
   const bool is_local = take("collective_mode", R"("local_sgd")");
   const bool is_all_reduce = take("collective_mode", R"("grad_allreduce")");

@@ -36,7 +36,7 @@ enum class Gradients : std::uint8_t {
 std::vector<std::string> switches_on(const Strategy& strategy);
 Gradients gradients_under(const Strategy& strategy);
 
-void check_strategy(const Strategy& strategy, const Surroundings& surroundings);
+void check_strategy(const Strategy& strategy, const Surroundings& around);
 void check_fits_steps(const Strategy& strategy);
 /// For an optimizer that has `present` already.
 [[noreturn]] void refuse_second_strategy(const Strategy& present, const Strategy& added);
@@ -45,8 +45,7 @@ void check_fits_steps(const Strategy& strategy);
 std::vector<std::string> idle_settings(const Strategy& strategy);
 
 /// The submodules that `recompute_configs.checkpoints` names.
-std::vector<std::string> chosen_checkpoints(const Strategy& strategy,
-                                            const Surroundings& surroundings);
+std::vector<std::string> chosen_checkpoints(const Strategy& strategy, const Surroundings& around);
 
 bool lars_excludes(const Strategy& strategy, const std::string& parameter);
 bool lamb_excludes(const Strategy& strategy, const std::string& parameter);
