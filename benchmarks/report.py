@@ -53,7 +53,7 @@ def worker() -> None:
 
     # Each call makes one entry, and its way through Python only adds to the figure. A step has two
     # for each of the worker's shards, and six more.
-    entries = 10 * cost(_native.note_update)
+    entries = 10 * cost(lambda: _native.note_update(optimizer))
     if job.rank == 0:
         print(a_step, entries, cost(lambda: job.log(loss=1.0, rate=1e-3)), launcher)
 

@@ -110,6 +110,7 @@ void bind_ps(py::module_& module) {
   py::class_<Session, std::unique_ptr<Session, py::nodelete>>(module, "Session")
       .def_static("get", Session::get, py::return_value_policy::reference, NoGil())
       .def("client", [](const Session& self) { return self.client(); })
+      .def("create_table", &Session::create_table, NoGil())
       .def("lookup", &Session::lookup, NoGil())
       .def("prefetch", &Session::prefetch, NoGil());
   py::class_<DenseMirror, Owner<DenseMirror>>(module, "DenseMirror")
@@ -118,7 +119,9 @@ void bind_ps(py::module_& module) {
         const py::gil_scoped_release release;
         return new DenseMirror(table, parameters, options);
       }))
-      .def("before_forward", &DenseMirror::before_forward, NoGil());
+      .def("before_forward", &DenseMirror::before_forward, NoGil())
+      .def("refresh", &DenseMirror::refresh, NoGil())
+      .def("assign", &DenseMirror::assign, NoGil());
   module.def("check_bag_mode", check_bag_mode);
   module.def("reduce_bags", reduce_bags, NoGil());
   module.def("join_servers", join_servers, NoGil());

@@ -68,7 +68,8 @@ void bind_job(py::module_& module) {
   module.def("make_process_group", make_process_group, NoGil());
   module.def("report_joined", report_joined, NoGil());
   module.def("report_failing", report_failing, NoGil());
-  module.def("note_update", [] { events::own_ledger().note_update(); });
+  module.def("note_update",
+             [](py::handle optimizer) { events::own_ledger().note_update(optimizer.ptr()); });
   module.def("log_value", [](std::string_view name, double value) {
     events::own_progress().gauges.log(name, value);
   });

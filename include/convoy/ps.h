@@ -56,6 +56,8 @@ namespace detail {
 std::shared_ptr<train::DenseMirror> make_mirror(const std::string& table, torch::nn::Module& module,
                                                 const TableOptions& options);
 void before_forward(train::DenseMirror& mirror, bool training);
+void refresh(train::DenseMirror& mirror);
+void assign(train::DenseMirror& mirror);
 }  // namespace detail
 
 /// Trains a module's parameters as one dense table. They need no optimizer in this process.
@@ -79,7 +81,14 @@ class Dense {
   auto operator()(Arguments&&... arguments) {
     return forward(std::forward<Arguments>(arguments)...);
   }
-  Module* operator->() const { return module_.get(); }
+  /// The module, with the parameters that the servers have now. Save this one.
+  [[nodiscard]] const std::shared_ptr<Module>& module() const {
+    detail::refresh(*mirror_);
+    return module_;
+  }
+  Module* operator->() const { return module().get(); }
+  /// Gives the servers the module's parameters, after they were loaded or set in this process.
+  void assign() const { detail::assign(*mirror_); }
 
  private:
   std::shared_ptr<Module> module_;

@@ -47,7 +47,8 @@ class Client {
   /// One step. The gradients of equal keys in a table are added.
   void push(std::span<const Gradient> gradients) const;
   void push(const std::string& table, Keys keys, std::span<const float> gradients) const;
-  /// Sets rows, whatever the rule of admission, and leaves their optimizer state.
+  /// Sets rows, whatever the rule of admission, and leaves their optimizer state. A dense
+  /// table takes no keys.
   void assign(const std::string& table, Keys keys, std::span<const float> rows) const;
 
   /// Drops rows and frees their memory. Returns how many. One client calls it.

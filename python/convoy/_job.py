@@ -349,7 +349,7 @@ def _signal_number(signal: int | str | None) -> int | None:
 
 
 def _leave() -> None:
-    _native.leave_servers()
+    _native.leave_servers(hasattr(sys, "last_value") and not hasattr(sys, "ps1"))  # It has raised.
     if _job is not None and _job._lobby is not None:
         _job._lobby.close()
     if dist.is_initialized():

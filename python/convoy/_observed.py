@@ -21,7 +21,8 @@ def count_updates() -> None:
     """Where no loop of Convoy's counts the steps, each update of an optimizer ends one."""
 
     def after_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if not hasattr(optimizer, "optimizer"):  # A wrapper's update is that of the one inside.
-            _native.note_update()
+        # A wrapper's update is that of the one inside. A compiled one must not break its graph.
+        if not hasattr(optimizer, "optimizer") and not torch.compiler.is_compiling():
+            _native.note_update(optimizer)
 
     register_optimizer_step_post_hook(after_update)

@@ -39,7 +39,13 @@ def table_options(
     seed: int = 0,
     admit_count: int = 1,
     admit_probability: float = 1.0,
+    **unknown: object,
 ) -> _native.TableOptions:
+    if unknown:
+        known = ", ".join(table_options.__kwdefaults__ or {})
+        raise ValueError(f"a table has no option '{next(iter(unknown))}', only {known}")
+    if not isinstance(optimizer, str):
+        raise ValueError(f"optimizer must be 'sgd', 'adagrad' or 'adam', not {optimizer!r}")
     return _native.TableOptions(
         optimizer, lr, *betas, eps, init_range, seed, admit_count, admit_probability
     )
@@ -110,8 +116,11 @@ class Client:
         self._core.send(table, given, torch.as_tensor(gradients), False)
 
     def assign(self, table: str, keys: Any, rows: Any) -> None:
-        """Sets rows, whatever the rule of admission, and leaves their optimizer state."""
-        self._core.send(table, _as_keys(keys), torch.as_tensor(rows), True)
+        """Sets rows, whatever the rule of admission, and leaves their optimizer state.
+
+        For a dense table, ``keys`` is None.
+        """
+        self._core.send(table, _as_keys([] if keys is None else keys), torch.as_tensor(rows), True)
 
     def shrink(
         self, table: str, *, max_idle: int | None = None, min_count: int = 0, decay: float = 1.0

@@ -39,18 +39,28 @@ class Embedding(nn.Module):
         super().__init__()
         self.name = name
         self.dim = dim
-        client().create_table(name, dim, optimizer, lr, **options)
+        self._is_frozen = False
+        _session().create_table(name, dim, _table_options(optimizer, lr, **options))
 
     def forward(self, keys: torch.Tensor) -> torch.Tensor:
         return self._lookup(keys)
 
     def prefetch(self, keys: torch.Tensor) -> None:
         """Starts to pull for a later ``forward`` of equal keys."""
-        _native.Session.get().prefetch(self.name, self.dim, keys, self.training)
+        _native.Session.get().prefetch(self.name, self.dim, keys, self._trains)
+
+    def requires_grad_(self, requires_grad: bool = True) -> "Embedding":
+        """Freezes the rows, or trains them again. Call it on this module, not on its parent."""
+        self._is_frozen = not requires_grad
+        return self
+
+    @property
+    def _trains(self) -> bool:
+        return self.training and not self._is_frozen
 
     @torch._disable_dynamo  # type: ignore[attr-defined]
     def _lookup(self, keys: torch.Tensor) -> torch.Tensor:
-        return _native.Session.get().lookup(self.name, self.dim, keys, self.training)
+        return _native.Session.get().lookup(self.name, self.dim, keys, self._trains)
 
     def extra_repr(self) -> str:
         return f"{self.name!r}, {self.dim}"
@@ -88,7 +98,8 @@ class Dense(nn.Module):
     """Trains a module's parameters as one dense table. They need no optimizer in this process.
 
     All trainers construct it together, with the module on its device. Rank 0's parameters count.
-    The arguments are those of :class:`Embedding`, and "adam" is torch's Adam.
+    The arguments are those of :class:`Embedding`, and "adam" is torch's Adam. Its ``state_dict``
+    has what the servers have, and ``load_state_dict`` sets that.
     """
 
     def __init__(
@@ -100,6 +111,7 @@ class Dense(nn.Module):
         self.module = module
         settings = _table_options(optimizer, lr, **options)
         self._mirror = _native.DenseMirror(name, list(module.parameters()), settings)
+        self.register_load_state_dict_post_hook(_assign_dense)  # type: ignore[no-untyped-call]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._pull()
@@ -109,5 +121,12 @@ class Dense(nn.Module):
     def _pull(self) -> None:
         self._mirror.before_forward(self.training)
 
+    def _save_to_state_dict(self, *_: Any) -> None:
+        self._mirror.refresh()
+
     def extra_repr(self) -> str:
         return repr(self.name)
+
+
+def _assign_dense(dense: Dense, _keys: object) -> None:
+    dense._mirror.assign()

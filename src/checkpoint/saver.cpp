@@ -321,7 +321,7 @@ void Saver::store(Task& task) {
                  task.snapshot != nullptr, damaged_, options_.notes);
   if (task.snapshot != nullptr) task.snapshot->mark_stored();
   last_stored_slot_ = task.slot;
-  options_.on_stored(task.label.id.step, Clock::now() - start);
+  options_.on_stored(task.label, Clock::now() - start);
 }
 
 }  // namespace convoy::checkpoint

@@ -39,8 +39,8 @@ struct SaverOptions {
   Notes notes = [](const std::string&) {};
   /// Hears the descriptor of each snapshot, before its first use.
   std::function<void(int)> on_snapshot = [](int) {};
-  /// Hears, on another thread, each step that is committed and how long storing it took.
-  std::function<void(std::int64_t, Duration)> on_stored = [](std::int64_t, Duration) {};
+  /// Hears, on another thread, each save that is committed and how long storing it took.
+  std::function<void(const Label&, Duration)> on_stored = [](const Label&, Duration) {};
 };
 
 /// Copies a state into a snapshot, and stores it on a thread of its own.

@@ -11,6 +11,7 @@
 #include "checkpoint/loader.h"
 #include "cli/arguments.h"
 #include "cli/meter.h"
+#include "ps/lineage.h"
 
 namespace convoy {
 namespace {
@@ -108,7 +109,7 @@ class Inspection {
     const std::vector<Id> ids = chosen();
     const auto good = std::ranges::find_if(ids, [this](const Id& id) { return is_whole(id); });
     if (good == ids.end()) fail(ErrorKind::kSystem, "no checkpoint is whole, so none is deleted");
-    if (directory_.read_manifest(*good).state.starts_with(R"({"dict":[["convoy.tables",)"))
+    if (ps::is_save_of_tables(directory_.read_manifest(*good)))
       fail_invalid("saves of tables build on each other, and their job deletes the old ones");
     const auto surplus = checkpoint::surplus(
         listing_, *good, static_cast<int>(std::min<std::int64_t>(*keep, INT32_MAX)), {});
@@ -150,11 +151,7 @@ class Inspection {
 
   [[nodiscard]] bool is_whole(const Id& id) const {
     try {
-      const Reading reading(directory_, id);
-      Meter meter("verifying " + id.name());
-      const std::uint64_t total = reading.manifest().bytes();
-      std::uint64_t done = 0;
-      reading.verify([&](std::uint64_t bytes) { meter.show(done += bytes, total); });
+      verify_with_tables(directory_, id);
       return true;
     } catch (const Damage& damage) {
       print_line(concat(id.name(), "  damaged: ", damage.what()));
@@ -162,6 +159,32 @@ class Inspection {
     }
   }
 
+  /// A checkpoint needs the save of tables that it names, and a save those that it builds on.
+  void verify_with_tables(const Directory& directory, const Id& id) const {
+    const std::string path = fs::join_path(directory.url(), id.name());
+    if (verified_.contains(path)) return;
+    const Reading reading(directory, id);
+    {
+      Meter meter("verifying " + id.name());
+      const std::uint64_t total = reading.manifest().bytes();
+      std::uint64_t done = 0;
+      reading.verify([&](std::uint64_t bytes) { meter.show(done += bytes, total); });
+    }
+    const bool is_save = ps::is_save_of_tables(reading.manifest());
+    const std::vector<Id> chain = is_save ? ps::chain_of(directory, id) : std::vector<Id>();
+    const std::optional<Id> needed =
+        chain.size() > 1 ? std::optional(chain[chain.size() - 2]) : ps::save_named_by(reading);
+    try {
+      const std::string folder = fs::join_path(directory.url(), ps::kTablesFolder);
+      if (needed)
+        verify_with_tables(is_save ? directory : Directory(folder, current_environment()), *needed);
+    } catch (const Damage& damage) {
+      throw Damage(concat("it needs the tables of ", needed->name(), ": ", damage.what()));
+    }
+    verified_.insert(path);
+  }
+
+  mutable std::set<std::string> verified_;
   const Arguments& arguments_;
   Directory directory_;
   checkpoint::Listing listing_;

@@ -18,9 +18,9 @@ constexpr std::size_t kFindingColumn = 24;
 constexpr std::string_view kDoctorHelp = R"(Usage:
   convoy doctor [FLAGS]
       Checks what commonly breaks a first run: torch, devices, shared memory, descriptors, this
-      node's address, the store and the checkpoint directory. Give it the flags of your `convoy
-      run`, on each node. It exits with 1 if a check has failed. --join-timeout says how long
-      to wait for a service (10 s).
+      node's address, the store, and the directories of logs and checkpoints. Give it the flags
+      of your `convoy run`, on each node. It exits with 1 if a check has failed. --join-timeout
+      says how long to wait for a service (10 s).
 
   convoy run [FLAGS] convoy doctor --collectives
       Checks and times the collectives, and a regrouping, on the job's own devices and network.
@@ -92,6 +92,7 @@ int run_doctor(std::span<const std::string> words) {
       {"devices", [&] { return doctor::check_devices(spec, facts); }},
       {"shared memory", doctor::check_shared_memory},
       {"descriptors", [&] { return doctor::check_descriptors(spec); }},
+      {"logs", [&] { return doctor::check_logs(spec); }},
       {"address", [&] { return doctor::check_address(spec); }},
       {"store", [&] { return doctor::check_store(spec, timeout); }},
       {"checkpoints", [&] { return doctor::check_checkpoints(spec, timeout); }}};

@@ -37,6 +37,7 @@ Facts ask_python(const std::string& python, const Environment& environment);
 Finding check_torch(Facts facts);
 Finding check_devices(const launch::JobSpec& spec, Facts facts);
 Finding check_shared_memory();
+Finding check_logs(const launch::JobSpec& spec);
 Finding check_descriptors(const launch::JobSpec& spec);
 
 Finding check_address(const launch::JobSpec& spec);

@@ -5,6 +5,8 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include <filesystem>
+
 #include "base/error.h"
 #include "base/fd.h"
 #include "base/memory.h"
@@ -151,6 +153,17 @@ Finding check_shared_memory() {
   }
   return fine(concat(size_text(available_memory()), " of memory available, and ", size_text(free),
                      " in /dev/shm"));
+}
+
+Finding check_logs(const launch::JobSpec& spec) {
+  std::filesystem::path folder = spec.logs.directory;
+  std::error_code ignored;
+  while (!std::filesystem::exists(folder, ignored) && folder.has_relative_path())
+    folder = folder.parent_path();
+  if (std::filesystem::is_directory(folder, ignored) && ::access(folder.c_str(), W_OK | X_OK) == 0)
+    return fine(spec.logs.directory + " can be written");
+  return failed(concat(folder.string(), " is no directory that this user may write to"),
+                "Give another --log-dir");
 }
 
 Finding check_descriptors(const launch::JobSpec& spec) {

@@ -25,12 +25,16 @@ Finding unresolved(const std::string& host, const char* flag) {
 void write_read_and_delete(const checkpoint::Directory& directory) {
   fs::Storage& storage = directory.storage();
   const std::string root = directory.path_of("", "");
-  const bool was_there = storage.stat(root).has_value();
+  std::vector<std::string> missing;  // The innermost first.
+  for (std::string folder = root; folder.find('/', 1) != std::string::npos && !storage.stat(folder);
+       folder.resize(folder.rfind('/'))) {
+    missing.push_back(folder);
+  }
   const std::string path = directory.path_of("", ".convoy-doctor-" + random_hex(12));
   // As a commit does it.
   const bool is_whole = storage.publish(path, path) && fs::has_bytes(storage, path, path) == true;
   storage.remove({path});
-  if (!was_there) storage.remove_if_empty({root});
+  for (const std::string& folder : missing) storage.remove_if_empty({folder});
   if (!is_whole) fail(ErrorKind::kSystem, "a file that was written there did not read back");
 }
 

@@ -22,6 +22,7 @@ trainer is connected.
   --listen HOST:PORT     by default POD_IP and PADDLE_PORT, as `convoy run` sets them
   --memory-limit SIZE    for the tables, as in 48G; in any case they stop short of the machine's
   --token-file FILE      authenticate the clients; or set CONVOY_TOKEN
+  --stay                 outlive the trainers, for their restart or for other clients
 )";
 
 std::uint64_t bytes_in(const std::string& text) {
@@ -41,7 +42,7 @@ std::uint64_t bytes_in(const std::string& text) {
 }  // namespace
 
 int run_serve_command(std::span<const std::string> words) {
-  const Arguments arguments("serve", words, {"listen=", "memory-limit=", "token-file="});
+  const Arguments arguments("serve", words, {"listen=", "memory-limit=", "token-file=", "stay"});
   if (arguments.has("help")) return write_all(STDOUT_FILENO, kServeHelp) ? 0 : 1;
   if (!arguments.positional.empty())
     fail_invalid("convoy serve takes only flags, not '", arguments.positional[0], '\'');
@@ -51,7 +52,8 @@ int run_serve_command(std::span<const std::string> words) {
   const auto address = arguments.text("listen");
   const auto file = arguments.text("token-file");
   ps::serve(address ? net::parse_endpoint(*address) : ps::own_endpoint(environment),
-            file ? read_secret_file(*file, "token file") : ps::token_in(environment), options);
+            file ? read_secret_file(*file, "token file") : ps::token_in(environment), options,
+            arguments.has("stay"));
   return 0;
 }
 

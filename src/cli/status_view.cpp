@@ -51,7 +51,7 @@ std::string StatusView::progress(const std::string& run) {
   }
   report::keep_one_job(nodes, run);
   const report::Summary summary = report::summarize(std::move(nodes), report::wall_seconds());
-  is_over_ |= run.empty() && summary.exit_code.has_value();
+  is_over_ |= run.empty() && (summary.exit_code || summary.state == report::State::kSilent);
   return report::progress_text(summary);
 }
 

@@ -11,6 +11,8 @@ namespace {
 /// A worker that was killed or stopped inside an entry never ends it.
 constexpr int kMostReadings = 1000;
 
+thread_local Ledger* ledger_of_this_thread = nullptr;
+
 void bring_up_to(double now, Ledger::Books& books) {
   if (books.begun_at > 0) books.open[books.use] += std::max(now - books.since, 0.0);
   books.since = now;
@@ -37,11 +39,14 @@ class Ledger::Entry {
   std::uint32_t number_;
 };
 
-void Ledger::settle() {
+void Ledger::settle(bool is_step) {
   const auto& open = books_.open.seconds;
-  const std::uint64_t stretch = static_cast<std::uint64_t>(books_.open.total() * 1e6) * kUses +
-                                (std::ranges::max_element(open) - open.begin());
-  if (books_.is_in_loop && stretch > longest_.load(std::memory_order_relaxed))
+  const auto most = std::ranges::max_element(open) - open.begin();
+  const std::uint64_t stretch =
+      static_cast<std::uint64_t>(books_.open.total() * 1e6) * kUses + most;
+  // The script's own time between steps, as for an evaluation, is no pause.
+  const bool counts = is_step || static_cast<Use>(most) != Use::kTraining;
+  if (books_.is_in_loop && counts && stretch > longest_.load(std::memory_order_relaxed))
     longest_.store(stretch, std::memory_order_relaxed);
   books_.settled.add(books_.open);
   books_.open = {};
@@ -51,7 +56,8 @@ void Ledger::settle() {
 void Ledger::begin_step(std::int64_t loop, std::int64_t step, bool is_counted) {
   const Entry entry(*this);
   if (books_.begun_at == 0) books_.begun_at = books_.since;
-  settle();
+  ledger_of_this_thread = this;
+  settle(false);
   books_.loop = loop;
   books_.step = step;
   books_.is_in_loop = true;
@@ -60,12 +66,20 @@ void Ledger::begin_step(std::int64_t loop, std::int64_t step, bool is_counted) {
 
 void Ledger::finish_step() {
   const Entry entry(*this);
-  settle();
+  settle(true);
   ++books_.step;
   ++books_.steps;
 }
 
-void Ledger::note_update() {
+void Ledger::note_update(const void* optimizer) {
+  // One that comes twice before the counted one comes again takes its place.
+  if (counted_optimizer_ == nullptr || optimizer == other_optimizer_)
+    counted_optimizer_ = optimizer;
+  if (optimizer != counted_optimizer_) {
+    if (other_optimizer_ == nullptr) other_optimizer_ = optimizer;
+    return;
+  }
+  other_optimizer_ = nullptr;
   if (!books_.is_in_loop) begin_step(kOwnLoop, books_.step, false);
   if (!books_.is_counted) finish_step();
 }
@@ -87,7 +101,7 @@ void Ledger::recover(bool is_step_lost) {
 
 void Ledger::leave_loop() {
   const Entry entry(*this);
-  settle();
+  settle(false);
   books_.is_in_loop = false;
 }
 
@@ -125,11 +139,22 @@ Ledger::Stretch Ledger::take_longest() {
 Spending::Spending(Use use)
     : before_(own_ledger().turn_to(use)), exceptions_before_(std::uncaught_exceptions()) {}
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has made the page.
 Spending::~Spending() {
   if (own_ledger().turn_to(before_) == Use::kCommunication &&
       std::uncaught_exceptions() > exceptions_before_) {
     own_ledger().recover(true);
   }
+}
+
+Waiting::Waiting() {
+  if (ledger_of_this_thread == nullptr || ledger_of_this_thread->use() != Use::kTraining) return;
+  ledger_ = ledger_of_this_thread;
+  ledger_->turn_to(Use::kCommunication);
+}
+
+Waiting::~Waiting() {
+  if (ledger_ != nullptr) ledger_->turn_to(Use::kTraining);
 }
 
 Ledger& own_ledger() { return own_progress().ledger; }

@@ -42,8 +42,9 @@ class Ledger {
 
   void begin_step(std::int64_t loop, std::int64_t step, bool is_counted);
   void finish_step();
-  /// An optimizer's update, which ends a step unless the loop counts them.
-  void note_update();
+  /// An optimizer's update, which ends a step unless the loop counts them. Of several optimizers
+  /// that take turns, one counts.
+  void note_update(const void* optimizer);
   /// A checkpoint was loaded, from whose step the script's own loop goes on.
   void note_restore(std::int64_t step);
   void add_usual(double seconds) { books_.usual += seconds; }
@@ -52,6 +53,7 @@ class Ledger {
   void leave_loop();
   /// Returns the use before. Recovery is ended only by a step.
   Use turn_to(Use use);
+  [[nodiscard]] Use use() const { return books_.use; }
   [[nodiscard]] std::int64_t step() const { return books_.step; }
   /// All the time that it has been busy, up to now.
   double busy();
@@ -64,11 +66,13 @@ class Ledger {
 
  private:
   class Entry;
-  void settle();
+  void settle(bool is_step);
 
   mutable std::atomic<std::uint32_t> edition_;  ///< Odd during an entry.
   std::atomic<std::uint64_t> longest_;          ///< Microseconds times kUses, plus the use.
   Books books_;
+  const void* counted_optimizer_;
+  const void* other_optimizer_;  ///< The first that has updated since that one.
 };
 
 /// While it lives, this process's time goes to `use`. Communication that throws has lost its step.
@@ -82,6 +86,19 @@ class Spending {
  private:
   Use before_;
   int exceptions_before_;
+};
+
+/// While it lives, training time goes to communication. For any wait on other processes: it does
+/// nothing on other threads than that of the steps, or inside a Spending.
+class Waiting {
+ public:
+  Waiting();
+  Waiting(const Waiting&) = delete;
+  Waiting& operator=(const Waiting&) = delete;
+  ~Waiting();
+
+ private:
+  Ledger* ledger_ = nullptr;
 };
 
 /// This process's.

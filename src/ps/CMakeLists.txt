@@ -7,9 +7,9 @@ else()
   set(targets HWY_DISABLED_TARGETS=HWY_SSSE3)
 endif()
 convoy_component(ps
-  SOURCES budget.cpp client.cpp client_state.cpp geo.cpp keys.cpp links.cpp part.cpp protocol.cpp
-          role.cpp router.cpp rows.cpp saves.cpp server.cpp service.cpp shelf.cpp spec.cpp table.cpp
-          team.cpp
+  SOURCES budget.cpp client.cpp client_state.cpp geo.cpp keys.cpp lineage.cpp links.cpp part.cpp
+          protocol.cpp role.cpp router.cpp rows.cpp saves.cpp server.cpp service.cpp shelf.cpp
+          spec.cpp table.cpp team.cpp
   USES convoy_checkpoint convoy_events ${CONVOY_hwy_LIBRARY})
 # Highway includes this file in itself, so it is a unit of its own.
 target_sources(convoy_ps PRIVATE kernels.cpp)

@@ -22,6 +22,10 @@ struct Blocks {
     std::copy(vector.begin(), vector.end(), values.begin());
   }
 
+  void send(Router& router, const Spec& spec, Change change) const {
+    router.push(change, Pace::kNobody, 0, {{spec.name(), {&spec, {keys}, {values.data()}}}});
+  }
+
   std::vector<Key> keys;
   std::vector<float> values;
 };
@@ -43,20 +47,14 @@ void Client::create_dense(const std::string& table, std::span<const float> initi
   spec.check_finite(initial);
   const auto turn = state_->turn();
   state_->declare(spec);
-  if (state_->links.options().rank == 0) {
-    const Blocks blocks(spec, initial);
-    state_->router.push(Change::kAssignIfAbsent, Pace::kNobody, 0,
-                        {{table, {&spec, {blocks.keys}, {blocks.values.data()}}}});
-  }
+  if (state_->links.options().rank == 0)
+    Blocks(spec, initial).send(state_->router, spec, Change::kAssignIfAbsent);
   state_->links.ask_all(Op::kBarrier);
 }
 
 void Client::set_lr(const std::string& table, double lr) const {
   const auto turn = state_->turn();
-  const State::Known& known = state_->describe(table);
-  TableOptions options = known.spec.options();
-  options.lr = lr;
-  state_->declare(Spec(table, known.info.dim, known.info.dense_size, options));
+  state_->declare(state_->describe(table).spec.with_lr(lr), true);
 }
 
 TableInfo Client::info(const std::string& table) const {
@@ -122,9 +120,12 @@ void Client::push(const std::string& table, Keys keys, std::span<const float> gr
 
 void Client::assign(const std::string& table, Keys keys, std::span<const float> rows) const {
   const auto turn = state_->turn();
-  const Spec& spec = state_->sparse(table);
-  spec.check_size(rows.size(), keys.size(), Columns::kWeights);
+  const Spec& spec = state_->known(table).spec;
   state_->flush();
+  ++state_->changes;
+  if (spec.dense_size() > 0 && keys.empty())
+    return Blocks(spec, rows).send(state_->router, spec, Change::kAssign);
+  state_->sparse(table).check_size(rows.size(), keys.size(), Columns::kWeights);
   state_->router.push(Change::kAssign, Pace::kNobody, 0, {{table, {&spec, {keys}, {rows.data()}}}});
 }
 
@@ -135,6 +136,7 @@ std::int64_t Client::shrink(const std::string& table, const ShrinkOptions& optio
     fail_invalid("min_count must be from 0 to ", kMaxCount);
   const auto turn = state_->turn();
   state_->flush();
+  ++state_->changes;
   const auto fill = [&](Writer out) {
     out.text(table).integer(options.max_idle.value_or(0));
     out.integer(options.min_count).real(options.decay);

@@ -55,8 +55,8 @@ const Spec& Client::State::sparse(const std::string& table) {
   return spec;
 }
 
-void Client::State::declare(const Spec& spec) {
-  links.ask_all(Op::kDeclare, [&](Writer out) { out.text(spec.encode()); });
+void Client::State::declare(const Spec& spec, bool is_new_rate) {
+  links.ask_all(Op::kDeclare, [&](Writer out) { out.text(spec.encode()).integer(is_new_rate); });
   describe(spec.name());
 }
 
@@ -68,6 +68,7 @@ void Client::State::pull(const Spec& spec, Keys keys, bool create, float* out) {
 void Client::State::flush() { geo.exchange(std::max(links.options().trainers, 1), mode.staleness); }
 
 void Client::State::forget_tables() {
+  ++changes;
   known_.clear();
   geo.forget();
 }

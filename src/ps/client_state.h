@@ -27,7 +27,7 @@ class Client::State {
   const Known& describe(const std::string& table);
   const Known& known(const std::string& table);
   const Spec& sparse(const std::string& table);
-  void declare(const Spec& spec);
+  void declare(const Spec& spec, bool is_new_rate = false);
 
   [[nodiscard]] bool is_geo() const { return mode.mode == Mode::kGeo; }
   void pull(const Spec& spec, Keys keys, bool create, float* out);
@@ -41,6 +41,8 @@ class Client::State {
   Geo geo{router};
   ModeOptions mode;
   std::atomic<Mode> kind = Mode::kSync;  ///< Of `mode`, for those who do not have the turn.
+  /// Counts what this client does to rows beside its pushes, after which pulled ones are stale.
+  std::atomic<std::int64_t> changes = 0;
 
  private:
   std::mutex mutex_;

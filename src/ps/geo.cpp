@@ -72,22 +72,31 @@ void Geo::exchange(int trainers, int staleness) {
   const std::map<std::string, Copies> tables = std::exchange(tables_, {});
   if (std::exchange(steps_since_exchange_, 0) == 0) return;
   std::map<std::string, std::pair<std::vector<Key>, std::vector<float>>> changes;
-  Batches batches;
+  std::size_t bytes = 0;
+  const auto send = [&](Pace pace) {
+    Batches batches;
+    for (const auto& [name, change] : changes)
+      batches[name] = {&tables.at(name).spec, {change.first}, {change.second.data()}, steps_[name]};
+    router_.push(Change::kDifference, pace, staleness, batches);
+    changes.clear();
+    bytes = 0;
+  };
   for (const auto& [name, copies] : tables) {
-    const Spec& spec = copies.spec;
-    const std::size_t width = spec.width();
-    auto& [keys, values] = changes[name];
+    const std::size_t width = copies.spec.width();
     for (std::size_t number = 0; number < copies.rows.size(); ++number) {
       float* row = copies.rows.at(number);
       if (head_of(row).is_unsaved == 0) continue;
-      for (std::size_t i = 0; i < spec.additive_width(); ++i)
+      // The rows of many batches need not fit one frame.
+      if (bytes > kMaxFrameBytes / 16) send(Pace::kNobody);
+      for (std::size_t i = 0; i < copies.spec.additive_width(); ++i)
         row[i] = (row[i] - row[width + i]) / static_cast<float>(trainers);
+      auto& [keys, values] = changes[name];
       keys.push_back(head_of(row).key());
       values.insert(values.end(), row, row + width);
+      bytes += sizeof(Key) + width * sizeof(float);
     }
-    if (!keys.empty()) batches[name] = {&spec, {keys}, {values.data()}, steps_[name]};
   }
-  router_.push(Change::kDifference, Pace::kSlowest, staleness, batches);
+  send(Pace::kSlowest);
 }
 
 void Geo::forget() {

@@ -165,6 +165,11 @@ std::vector<Reader> Links::ask_all(Op op, const std::function<void(Writer)>& fil
   return replies;
 }
 
+void Links::abandon() {
+  is_closed_ = true;
+  for (Link& link : links_) link.socket.reset();
+}
+
 void Links::close() {
   if (is_closed_ || !is_owner()) return;
   begin();

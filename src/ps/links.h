@@ -36,6 +36,9 @@ class Links {
 
   /// Says goodbye to the servers that can be told at once. Nothing can be asked afterwards.
   void close();
+  /// Ends the connections without a word, as a crash would. In a forked child it ends nothing,
+  /// but lets the parent's end with the parent.
+  void abandon();
   [[nodiscard]] bool is_closed() const { return is_closed_; }
 
  private:

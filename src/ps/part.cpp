@@ -156,6 +156,7 @@ Written write_tables(const checkpoint::Directory& directory, const checkpoint::I
     table->unsaved = 0;
     listed.push_back({{"spec", Json::parse(table->spec().encode())},
                       {"steps", table->steps},
+                      {"declared_lr", table->declared_lr},
                       {"rows", contents->add(*table, false, seat.server, only_unsaved)},
                       {"candidates", contents->add(*table, true, seat.server, only_unsaved)}});
   }
@@ -179,6 +180,7 @@ void read_tables(const checkpoint::Directory& directory, const checkpoint::Id& i
         std::unique_ptr<Table>& table = tables[spec.name()];
         if (!table) table = std::make_unique<Table>(spec, budget);
         table->redeclare(spec);
+        table->declared_lr = entry.at("declared_lr");
         table->steps = std::max(table->steps, checkpoint::integer_of(entry.at("steps")));
         for (const bool of_candidates : {false, true}) {
           const auto count =

@@ -17,17 +17,17 @@ inline constexpr int kMaxTrainers = 4096;
 
 enum class Op : std::uint8_t {
   kHello,     ///< version, client, server, servers, rank, trainers, timeout in ms -> incarnation
-  kDeclare,   ///< spec
+  kDeclare,   ///< spec, whether it only changes the rate
   kDescribe,  ///< table -> spec, rows, bytes, steps
   kPull,      ///< table, Columns, create, keys -> values
   kPush,      ///< Change, Pace, staleness, and for each table: name, steps, keys, values
   kShrink,    ///< table, max_idle, min_count, decay -> rows dropped
   kBarrier,
-  kStatus,   ///< -> the save that the tables build on, rows, rows changed since
-  kSave,     ///< directory, name, the save to build on or "" -> receipt, rows written
-  kStage,    ///< directory, names from the full save on -> rows
+  kStatus,   ///< -> the stamp of the save that the tables build on, rows, rows changed since
+  kSave,     ///< directory, name, stamp, that of the parent or "" -> receipt, rows written
+  kStage,    ///< directory, stamp, is_again, names from the full save on -> Saves::Staged
   kAdopt,    ///< whether to: otherwise what is staged is dropped
-  kResumes,  ///< The job has checkpoints, so the server's launcher is to restart it.
+  kResumes,  ///< the directory of a loop that begins -> whether another client ran it
   kGoodbye,  ///< The last.
 };
 

@@ -70,7 +70,8 @@ std::string token_in(const Environment& environment) {
   return file ? read_secret_file(*file, "token file") : "";
 }
 
-void serve(const net::Endpoint& address, const std::string& token, const ServerOptions& options) {
+void serve(const net::Endpoint& address, const std::string& token, const ServerOptions& options,
+           bool stays) {
   allow_all_descriptors();
   const DeferredStop deferred;
   Server server(address, token, {.memory_limit = options.memory_limit});
@@ -92,7 +93,7 @@ void serve(const net::Endpoint& address, const std::string& token, const ServerO
       // If it came to this process alone, the launcher passes it on to the trainers.
       events::report({events::kStopping, {{"signal", concat(signal)}, {"own", "1"}}});
     }
-    if (census.connected == 0 && (are_done || signal != 0)) break;
+    if (census.connected == 0 && ((are_done && !stays) || signal != 0)) break;
   }
   if (const std::int64_t steps = server.service().shelf().unsaved_steps().value_or(0); steps > 0)
     notify(concat("a resume rolls back the ", counted(steps, "step"),

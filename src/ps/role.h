@@ -21,10 +21,12 @@ std::vector<std::string> listed_servers(const Environment& environment);
 /// Empty if there is none.
 std::string token_in(const Environment& environment);
 
-/// Serves until the last trainer has finished. Throws if all were lost instead.
+/// Serves until the last trainer has finished. Throws if all were lost instead. With `stays`, only
+/// a signal ends it.
 ///
 /// On SIGTERM or a pre-emption signal it goes on while a trainer is connected, since that may want
 /// to save. The wait can be interrupted.
-void serve(const net::Endpoint& address, const std::string& token, const ServerOptions& options);
+void serve(const net::Endpoint& address, const std::string& token, const ServerOptions& options,
+           bool stays = false);
 
 }  // namespace convoy::ps

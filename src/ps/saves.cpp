@@ -2,70 +2,30 @@
 
 #include "base/system.h"
 #include "checkpoint/claim.h"
-#include "checkpoint/json.h"
 
 namespace convoy::ps {
 namespace {
 
 using checkpoint::Damage;
 using checkpoint::Id;
-using checkpoint::Json;
 
-constexpr int kTablesFormat = 1;
-constexpr const char* kFormatKey = "convoy.tables";
 /// The storage's own operations have the deadlines that matter.
 constexpr Duration kStorageTimeout = 6h;
-
-/// In the form of any checkpoint's state, which `convoy checkpoint show` reads.
-std::string encode_lineage(const std::string& parent) {
-  return checkpoint::text_of({{"dict", Json::array({Json::array({kFormatKey, kTablesFormat}),
-                                                    Json::array({"parent", parent})})}});
-}
-
-std::optional<Id> parent_in(const checkpoint::Manifest& manifest, const std::string& path) {
-  return checkpoint::read_json(manifest.state, "the state", [&](const Json& state) {
-    const Json& pairs = state.at("dict");
-    if (pairs.empty() || pairs.at(0).at(0) != kFormatKey)
-      fail(ErrorKind::kMismatch, path, " is a checkpoint, but not one of tables");
-    if (const auto format = checkpoint::integer_of(pairs.at(0).at(1)); format != kTablesFormat) {
-      fail(ErrorKind::kMismatch, path, " has tables of format ", format, ", and this build reads ",
-           kTablesFormat, ". Install a later Convoy");
-    }
-    const std::string name = pairs.at(1).at(1);
-    if (!name.empty() && !Id::parse(name)) throw Damage("the name of its parent is malformed");
-    return Id::parse(name);
-  });
-}
 
 }  // namespace
 
 Saves::Saves(Links& links, const std::string& url)
     : links_(links), directory_(url, current_environment()) {}
 
-std::vector<Id> Saves::chain_of(Id id) const {
-  std::vector<Id> chain;
-  for (std::optional next = id; next;) {
-    if (!chain.empty() && *next >= chain.front()) throw Damage("a save builds on a later one");
-    chain.insert(chain.begin(), *next);
-    const std::string path = fs::join_path(directory_.url(), next->name());
-    try {
-      next = parent_in(directory_.read_manifest(*next), path);
-    } catch (const Damage& damage) {
-      throw Damage(concat(path, ": ", damage.what()));
-    }
-  }
-  return chain;
-}
-
 void Saves::check_kind(const Id& id) const {
   try {
-    parent_in(directory_.read_manifest(id), fs::join_path(directory_.url(), id.name()));
+    lineage_of(directory_, id);
   } catch (const Damage&) {  // NOLINT(bugprone-empty-catch): it is of no use to anyone.
   }
 }
 
-/// Empty where a full save is needed, or is hardly larger.
-std::string Saves::choose_parent(const checkpoint::Listing& listing) {
+/// Nothing where a full save is needed, or is hardly larger.
+std::optional<Id> Saves::choose_parent(const checkpoint::Listing& listing) {
   std::set<std::string> bases;
   std::int64_t rows = 0;
   std::int64_t unsaved = 0;
@@ -74,16 +34,16 @@ std::string Saves::choose_parent(const checkpoint::Listing& listing) {
     rows += reply.integer();
     unsaved += reply.integer();
   }
-  if (bases.size() > 1 || 2 * unsaved > rows) return "";
+  if (bases.size() > 1 || bases.begin()->empty() || 2 * unsaved > rows) return std::nullopt;
   for (const Id& id : listing.committed()) {
-    if (fs::join_path(directory_.url(), id.name()) != *bases.begin()) continue;
     try {
-      return chain_of(id).size() < kMaxChain ? id.name() : "";
+      if (lineage_of(directory_, id).stamp != *bases.begin()) continue;
+      return chain_of(directory_, id).size() < kMaxChain ? std::optional(id) : std::nullopt;
     } catch (const Damage&) {
-      return "";
+      break;
     }
   }
-  return "";
+  return std::nullopt;
 }
 
 Saves::Saved Saves::save(std::int64_t step, bool incremental, const Retention& retention) {
@@ -97,9 +57,13 @@ Saves::Saved Saves::save(std::int64_t step, bool incremental, const Retention& r
       notify);
   Saved saved{.id = {claim.number(), 1, step}};
   const std::string name = saved.id.name();
-  const std::string parent = incremental ? choose_parent(directory_.list()) : "";
+  const Lineage lineage{random_hex(32),
+                        incremental ? choose_parent(directory_.list()) : std::nullopt};
   try {
-    const auto fill = [&](Writer out) { out.text(directory_.url()).text(name).text(parent); };
+    const std::string base = lineage.parent ? lineage_of(directory_, *lineage.parent).stamp : "";
+    const auto fill = [&](Writer out) {
+      out.text(directory_.url()).text(name).text(lineage.stamp).text(base);
+    };
     std::vector<checkpoint::Manifest> receipts;
     receipts.reserve(links_.size());
     for (Reader reply : links_.ask_all(Op::kSave, fill, kStorageTimeout)) {
@@ -115,7 +79,7 @@ Saves::Saved Saves::save(std::int64_t step, bool incremental, const Retention& r
            "Servers and trainers need the same directory, on shared storage");
     }
     checkpoint::Manifest manifest = merge_receipts(std::move(receipts));
-    manifest.state = encode_lineage(parent);
+    manifest.state = lineage.encode();
     const std::string path = directory_.path_of(name, checkpoint::kManifestName);
     if (!directory_.storage().publish(path, encode_manifest(manifest)))
       fail(ErrorKind::kSystem, path, " was written by another job");
@@ -141,7 +105,7 @@ void Saves::prune(const Id& newest, const Retention& retention) const {
   std::set<Id> needed;
   for (const Id& id : retention(listing.committed())) {
     if (needed.contains(id)) continue;
-    const std::vector<Id> chain = chain_of(id);
+    const std::vector<Id> chain = chain_of(directory_, id);
     needed.insert(chain.begin(), chain.end());
   }
   std::vector<Id> surplus;
@@ -153,16 +117,21 @@ void Saves::prune(const Id& newest, const Retention& retention) const {
   directory_.erase(listing, surplus);
 }
 
-std::int64_t Saves::stage(const Id& id) {
-  const std::vector<Id> chain = chain_of(id);
+Saves::Staged Saves::stage(const Id& id, bool is_again) {
+  const std::vector<Id> chain = chain_of(directory_, id);
+  const std::string stamp = lineage_of(directory_, id).stamp;
   const auto fill = [&](Writer out) {
-    out.text(directory_.url());
+    out.text(directory_.url()).text(stamp).integer(is_again);
     for (const Id& link : chain) out.text(link.name());
   };
   try {
-    std::int64_t rows = 0;
-    for (Reader reply : links_.ask_all(Op::kStage, fill, kStorageTimeout)) rows += reply.integer();
-    return rows;
+    Staged staged;
+    for (Reader reply : links_.ask_all(Op::kStage, fill, kStorageTimeout)) {
+      staged.rows += reply.integer();
+      staged.unsaved_tables = reply.text();
+      staged.undeclared_tables = reply.text();
+    }
+    return staged;
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kPeerLost && error.kind() != ErrorKind::kTimeout) adopt(false);
     throw;

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "checkpoint/directory.h"
+#include "ps/lineage.h"
 #include "ps/links.h"
 
 namespace convoy::ps {
@@ -26,18 +26,23 @@ class Saves {
   using Retention = std::function<std::vector<checkpoint::Id>(std::vector<checkpoint::Id>)>;
   Saved save(std::int64_t step, bool incremental, const Retention& retention);
 
-  /// The servers read a save and change nothing. Returns its rows. Throws Damage.
-  std::int64_t stage(const checkpoint::Id& id);
+  struct Staged {
+    std::int64_t rows = 0;
+    std::string unsaved_tables;     ///< That clients have made, but the save lacks.
+    std::string undeclared_tables;  ///< The other way round.
+  };
+  /// The servers read a save and change nothing. Throws Damage. With `is_again` it is the one that
+  /// they have just loaded, so they drop those rows first and need no room for both.
+  Staged stage(const checkpoint::Id& id, bool is_again = false);
   void adopt(bool wanted = true);
 
   /// Passes over those that are damaged.
   std::optional<checkpoint::Id> load_newest();
 
  private:
-  [[nodiscard]] std::vector<checkpoint::Id> chain_of(checkpoint::Id id) const;
   /// Throws for a checkpoint of something else, which must be neither buried nor deleted.
   void check_kind(const checkpoint::Id& id) const;
-  std::string choose_parent(const checkpoint::Listing& listing);
+  std::optional<checkpoint::Id> choose_parent(const checkpoint::Listing& listing);
   void prune(const checkpoint::Id& newest, const Retention& retention) const;
 
   Links& links_;

@@ -38,6 +38,13 @@ std::shared_ptr<Service::Caller::Session> Service::admit(std::int64_t client, Se
   return session;
 }
 
+bool Service::begin_loop(std::int64_t client, const std::string& directory) {
+  events::report({events::kCheckpointing});  // For a launcher that has no trainers.
+  const std::scoped_lock lock(mutex_);
+  const auto [earlier, earlier_directory] = std::exchange(last_loop_, {client, directory});
+  return earlier != client && earlier_directory == directory;
+}
+
 // NOLINTNEXTLINE(bugprone-exception-escape): the rank was checked when it connected.
 Service::Caller::~Caller() {
   if (rank_) service_.team_.disconnect(*rank_);
@@ -104,8 +111,10 @@ void Service::Caller::perform(Op op, Reader& in, Writer out) {
     return field;
   };
   switch (op) {
-    case Op::kDeclare:
-      return shelf.declare(Spec::decode(last(in.text())));
+    case Op::kDeclare: {
+      const Spec spec = Spec::decode(in.text());
+      return shelf.declare(spec, last(in.flag()));
+    }
     case Op::kDescribe:
       return shelf.use(last(in.text()), [&](const Table& table) {
         out.text(table.spec().encode()).integer(table.rows.size());
@@ -138,8 +147,7 @@ void Service::Caller::perform(Op op, Reader& in, Writer out) {
     case Op::kAdopt:
       return shelf.adopt(last(in.flag()));
     default:  // kResumes. The others need no turn, and have been answered.
-      in.expect_end();
-      events::report({events::kCheckpointing});
+      out.integer(service_.begin_loop(client_, last(in.text())));
   }
 }
 
@@ -188,18 +196,24 @@ void Service::Caller::push(Reader& in) {
 void Service::Caller::save(Reader& in, Writer out) {
   const std::string url = in.text();
   const checkpoint::Id id = read_id(in);
+  const std::string stamp = in.text();
   const std::string parent = in.text();
   in.expect_end();
-  const Written written = service_.shelf_.save(service_.options_.open(url), id, parent, seat_);
+  const Written written =
+      service_.shelf_.save(service_.options_.open(url), id, stamp, parent, seat_);
   events::report({events::kTablesStored, {{"step", concat(id.step)}}});
   out.text(written.receipt).integer(written.rows);
 }
 
 void Service::Caller::stage(Reader& in, Writer out) {
   const std::string url = in.text();
+  const std::string stamp = in.text();
+  const bool is_again = in.flag();
   std::vector chain{read_id(in)};
   while (!in.is_at_end()) chain.push_back(read_id(in));
-  out.integer(service_.shelf_.stage(service_.options_.open(url), chain, seat_));
+  const checkpoint::Directory directory = service_.options_.open(url);
+  const Shelf::Staged staged = service_.shelf_.stage(directory, chain, stamp, is_again, seat_);
+  out.integer(staged.rows).text(join(staged.unsaved, ", ")).text(join(staged.undeclared, ", "));
 }
 
 }  // namespace convoy::ps

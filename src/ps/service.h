@@ -65,6 +65,8 @@ class Service {
 
  private:
   std::shared_ptr<Caller::Session> admit(std::int64_t client, Seat seat);
+  /// Returns whether the last loop was another client's, for the same directory.
+  bool begin_loop(std::int64_t client, const std::string& directory);
 
   ServiceOptions options_;
   std::string incarnation_;
@@ -73,6 +75,7 @@ class Service {
   std::mutex mutex_;
   std::optional<Seat> seat_;  ///< As the first client said.
   std::map<std::int64_t, std::shared_ptr<Caller::Session>> sessions_;
+  std::pair<std::int64_t, std::string> last_loop_;
 };
 
 }  // namespace convoy::ps

@@ -24,7 +24,7 @@ Shelf::Entry& Shelf::entry_of(const std::string& name) {
                near ? concat("Did you mean '", *near, "'?") : "Create it first");
 }
 
-void Shelf::declare(const Spec& spec) {
+void Shelf::declare(const Spec& spec, bool is_new_rate) {
   const auto lock = own();
   if (const auto found = entries_.find(spec.name()); found != entries_.end()) {
     found->second.table->redeclare(spec);
@@ -33,7 +33,9 @@ void Shelf::declare(const Spec& spec) {
     auto table = std::make_unique<Table>(spec, budget_);
     entries_[spec.name()].table = std::move(table);
   }
+  if (is_new_rate) return;
   entries_[spec.name()].is_declared = true;
+  entries_[spec.name()].table->declared_lr = spec.options().lr;
 }
 
 void Shelf::use(const std::string& name, const std::function<void(Table&)>& action) {
@@ -125,42 +127,53 @@ std::optional<std::int64_t> Shelf::unsaved_steps() const {
 }
 
 Written Shelf::save(const checkpoint::Directory& directory, const checkpoint::Id& id,
-                    const std::string& parent, Seat seat) {
+                    const std::string& stamp, const std::string& parent, Seat seat) {
   const auto lock = own();
-  if (!parent.empty() && status_while_owned().base != fs::join_path(directory.url(), parent))
+  if (!parent.empty() && status_while_owned().base != parent)
     fail(ErrorKind::kMismatch, "another client has saved, loaded or shrunk during this save");
   std::vector<Table*> tables;
   tables.reserve(entries_.size());
   for (const auto& [name, entry] : entries_) tables.push_back(entry.table.get());
   base_.clear();
   Written written = write_tables(directory, id, seat, tables, !parent.empty());
-  base_ = fs::join_path(directory.url(), id.name());
+  base_ = stamp;
   has_shrunk_ = false;
   has_had_base_ = true;
   steps_since_base_ = 0;
   return written;
 }
 
-std::size_t Shelf::stage(const checkpoint::Directory& directory,
-                         const std::vector<checkpoint::Id>& chain, Seat seat) {
+Shelf::Staged Shelf::stage(const checkpoint::Directory& directory,
+                           const std::vector<checkpoint::Id>& chain, const std::string& stamp,
+                           bool is_again, Seat seat) {
   const auto lock = own();
   staged_.clear();
   staged_base_.clear();
-  const std::string base = fs::join_path(directory.url(), chain.back().name());
   const Status now = status_while_owned();
-  if (now.base == base && now.unsaved_rows == 0 && steps_since_base_ == 0) return now.rows;
+  if (now.base == stamp && now.unsaved_rows == 0 && steps_since_base_ == 0) return {now.rows};
+  for (auto& [name, entry] : entries_) {
+    if (!is_again || entry.loaded_from != stamp) continue;
+    entry.table->rows.keep_if([](float*) { return false; });
+    entry.table->unsaved = 0;
+    base_.clear();
+  }
 
   TablesByName tables;
   for (const checkpoint::Id& id : chain) read_tables(directory, id, seat, budget_, tables);
-  std::size_t rows = 0;
+  Staged staged;
   for (const auto& [name, table] : tables) {
-    if (const auto found = entries_.find(name); found != entries_.end())
+    const auto found = entries_.find(name);
+    if (found != entries_.end())
       found->second.table->spec().check_same_rows(table->spec(), "the saved one");
-    rows += table->rows.size();
+    if (found == entries_.end() || !found->second.is_declared) staged.undeclared.push_back(name);
+    staged.rows += table->rows.size();
+  }
+  for (const auto& [name, entry] : entries_) {
+    if (!tables.contains(name)) staged.unsaved.push_back(name);
   }
   staged_ = std::move(tables);
-  staged_base_ = base;
-  return rows;
+  staged_base_ = stamp;
+  return staged;
 }
 
 void Shelf::adopt(bool wanted) {
@@ -170,10 +183,16 @@ void Shelf::adopt(bool wanted) {
   if (!wanted || base.empty()) return;
   for (auto& [name, table] : tables) {
     const auto found = entries_.find(name);
-    if (found != entries_.end() && found->second.is_declared)
-      table->redeclare(found->second.table->spec());
+    if (found == entries_.end() || !found->second.is_declared) continue;
+    const Table& live = *found->second.table;
+    const bool goes_on = live.declared_lr == table->declared_lr;
+    table->redeclare(goes_on ? live.spec().with_lr(table->spec().options().lr) : live.spec());
+    table->declared_lr = live.declared_lr;
   }
-  for (auto& [name, table] : tables) entries_[name].table = std::move(table);
+  for (auto& [name, table] : tables) {
+    entries_[name].table = std::move(table);
+    entries_[name].loaded_from = base;
+  }
   // A table that the save lacks stays as it is, so only a full save would have all of it.
   base_ = entries_.size() == tables.size() ? base : "";
   has_shrunk_ = false;

@@ -15,7 +15,7 @@ class Shelf {
  public:
   explicit Shelf(std::optional<std::uint64_t> memory_limit) : budget_(memory_limit) {}
 
-  void declare(const Spec& spec);
+  void declare(const Spec& spec, bool is_new_rate = false);
   /// Calls `action` with the table locked.
   void use(const std::string& name, const std::function<void(Table&)>& action);
 
@@ -29,7 +29,7 @@ class Shelf {
   std::size_t shrink(const std::string& name, const ShrinkOptions& options);
 
   struct Status {
-    std::string base;  ///< The path of the last save or load. Empty if no save can build on it.
+    std::string base;  ///< The stamp of the last save or load. Empty if no save can build on it.
     std::size_t rows = 0;
     std::size_t unsaved_rows = 0;
   };
@@ -39,11 +39,18 @@ class Shelf {
 
   /// With a `parent`, which must be the base, only the rows that have changed since.
   Written save(const checkpoint::Directory& directory, const checkpoint::Id& id,
-               const std::string& parent, Seat seat);
-  /// Reads a full save and those that build on it beside the tables. Returns the number of rows.
-  std::size_t stage(const checkpoint::Directory& directory,
-                    const std::vector<checkpoint::Id>& chain, Seat seat);
-  /// Replaces the tables that were staged, or drops those. Declared tables keep their options.
+               const std::string& stamp, const std::string& parent, Seat seat);
+  struct Staged {
+    std::size_t rows = 0;
+    std::vector<std::string> unsaved;     ///< The tables that are declared, but not in the save.
+    std::vector<std::string> undeclared;  ///< The other way round.
+  };
+  /// Reads a full save and those that build on it beside the tables. With `is_again`, it first
+  /// empties those that came from the same save.
+  Staged stage(const checkpoint::Directory& directory, const std::vector<checkpoint::Id>& chain,
+               const std::string& stamp, bool is_again, Seat seat);
+  /// Replaces the tables that were staged, or drops those. Declared tables keep their options,
+  /// but unless they were declared with another rate, they get the one that was last set.
   void adopt(bool wanted);
 
  private:
@@ -51,6 +58,7 @@ class Shelf {
     std::mutex mutex;
     std::unique_ptr<Table> table;
     bool is_declared = false;  ///< Otherwise it came with a load.
+    std::string loaded_from;   ///< The stamp of that save.
   };
 
   std::shared_lock<std::shared_mutex> share();

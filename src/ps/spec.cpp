@@ -57,6 +57,12 @@ Spec::Spec(std::string name, std::int64_t dim, std::int64_t dense_size, TableOpt
           "a dense table has no rule of admission");
 }
 
+Spec Spec::with_lr(double lr) const {
+  TableOptions options = options_;
+  options.lr = lr;
+  return {name_, static_cast<std::int64_t>(dim_), static_cast<std::int64_t>(dense_size_), options};
+}
+
 std::string Spec::encode() const {
   return checkpoint::text_of({{"name", name_},
                               {"dim", dim_},

@@ -22,6 +22,7 @@ class Spec {
   Spec(std::string name, std::int64_t dim, std::int64_t dense_size, TableOptions options);
   static Spec decode(std::string_view json);
   [[nodiscard]] std::string encode() const;
+  [[nodiscard]] Spec with_lr(double lr) const;
 
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] std::size_t dim() const { return dim_; }

@@ -35,6 +35,7 @@ class Table {
   Rows rows;
   Rows candidates;  ///< Keys that are counted towards their admission. They have no floats.
   std::int64_t steps = 0;
+  double declared_lr = 0;   ///< Before any `set_lr`.
   std::size_t unsaved = 0;  ///< Of `rows`.
 
  private:

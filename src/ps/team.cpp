@@ -9,6 +9,14 @@ void Team::connect(int rank, int trainers) {
     fail(ErrorKind::kMismatch, "this server has ", counted(std::ssize(trainers_), "trainer"),
          ", but rank ", rank, " is one of ", trainers);
   }
+  // Once all have gone, the next to come belongs to a new start of the job.
+  const auto is_gone = [&](const Trainer& other) {
+    return (other.has_finished || is_lost(other)) && other.connections == 0;
+  };
+  if (std::ranges::all_of(trainers_, is_gone)) {
+    std::ranges::fill(trainers_, Trainer());
+    pace_.reset();
+  }
   Trainer& trainer = trainers_.at(rank);
   if (is_lost(trainer) || trainer.has_finished) {  // The others have not waited for it.
     for (const Trainer& other : trainers_) trainer.clock = std::max(trainer.clock, other.clock);

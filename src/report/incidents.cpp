@@ -119,7 +119,10 @@ bool is_echo(const Incident& next, std::vector<Incident>& kept) {
     if (next.kind != Kind::kPause && earlier->text == next.text) return true;
     if (next.kind == Kind::kPause && earlier->lane != next.lane &&
         std::abs(*earlier->seconds - *next.seconds) < *next.seconds / 4) {
+      // One may only have waited for the other, in a collective that is not Convoy's.
       earlier->count += next.count;
+      earlier->lane.reset();
+      earlier->text = "several ranks" + earlier->text.substr(earlier->text.rfind(" paused for "));
       return true;
     }
   }

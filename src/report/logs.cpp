@@ -48,12 +48,14 @@ constexpr double kNever = 1e300;
 struct Run {
   std::string id;
   double begin = kNever;
+  double end = 0;
   double first_restore = kNever;
   double first_progress = kNever;
   std::set<std::string> directories;  ///< Of its checkpoints.
 
   void take_in(const History& node) {
     begin = std::min(begin, node.launch.time);
+    end = std::max(end, node.last_time());
     const auto& restores = node.notes_of(events::note::kRestore);
     if (!restores.empty()) first_restore = std::min(first_restore, restores[0].time);
     const auto& saves = node.notes_of(events::note::kSave);
@@ -153,7 +155,8 @@ std::vector<std::string> keep_one_job(std::vector<History>& nodes, const std::st
                          [](const auto& entry) { return entry.second; });
   std::ranges::sort(runs, std::greater(), &Run::begin);
 
-  auto at = run.empty() ? runs.begin() : std::ranges::find(runs, run, &Run::id);
+  auto at = run.empty() ? std::ranges::max_element(runs, {}, &Run::end)
+                        : std::ranges::find(runs, run, &Run::id);
   if (at == runs.end()) fail_invalid("these logs have no run '", run, "'");
   std::set<std::string> kept{at->id};
   for (auto earlier = at + 1; earlier != runs.end() && at->has_resumed(); ++earlier) {

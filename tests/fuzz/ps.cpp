@@ -32,7 +32,8 @@ void write_request(Op op, std::int64_t sequence, net::Frame& frame) {
   if (op == Op::kHello) {
     for (const int field : {1, 42, 0, 1, 0, 1, 0}) out.integer(field);
   } else if (op == Op::kDeclare) {
-    out.text(Spec("t", 2, 0, {.optimizer = "adam", .admit_count = sequence == 1 ? 1 : 2}).encode());
+    out.text(Spec("t", 2, 0, {.optimizer = "adam", .admit_count = sequence == 1 ? 1 : 2}).encode())
+        .integer(false);
   } else if (op == Op::kPull) {
     out.text("t").integer(Columns::kWeights).integer(true).array<Key>(keys);
   } else if (op == Op::kPush) {
@@ -40,9 +41,11 @@ void write_request(Op op, std::int64_t sequence, net::Frame& frame) {
     out.array<Key>(keys).array<float>(std::vector<float>(6, 1));
   } else if (op == Op::kShrink) {
     out.text("t").integer(1).integer(1).real(0.5);
-  } else if (op == Op::kSave || op == Op::kStage) {
-    out.text("directory").text(checkpoint::Id().name()).text("");
-  } else if (op == Op::kDescribe) {
+  } else if (op == Op::kSave) {
+    out.text("directory").text(checkpoint::Id().name()).text("stamp").text("");
+  } else if (op == Op::kStage) {
+    out.text("directory").text("stamp").integer(false).text(checkpoint::Id().name());
+  } else if (op == Op::kDescribe || op == Op::kResumes) {
     out.text("t");
   }
 }
@@ -76,7 +79,7 @@ void check_requests(std::string_view bytes) {
   }
   while (bytes.size() >= 3) {
     const auto byte = [&](int index) { return static_cast<unsigned char>(bytes[index]); };
-    write_request(static_cast<Op>(byte(0) % 12), ++sequence, request);
+    write_request(static_cast<Op>(byte(0) % 13), ++sequence, request);
     // The sequence number stays, or a large one would make all later requests out of date.
     const std::size_t at = std::min<std::size_t>(16 + byte(1), request.size());
     const std::string_view edit = bytes.substr(3, byte(2) % 32);

@@ -169,7 +169,7 @@ TEST(Table, LosesNoUpdateAmongClientsThatGrowShrinkAndSaveIt) {
     const Client client = cluster.client();
     for (int step = 0; step < 40; ++step) {
       KeyList keys = keys_below(200);
-      for (std::size_t i = 100; i < keys.size(); ++i) keys[i] += 1000 * (step * 4 + number);
+      for (std::size_t i = 100; i < keys.size(); ++i) keys[i] += Key{1000} * (step * 4 + number);
       rows_of(client, "t", keys, true);
       push_ones(client, keys);
       if (number == 0 && step % 10 == 0) client.save(folder.path, step);

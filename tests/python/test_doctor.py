@@ -25,11 +25,11 @@ def check(name, *flags, env=None, **options):
 
 
 def test_a_sound_set_up_passes_and_nothing_is_left_behind(tmp_path):
-    done = command("doctor", "--checkpoint-dir", tmp_path / "saved", code=None, cwd=tmp_path)
+    done = command("doctor", "--checkpoint-dir", tmp_path / "a/b/c", code=None, cwd=tmp_path)
     marks = {name: mark for name, (mark, _) in findings(done.stdout).items()}
     assert done.returncode == (marks.pop("shared memory") == "FAILED")  # As in a small container.
     assert marks == dict.fromkeys(
-        ["torch", "devices", "descriptors", "address", "store", "checkpoints"], "ok"
+        ["torch", "devices", "descriptors", "logs", "address", "store", "checkpoints"], "ok"
     )
     assert list(tmp_path.iterdir()) == []
 

@@ -115,3 +115,45 @@ def test_the_cpp_front_records_the_same(launch, tmp_path):
     assert (report["state"], incidents(report, "failure")[0]["rank"]) == ("stopped", 1)
     assert min(report["seconds"].values()) > 0
     assert report["values"]["step.loss"] > 0
+
+
+OWN_COLLECTIVE = """
+import time, torch, convoy
+
+job = convoy.init(device="cpu", checkpoint_dir="saved", save_interval=0)
+optimizers = [torch.optim.SGD([torch.ones(1)]) for _ in range(2)]
+for epoch in job.epochs(2):
+    for batch in range(40):
+        time.sleep(0.05 * job.rank)
+        job.all_reduce(torch.ones(1))
+        for optimizer in optimizers:
+            optimizer.step()
+"""
+
+
+def test_the_scripts_own_waits_optimizers_and_saves_are_counted_as_they_were(run, tmp_path):
+    (tmp_path / "train.py").write_text(OWN_COLLECTIVE)
+    run("--nproc=2", "train.py")
+    report = figures(tmp_path / "log")
+    waiter, sleeper = (rank["seconds"] for rank in report["ranks"])
+    assert waiter["communication"] > sleeper["training"] / 2
+    assert report["step"] == 80
+    assert [save["step"] for save in incidents(report, "save")] == [40, 80]
+
+
+def test_a_script_that_fails_before_its_first_step_has_trained_nothing(run, tmp_path):
+    (tmp_path / "train.py").write_text("import convoy; convoy.init(device='cpu'); 1 / 0")
+    run("train.py", code=1)
+    assert figures(tmp_path / "log")["goodput"] == 0
+
+
+def test_each_push_to_the_servers_is_a_step(run, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch, convoy\n"
+        "embed = convoy.ps.Embedding('rows', 1)\n"
+        "for key in range(50): embed(torch.tensor([key])).backward()"
+    )
+    run("train.py")
+    report = figures(tmp_path / "log")
+    assert report["step"] == 50
+    assert report["seconds"]["communication"] > 0

@@ -54,7 +54,9 @@ LogLevel read_level(const Settings& settings) {
 }
 
 std::optional<DashboardSpec> read_dashboard(const Setting* setting, const std::string& token) {
-  const std::string word = setting != nullptr ? lower_case(trim(setting->text)) : "false";
+  std::string word = setting != nullptr ? lower_case(trim(setting->text)) : "false";
+  if (setting != nullptr && setting->origin == "CONVOY_DASHBOARD" && (word == "0" || word == "1"))
+    word = word == "1" ? "true" : "false";
   if (word == "false") return std::nullopt;
   if (word == "true") return DashboardSpec{{"127.0.0.1", kDashboardPort}};
   if (const std::string port = word.substr(word.starts_with(':') ? 1 : 0); parse_integer(port))

@@ -116,19 +116,22 @@ void Recorder::note_start(const Worker& worker) {
 
 void Recorder::hear(const Worker& worker, const Report& report) {
   const events::Event& event = report.event;
-  if (event.type == events::kStored) {
+  if (event.type == events::kStored && event.integer("part") == 0) {
     add({note::kSave,
-         {{"step", as_field(event.integer("step"))},
+         {{"step", as_field(event.integer("steps"))},
+          {"checkpoint", as_field(event.integer("step"))},
           {"seconds", as_field(event.integer("microseconds")) / 1e6},
           {"directory", event.text("directory")}}});
   } else if (event.type == events::kRestored && event.fields.contains("step")) {
     events::Note entry = about(worker, note::kRestore);
-    entry.fields.insert({{"step", as_field(event.integer("step"))},
+    entry.fields.insert({{"step", as_field(event.integer("steps"))},
+                         {"checkpoint", as_field(event.integer("step"))},
                          {"from", event.text("from")},
                          {"directory", event.text("directory")}});
     add(std::move(entry));
   }
   Lane* lane = lane_of(worker);
+  if (event.type == events::kJoined && lane != nullptr) lane->sheet.note_library();
   if (event.type != events::kProgress || report.descriptors.empty() || lane == nullptr) return;
   if (lane->books().begun_at > 0) {  // A shell script runs one program after another.
     end_process(worker.plan().local_index, *lane, true);

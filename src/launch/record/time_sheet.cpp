@@ -64,7 +64,8 @@ void TimeSheet::advance(const Books& books, double now) {
 void TimeSheet::end(const Books& books, double now, bool has_succeeded) {
   advance(books, now);
   if (books.begun_at == 0) {
-    book(has_stepped_ ? use_before_steps() : Use::kTraining, now);
+    const bool has_failed_early = has_library_ && !has_succeeded && now - started_at_ <= kPatience;
+    book(has_stepped_ || has_failed_early ? use_before_steps() : Use::kTraining, now);
   } else if (books.is_in_loop && has_succeeded) {
     spent_.add(books.open);
     at_ += books.open.total();

@@ -24,6 +24,8 @@ class TimeSheet {
 
   /// A process starts. Books are all zero until it has a page.
   void start(int rank, double now);
+  /// It has called `convoy.init`, so an early failure without a step has trained nothing.
+  void note_library() { has_library_ = true; }
   void end(const Books& books, double now, bool has_succeeded);
 
   /// Nothing if no time has become final since the last call.
@@ -40,6 +42,7 @@ class TimeSheet {
   events::Split spent_;   ///< Not taken yet. It ends at `at_`.
   double at_;
   events::Use idle_use_ = events::Use::kStartUp;
+  bool has_library_ = false;
   bool has_stepped_ = false;
   double guessed_ = 0;
 

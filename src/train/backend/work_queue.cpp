@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/interrupt.h"
+#include "events/ledger.h"
 
 namespace convoy::train {
 namespace {
@@ -39,6 +40,7 @@ class WorkQueue::Work : public c10d::Work {
   }
 
   bool wait(std::chrono::milliseconds timeout) override {
+    const events::Waiting waiting;
     std::unique_lock lock(mutex_);
     const TimePoint start = completed_ ? TimePoint() : Clock::now();
     while (!completed_ && !cv_.wait_for(lock, kWaitSlice, [&] { return completed_; })) {
@@ -83,6 +85,7 @@ class WorkQueue::Work : public c10d::Work {
 
 void await_completion(const WorkPtr& work, const std::function<void()>& check) {
   if (!work->isCompleted()) {
+    const events::Waiting waiting;
     const auto ended = std::make_shared<std::promise<void>>();
     const auto has_ended = ended->get_future();
     work->getFuture()->addCallback([ended](c10::ivalue::Future&) { ended->set_value(); });
@@ -141,6 +144,7 @@ bool WorkQueue::run_if_idle(c10::function_ref<void()> task) {
     if (busy_ || !entries_.empty()) return false;
     busy_ = true;
   }
+  const events::Waiting waiting;
   const std::exception_ptr error = attempt(task);
   release();
   if (error) std::rethrow_exception(error);

@@ -2,8 +2,10 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
+#include <c10/core/GradMode.h>
 
 #include "base/error.h"
+#include "events/ledger.h"
 
 namespace convoy::train {
 namespace {
@@ -41,6 +43,7 @@ DenseMirror::DenseMirror(std::string table, const std::vector<at::Tensor>& param
 }
 
 void DenseMirror::pull() {
+  const events::Waiting waiting;
   Session::get().client().pull_dense(table_, span_of<float>(flat_));
   std::int64_t offset = 0;
   for (const at::Tensor& parameter : parameters_) {
@@ -50,18 +53,36 @@ void DenseMirror::pull() {
   }
 }
 
+void DenseMirror::refresh() {
+  if (version_ != Session::get().version()) pull();
+}
+
+void DenseMirror::assign() {
+  if (Session::get().is_resuming()) return;
+  std::vector<at::Tensor> parts;
+  parts.reserve(parameters_.size());
+  for (const at::Tensor& parameter : parameters_)
+    parts.push_back(floats_on_host(parameter).flatten());
+  flat_ = at::cat(parts);
+  Session::get().client().assign(table_, {}, span_of<float>(flat_));
+}
+
 void DenseMirror::before_forward(bool training) {
   Session& session = Session::get();
   const bool will_push = session.begin_forward(training);
-  // Within a step the parameters must stay as its first forward pass saw them.
-  if (version_ != session.version()) pull();
+  refresh();
+  if (will_push && !is_pushing_) {  // An evaluation's backward pass may have left some.
+    for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
+  }
+  if (c10::GradMode::is_enabled()) is_pushing_ = will_push;
   if (!will_push) return;
   version_ = session.version();
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     const bool is_hooked = hooks_[i] && hooks_[i]->is_attached_to(parameters_[i]);
     if (parameters_[i].requires_grad() && !is_hooked) {
       hooks_[i] = std::make_unique<GradientHook>(parameters_[i], [this, &session] {
-        session.add_dense(table_, [all = parameters_] { return take_gradients(all); });
+        if (is_pushing_)
+          session.add_dense(table_, [all = parameters_] { return take_gradients(all); });
       });
     }
   }

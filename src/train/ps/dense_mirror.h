@@ -13,6 +13,10 @@ class DenseMirror {
               const ps::TableOptions& options);
 
   void before_forward(bool training);
+  /// Brings the parameters up to date. Within a step they stay as its first forward pass saw them.
+  void refresh();
+  /// The other way round, for parameters that were loaded.
+  void assign();
 
  private:
   void pull();
@@ -21,6 +25,7 @@ class DenseMirror {
   std::vector<at::Tensor> parameters_;
   std::vector<std::unique_ptr<GradientHook>> hooks_;
   at::Tensor flat_;
+  bool is_pushing_ = false;    ///< By the last forward pass that had gradients on.
   std::int64_t version_ = -1;  ///< The session's, at the last pull for training.
 };
 

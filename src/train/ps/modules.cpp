@@ -14,7 +14,8 @@ Client client() {
 
 EmbeddingImpl::EmbeddingImpl(std::string table, std::int64_t dim, const TableOptions& options)
     : table_(std::move(table)), dim_(dim) {
-  client().create_table(table_, dim, options);
+  init();
+  train::Session::get().create_table(table_, dim, options);
 }
 
 at::Tensor EmbeddingImpl::forward(const at::Tensor& keys) {
@@ -50,5 +51,8 @@ std::shared_ptr<train::DenseMirror> detail::make_mirror(const std::string& table
 void detail::before_forward(train::DenseMirror& mirror, bool training) {
   mirror.before_forward(training);
 }
+
+void detail::refresh(train::DenseMirror& mirror) { mirror.refresh(); }
+void detail::assign(train::DenseMirror& mirror) { mirror.assign(); }
 
 }  // namespace convoy::ps

@@ -4,8 +4,11 @@
 #include <ATen/ops/embedding_bag.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+#include <pthread.h>
 
 #include "base/system.h"
+#include "events/ledger.h"
 #include "ps/client_state.h"
 #include "ps/role.h"
 #include "ps/server.h"
@@ -23,7 +26,8 @@ std::atomic<Session*> the_session = nullptr;
 
 Session& open_session(const ps::ClientOptions& options) {
   the_session = new Session(options);
-  std::atexit(leave_servers);
+  std::atexit([] { leave_servers(); });
+  ::pthread_atfork(nullptr, nullptr, [] { the_session.load()->client().state().links.abandon(); });
   return *the_session;
 }
 
@@ -37,10 +41,14 @@ void join_servers(std::chrono::milliseconds timeout) {
   open_session({servers, std::nullopt, timeout, placement.world_size, placement.rank});
 }
 
-void leave_servers() {
+void leave_servers(bool has_failed) {
   Session* session = Session::find();
   if (session == nullptr || !session->client().state().links.is_owner()) return;
   try {
+    if (has_failed) {
+      const auto turn = session->client().state().turn();
+      session->client().state().links.abandon();
+    }
     session->client().close();
   } catch (const Error& error) {
     notify(concat("the last steps did not reach the servers: ", error.what()));
@@ -57,6 +65,7 @@ void run_server(const ps::ServerOptions& options) {
 bool meet_at_servers() {
   Session* session = Session::find();
   if (session == nullptr) return false;
+  const events::Waiting waiting;
   session->client().barrier();
   session->note_change();
   return true;
@@ -96,6 +105,29 @@ at::Tensor floats_on_host(const at::Tensor& values) {
       .contiguous();
 }
 
+void Session::create_table(const std::string& table, std::int64_t dim,
+                           const ps::TableOptions& options) {
+  const std::string spec = ps::Spec(table, dim, 0, options).encode();
+  const std::scoped_lock lock(mutex_);
+  const auto earlier = specs_.find(table);
+  if (earlier == specs_.end()) {
+    client_.create_table(table, dim, options);
+    specs_[table] = spec;
+  } else if (earlier->second != spec) {
+    fail_invalid("modules named '", table,
+                 "' share one table, so they need the same options, but the first had ",
+                 earlier->second, " and this has ", spec);
+  }
+}
+
+std::int64_t Session::version() const { return version_ + client_.state().changes; }
+
+void Session::while_resuming(const std::function<void()>& load) {
+  is_resuming_ = true;
+  const auto end = c10::make_scope_exit([this] { is_resuming_ = false; });
+  load();
+}
+
 at::Tensor Session::fetch(const Pull& pull) const {
   std::vector<std::int64_t> shape = pull.keys.sizes().vec();
   shape.push_back(pull.dim);
@@ -106,6 +138,7 @@ at::Tensor Session::fetch(const Pull& pull) const {
 
 void Session::start(Pull& pull) const {
   const auto copy = std::make_shared<Pull>(Pull{pull.table, pull.dim, pull.keys, pull.create});
+  pull.changes = client_.state().changes;
   pull.rows = std::async(std::launch::async, [this, copy] { return fetch(*copy); });
 }
 
@@ -139,6 +172,7 @@ void Session::prefetch(const std::string& table, std::int64_t dim, const at::Ten
 
 at::Tensor Session::lookup(const std::string& table, std::int64_t dim, const at::Tensor& keys,
                            bool training) {
+  const events::Waiting waiting;
   // A copy, since the caller may change its keys before the backward pass.
   Pull pull{table, dim, keys_on_host(keys).clone(), begin_forward(training)};
   {
@@ -147,7 +181,7 @@ at::Tensor Session::lookup(const std::string& table, std::int64_t dim, const at:
       return other.table == table && other.create == pull.create && other.keys.equal(pull.keys);
     });
     if (ready != prefetches_.end()) {
-      pull.rows = std::move(ready->rows);
+      if (ready->changes == client_.state().changes) pull.rows = std::move(ready->rows);
       prefetches_.erase(ready);
     }
   }
@@ -185,7 +219,11 @@ void Session::finish_step() {
     gradients.push_back(
         {table, keys.defined() ? span_of<ps::Key>(keys) : ps::Keys(), span_of<float>(gradient)});
   }
-  client_.push(gradients);
+  {
+    const events::Waiting waiting;
+    client_.push(gradients);
+  }
+  events::own_ledger().note_update(this);
   ++version_;
   lock.lock();
   for (Pull& pull : prefetches_) {

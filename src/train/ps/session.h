@@ -15,7 +15,8 @@ namespace convoy::train {
 
 /// Connects, if this is a trainer of a job with servers. It says goodbye when the process exits.
 void join_servers(std::chrono::milliseconds timeout);
-void leave_servers();
+/// A trainer that has failed says no goodbye, so that it does not count as finished.
+void leave_servers(bool has_failed = false);
 void run_server(const ps::ServerOptions& options);
 
 /// The trainers' barrier at the servers, or false where there are none. It comes before any other
@@ -36,6 +37,9 @@ class Session {
 
   [[nodiscard]] const ps::Client& client() const { return client_; }
 
+  /// For a module. Throws if another of this name has been given other options.
+  void create_table(const std::string& table, std::int64_t dim, const ps::TableOptions& options);
+
   at::Tensor lookup(const std::string& table, std::int64_t dim, const at::Tensor& keys,
                     bool training);
   void prefetch(const std::string& table, std::int64_t dim, const at::Tensor& keys, bool training);
@@ -45,9 +49,13 @@ class Session {
   /// From within a backward pass. `gradient` is called at its end, once for each table.
   void add_dense(const std::string& table, std::function<at::Tensor()> gradient);
   /// Grows with each push, barrier and load.
-  [[nodiscard]] std::int64_t version() const { return version_; }
+  [[nodiscard]] std::int64_t version() const;
   /// The rows may be others now.
   void note_change();
+
+  /// A loop's checkpoint has the tables themselves, so what `load` puts in modules is not theirs.
+  void while_resuming(const std::function<void()>& load);
+  [[nodiscard]] bool is_resuming() const { return is_resuming_; }
 
  private:
   struct Pull {
@@ -56,6 +64,7 @@ class Session {
     at::Tensor keys;
     bool create;
     std::future<at::Tensor> rows;  ///< Not valid while it waits for the running step's push.
+    std::int64_t changes = 0;      ///< The client's, at its start.
   };
   struct Sparse {
     std::string table;
@@ -73,7 +82,9 @@ class Session {
   std::list<Pull> prefetches_;
   std::vector<Sparse> sparse_;
   std::map<std::string, std::function<at::Tensor()>> dense_;
+  std::map<std::string, std::string> specs_;  ///< Of the modules' tables.
   bool is_in_step_ = false;
+  bool is_resuming_ = false;
   std::atomic<std::int64_t> version_ = 0;
 };
 

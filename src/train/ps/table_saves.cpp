@@ -12,14 +12,11 @@ namespace {
 
 using checkpoint::Id;
 
-/// The tensor in the trainers' checkpoint that holds the claim, sequence and step of the save.
-constexpr const char* kTablesName = "convoy.tables";
-
 struct TableKeeper {
   std::string directory;
 
   [[nodiscard]] ps::Saves saves(ps::Client::State& state) const {
-    return {state.links, fs::join_path(directory, "tables")};
+    return {state.links, fs::join_path(directory, ps::kTablesFolder)};
   }
 
   /// Every save from the oldest that a checkpoint names. The later ones may be named by checkpoints
@@ -29,8 +26,8 @@ struct TableKeeper {
     std::optional<Id> oldest;
     for (const Id& id : own.list().committed()) {
       try {
-        const Id named = id_in(checkpoint::Reading(own, id).fetch({{kTablesName}})[0].get());
-        oldest = std::min(oldest.value_or(named), named);
+        if (const std::optional<Id> named = ps::save_named_by(checkpoint::Reading(own, id)))
+          oldest = std::min(oldest.value_or(*named), *named);
       } catch (const checkpoint::Damage&) {  // NOLINT(bugprone-empty-catch): it needs nothing.
       }
     }
@@ -38,15 +35,13 @@ struct TableKeeper {
     return ids;
   }
 
-  static Id id_in(const void* data) {
-    std::array<std::int64_t, 3> numbers{};
-    std::memcpy(numbers.data(), data, sizeof numbers);
-    return {numbers[0], numbers[1], numbers[2]};
-  }
-
   void capture(Captured& captured) const {
+    if (are_trained_by_others && !has_loaded) {
+      fail(ErrorKind::kMismatch, "the servers hold what earlier trainers have trained, but ",
+           directory, " has no checkpoint to go back to. Restart the servers too");
+    }
     const at::Tensor name = at::zeros({3}, at::kLong);
-    captured.add(kTablesName, name, checkpoint::Sharing::kReplicated);  // Rank 0's is stored.
+    captured.add(ps::kTablesName, name, checkpoint::Sharing::kReplicated);  // Rank 0's is stored.
     captured.before_save = [keeper = *this, name](std::int64_t step) {
       const ps::Client& client = Session::get().client();
       client.barrier();
@@ -59,39 +54,58 @@ struct TableKeeper {
     };
   }
 
-  [[nodiscard]] std::function<void()> stage(const Stored& stored) const {
-    const std::vector<checkpoint::Piece>& pieces = stored.manifest().parts.at(0).pieces;
-    if (std::ranges::find(pieces, kTablesName, &checkpoint::Piece::name) == pieces.end())
+  /// `apply` changes the trainer's own state.
+  [[nodiscard]] std::function<void()> stage(const Stored& stored,
+                                            const std::function<void()>& apply) {
+    const std::optional<Id> id = ps::save_named_by(stored.reading());
+    if (!id)
       fail(ErrorKind::kMismatch, "the checkpoint was saved by a job without parameter servers");
-    const Id id = id_in(stored.fetch({{kTablesName}})[0].data_ptr());
     ps::Client::State& state = Session::get().client().state();
     const bool leads = state.links.options().rank == 0;
-    std::int64_t rows = 0;
+    ps::Saves::Staged staged;
     if (leads) {
       const auto turn = state.turn();
-      rows = saves(state).stage(id);
+      staged = saves(state).stage(*id, has_loaded);
     }
     const auto age = std::chrono::microseconds(wall_microseconds() - stored.manifest().time);
     return [=, this, &state] {
+      Session::get().while_resuming(apply);
       {
         const auto turn = state.turn();
         if (leads) saves(state).adopt();
         state.forget_tables();
       }
       meet_at_servers();
-      if (!leads || std::exchange(has_told, true)) return;
-      notify(concat("the servers' tables are rolled back to step ", id.step, ": ",
-                    counted(rows, "row"), " as they were ", age / 1s, " s ago"));
+      if (std::exchange(has_loaded, true) || !leads) return;
+      notify(concat("the servers' tables are rolled back to step ", id->step, ": ",
+                    counted(staged.rows, "row"), " as they were ", age / 1s, " s ago"));
+      if (!staged.unsaved_tables.empty())
+        notify("warning: the checkpoint lacks these tables, so they are as new: " +
+               staged.unsaved_tables);
+      if (!staged.undeclared_tables.empty())
+        notify("warning: the checkpoint has tables that the script has not made: " +
+               staged.undeclared_tables);
     };
   }
 
-  mutable bool has_told = false;
+  bool are_trained_by_others = false;  ///< Known to rank 0.
+  bool has_loaded = false;
 };
 
-void ask_servers(ps::Op op) {
+void wait_at_servers() {
   ps::Client::State& state = Session::get().client().state();
   const auto turn = state.turn();
-  state.links.ask_all(op);
+  state.links.ask_all(ps::Op::kBarrier);
+}
+
+/// Returns whether the servers have outlived the trainers of an earlier loop.
+bool announce_loop(const std::string& directory) {
+  ps::Client::State& state = Session::get().client().state();
+  const auto turn = state.turn();
+  if (state.links.options().rank != 0) return false;
+  std::vector<ps::Reader> replies =
+      state.links.ask_all(ps::Op::kResumes, [&](ps::Writer out) { out.text(directory); });
+  return std::ranges::any_of(replies, &ps::Reader::flag);
 }
 
 std::weak_ptr<TableKeeper> running_keeper;
@@ -114,18 +128,14 @@ Front with_tables(Front front, const SavePolicy& policy) {
     if (has_tables) keeper->capture(*captured);
   };
   front.stage = [=, inner = front.stage](const Stored* stored) -> std::function<void()> {
-    std::function<void()> apply = inner(stored);
-    if (!has_tables) return apply;
-    return [apply, adopt = keeper->stage(*stored)] {
-      apply();
-      adopt();
-    };
+    const std::function<void()> apply = inner(stored);
+    return has_tables ? keeper->stage(*stored, apply) : apply;
   };
   if (!has_tables) return front;
-  ask_servers(ps::Op::kResumes);
+  keeper->are_trained_by_others = announce_loop(policy.directory);
   // The loop's own collective follows, in which the servers could not see a trainer wait.
   front.is_settled = [inner = front.is_settled] {
-    ask_servers(ps::Op::kBarrier);
+    wait_at_servers();
     return inner();
   };
   return front;

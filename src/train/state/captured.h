@@ -46,6 +46,7 @@ class Stored {
   Stored(const checkpoint::Reading& reading, int rank) : reading_(reading), rank_(rank) {}
 
   [[nodiscard]] const checkpoint::Manifest& manifest() const { return reading_.manifest(); }
+  [[nodiscard]] const checkpoint::Reading& reading() const { return reading_; }
   [[nodiscard]] int rank() const { return rank_; }
 
   /// This rank's own values. Nothing if the checkpoint has fewer ranks.

@@ -71,15 +71,17 @@ checkpoint::Loaded Checkpoints::load(const Front& front, std::optional<std::int6
   wait();
   checkpoint::LoadOptions options = linked_load_options();
   options.step = step;
+  std::string position;
   checkpoint::Loaded loaded =
       load_newest(peers(), directory_, options, [&](const checkpoint::Reading& reading) {
+        position = reading.manifest().position;
         const Stored stored(reading, peers().rank());
         return front.stage(&stored);
       });
   damaged_.insert(loaded.damaged.begin(), loaded.damaged.end());
   if (saver_) saver_->note_damaged(damaged_);
   if (loaded.id) events::own_ledger().note_restore(loaded.id->step);
-  report_restored(loaded, url());
+  report_restored(loaded, position, url());
   return loaded;
 }
 

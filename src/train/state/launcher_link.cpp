@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/local_socket.h"
 #include "events/channel.h"
+#include "train/state/position.h"
 
 namespace convoy::train {
 namespace {
@@ -26,6 +27,13 @@ std::vector<checkpoint::Snapshot> borrow_snapshots(bool settled) {
   return snapshots;
 }
 
+/// How many steps the events had counted at a save. The checkpoint's own number may count epochs.
+std::int64_t steps_at(const std::string& position, std::int64_t step) {
+  if (position.empty() || position == "null") return step;
+  const Position fields = decode_position(position);
+  return fields.contains("steps") ? fields.at("steps") : step;
+}
+
 }  // namespace
 
 void report_checkpointing() { events::report({events::kCheckpointing}); }
@@ -34,10 +42,12 @@ checkpoint::LoadOptions linked_load_options() {
   return {.notes = notify, .snapshots = borrow_snapshots};
 }
 
-void report_restored(const checkpoint::Loaded& loaded, const std::string& directory) {
+void report_restored(const checkpoint::Loaded& loaded, const std::string& position,
+                     const std::string& directory) {
   events::Event event{events::kRestored};
   if (loaded.id)
     event.fields = {{"step", concat(loaded.id->step)},
+                    {"steps", concat(steps_at(position, loaded.id->step))},
                     {"from", loaded.from_memory ? "memory" : "storage"},
                     {"directory", directory}};
   events::report(event);
@@ -50,10 +60,12 @@ checkpoint::SaverOptions linked_saver_options(const std::string& directory) {
           .notes = notify,
           .on_snapshot = [](int file) { events::report({events::kSnapshot}, {file}); },
           .on_stored =
-              [directory](std::int64_t step, Duration took) {
+              [directory](const checkpoint::Label& label, Duration took) {
                 events::report({events::kStored,
                                 {{"directory", directory},
-                                 {"step", concat(step)},
+                                 {"step", concat(label.id.step)},
+                                 {"part", concat(label.rank)},
+                                 {"steps", concat(steps_at(label.values.position, label.id.step))},
                                  {"microseconds", concat(took / 1us)}}});
               }};
 }

@@ -12,7 +12,8 @@ namespace convoy::train {
 void report_checkpointing();
 
 checkpoint::LoadOptions linked_load_options();
-void report_restored(const checkpoint::Loaded& loaded, const std::string& directory);
+void report_restored(const checkpoint::Loaded& loaded, const std::string& position,
+                     const std::string& directory);
 
 checkpoint::SaverOptions linked_saver_options(const std::string& directory);
 
