@@ -73,6 +73,16 @@ void fill_in_usual(std::vector<std::vector<Window>>& all, int column) {
   }
 }
 
+/// The median of each step is below any rank's mean where the ranks take turns at being late.
+void discount_jitter(std::vector<std::vector<Window>>& all, int column) {
+  std::vector<double> factors;
+  for (const auto& windows : all) {
+    if (windows[column].usual > 0) factors.push_back(windows[column].busy / windows[column].usual);
+  }
+  const double common = factors.size() > 1 ? std::max(median_of(factors), 1.0) : 1;
+  for (auto& windows : all) windows[column].usual *= common;
+}
+
 bool is_steady(const std::vector<Window>& row, std::size_t all_windows) {
   if (row.size() < kFewestWindows) return false;
   double steps = 0;
@@ -114,12 +124,16 @@ std::optional<SlowRank> judge_lane(std::vector<Window> windows) {
 
 }  // namespace
 
-std::vector<SlowRank> find_slow_ranks(const std::vector<Lane>& lanes, double begin, double end) {
+std::vector<SlowRank> find_slow_ranks(const std::vector<Lane>& lanes, double begin, double end,
+                                      bool has_all_ranks) {
   const Grid grid(begin, end, kWindows);
   std::vector<std::vector<Window>> all;
   all.reserve(lanes.size());
   for (const Lane& lane : lanes) all.push_back(windows_of(lane, grid));
-  for (int column = 0; column < kWindows; ++column) fill_in_usual(all, column);
+  for (int column = 0; column < kWindows; ++column) {
+    fill_in_usual(all, column);
+    if (has_all_ranks) discount_jitter(all, column);
+  }
   std::vector<SlowRank> found;
   for (std::size_t lane = 0; lane < lanes.size(); ++lane) {
     if (const std::optional<SlowRank> slow = judge_lane(std::move(all[lane])))

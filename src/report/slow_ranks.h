@@ -15,6 +15,7 @@ struct SlowRank {
 };
 
 /// The costliest first.
-std::vector<SlowRank> find_slow_ranks(const std::vector<Lane>& lanes, double begin, double end);
+std::vector<SlowRank> find_slow_ranks(const std::vector<Lane>& lanes, double begin, double end,
+                                      bool has_all_ranks);
 
 }  // namespace convoy::report

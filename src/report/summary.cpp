@@ -167,7 +167,8 @@ Summary summarize(std::vector<events::History> nodes, double now) {
   Summary summary{.now = now, .lanes = lanes_of(nodes)};
   describe_runs(nodes, summary);
   divide_time(summary);
-  summary.slow_ranks = find_slow_ranks(summary.lanes, summary.begin, summary.end);
+  summary.slow_ranks = find_slow_ranks(summary.lanes, summary.begin, summary.end,
+                                       std::ssize(summary.lanes) >= summary.team_workers);
   summary.incidents = incidents_of(nodes, summary.lanes);
   if (const Lane* leader = find_last_step(summary))
     summary.steps_per_second = recent_speed(*leader);

@@ -176,3 +176,19 @@ def test_a_disk_that_was_full_for_a_while_leaves_no_gap(launch, tmp_path):
     job.finish()
     done = command("report", "--json", cwd=tmp_path)
     assert (json.loads(done.stdout)["failures"], done.stderr) == (30, "")
+
+
+@pytest.mark.parametrize(("busy", "slow"), [((1.3, 1.3), []), ((1.0, 1.3), [1])])
+def test_ranks_that_take_turns_at_being_late_are_not_slow(tmp_path, busy, slow):
+    lines = [
+        {"type": "launch", "time": 0, "version": 1, "job_id": "j", "node": "n", "host": "h"},
+        {"type": "generation", "time": 0, "run": "r", "generation": 1, "workers": 2},
+    ]
+    for look in range(1, 51):
+        for rank, seconds in enumerate(busy):
+            place = {"worker": rank, "rank": rank, "loop": 0, "step": 10 * look, "steps": 10}
+            spent = {"training": seconds, "communication": 2 - seconds, "usual": 1}
+            lines.append({"type": "sample", "time": 2 * look, **place, **spent})
+    path = tmp_path / "events.jsonl"
+    path.write_text("".join(json.dumps({"command": "", **line}) + "\n" for line in lines))
+    assert [rank["rank"] for rank in figures(path)["slow_ranks"]] == slow
