@@ -9,6 +9,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <thread>
 
 #include "base/error.h"
 
@@ -110,7 +111,14 @@ void Stream::receive(Frame& frame, std::size_t limit, TimePoint deadline) {
 }
 
 std::size_t Stream::read_some(char* into, std::size_t size, TimePoint deadline) const {
-  const ssize_t count = ::recv(socket_, into, size, 0);
+  // To be woken takes longer than most answers do, so it looks for a moment before it sleeps.
+  constexpr Duration kEagerness = 200us;
+  ssize_t count = ::recv(socket_, into, size, 0);
+  for (const TimePoint end = Clock::now() + kEagerness;
+       count < 0 && errno == EAGAIN && Clock::now() < end;) {
+    std::this_thread::yield();
+    count = ::recv(socket_, into, size, 0);
+  }
   if (count > 0) return count;
   if (count == 0) throw Broken("the connection was closed");
   if (errno != EAGAIN && errno != EINTR) throw Broken(errno_text(errno));
