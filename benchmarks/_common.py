@@ -26,6 +26,7 @@ def run_ranks(count: int, script: str, *arguments: str) -> str:
     """Runs a script on single-threaded workers, and returns what rank 0 printed."""
     with tempfile.TemporaryDirectory() as logs:
         flags = ["--nproc-per-node", str(count), "--log-dir", logs, "--redirects", "1"]
+        flags.append("--log-level=warning")
         environment = {**os.environ, "OMP_NUM_THREADS": "1"}
         subprocess.run([*CONVOY, *flags, script, *arguments], env=environment, check=True)
         return (Path(logs) / "convoy" / "0" / "stdout.log").read_text()

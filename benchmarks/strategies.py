@@ -172,7 +172,7 @@ def at_most(value: float, limit: float) -> str:
 
 
 def costs() -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "KINETO_LOG_LEVEL": "6"}
     results, times = result_of(2, measure_each), result_of(2, compare_times)
     rows = [
         [
