@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from launching import ROOT
 from ranks import error_of, join, on_ranks
 from states import digest
 from strategic import (
@@ -210,3 +211,36 @@ def test_steps_refuses_the_others_with_the_reason_and_an_alternative():
         assert str(error).startswith(f"job.steps cannot keep the same bits with {switch}: ")
         assert str(error).endswith("or train with job.epochs")
     assert "Multiply batch and shards by k_steps" in str(errors["gradient_merge"])
+
+
+STORED = [("amp", "gradient_merge"), ("adaptive_localsgd",), ("dgc",), ("sharding",)]
+
+
+def three_steps_of_a_tiny_model(switches):
+    net = torch.nn.Linear(1, 4, bias=False)
+    torch.nn.init.ones_(net.weight)
+    optimizer = convoy.DistributedOptimizer(sgd(net), strategy_of(*switches))
+
+    def three_steps():
+        for _ in range(3):
+            optimizer.minimize((net.weight.view(-1) * torch.arange(4)).sum() * (1 + join().rank))
+
+    return {"model": net, "optimizer": optimizer}, three_steps
+
+
+def resume_the_fixtures():
+    for switches in STORED:
+        unbroken, go_on = three_steps_of_a_tiny_model(switches)
+        go_on()
+        go_on()
+        resumed, go_on = three_steps_of_a_tiny_model(switches)
+        folder = ROOT / "tests/fixtures/strategies-format-1" / "+".join(switches)
+        assert convoy.Checkpointer(folder).load(resumed) == 3
+        go_on()
+        for state in unbroken, resumed:
+            state["optimizer"].flush()
+        assert_same(resumed["model"], unbroken["model"], 1e-6)
+
+
+def test_the_state_of_strategies_in_format_1_stays_readable():
+    on_ranks(2, resume_the_fixtures)
