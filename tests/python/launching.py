@@ -40,6 +40,11 @@ def provided(variable):
     return os.environ[variable]
 
 
+def repeats(usual, soak):
+    """How often a long test repeats its fault. The larger count does not fit CI's time."""
+    return soak if os.environ.get("CONVOY_TEST_SOAK") else usual
+
+
 def wait_until(condition, what="the condition", seconds=120, pause=0.005):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -1,11 +1,19 @@
 """Programs for torchrun and for Paddle's launcher, unchanged, and those launchers' variables."""
 
-import os
 import re
 import subprocess
 
 import pytest
-from launching import ROOT, SCRIPTS, TORCHRUN, clean_environment, dumps, free_port, provided
+from launching import (
+    ROOT,
+    SCRIPTS,
+    TORCHRUN,
+    clean_environment,
+    dumps,
+    free_port,
+    provided,
+    repeats,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +29,7 @@ def paddle():
 
 @pytest.mark.timeout(1200)
 def test_a_stock_ddp_job_recovers_from_a_kill_every_time(run, tmp_path):
-    """A run takes 15 s of imports. CONVOY_TEST_RUNS=20 kills each rank at each step."""
+    """A run takes 15 s of imports. The soak kills each rank at each step."""
 
     def weights(*victim):
         (tmp_path / "checkpoint.pt").unlink(missing_ok=True)
@@ -39,7 +47,7 @@ def test_a_stock_ddp_job_recovers_from_a_kill_every_time(run, tmp_path):
 
     undisturbed = weights()
     assert len(undisturbed) == 2
-    for attempt in range(int(os.environ.get("CONVOY_TEST_RUNS", "3"))):
+    for attempt in range(repeats(1, 20)):
         assert weights(attempt % 2, attempt * 7 % 20 // 2) == undisturbed
 
 

@@ -1,5 +1,6 @@
 """job.steps on one node, with workers that die, hang and drift."""
 
+import operator
 import os
 import random
 import re
@@ -8,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from launching import SCRIPTS, is_alive, wait_until
+from launching import SCRIPTS, is_alive, repeats, wait_until
 from live import (
     PROGRAMS,
     assert_no_step_lost,
@@ -48,13 +49,13 @@ def test_a_kill_at_each_phase_changes_no_bit(launch, tmp_path, program):
 
 
 @each_language
-def test_100_random_kills_change_no_bit_and_lose_no_step(launch, tmp_path, program):
+def test_random_kills_change_no_bit_and_lose_no_step(launch, tmp_path, program):
     job = launch("--nproc-per-node=3", program, -1, "slow")
-    dice, kills = random.Random(0), 0
-    while kills < 100:
+    dice, kills, total = random.Random(0), 0, repeats(25, 100)
+    while kills < total:
         team = team_of(tmp_path, 3, job)
         # The second of two falls into the recovery from the first.
-        for victim in dice.sample(team, min(dice.choice([1, 2, 2, 2]), 100 - kills)):
+        for victim in dice.sample(team, min(dice.choice([1, 2, 2, 2]), total - kills)):
             os.kill(victim, signal.SIGKILL)
             kills += 1
             job.wait_for("replacing a worker", kills)
@@ -207,27 +208,26 @@ def holdings(pid):
 
 
 @pytest.mark.slow
-def test_nothing_grows_over_500_regroupings(launch, tmp_path):
+def test_nothing_grows_over_many_regroupings(launch, tmp_path):
     job = launch("--nproc-per-node=2", "--log-level=debug", PROGRAMS["python"], -1, "slow")
 
-    def least_after(kills):
-        """A report or a spare on its way holds a descriptor for a moment."""
-        for _ in range(kills):
+    def kill(times):
+        for _ in range(times):
             os.kill(team_of(tmp_path, 2, job)[1], signal.SIGKILL)
-        samples = [
-            [holdings(pid) for pid in (team_of(tmp_path, 2, job)[0], job.process.pid)]
-            for _ in range(20)
-        ]
-        return [min(column) for column in zip(*samples, strict=True)]
+        return team_of(tmp_path, 2, job)[0], job.process.pid
 
-    before = least_after(10)
-    after = least_after(250)
-    assert max(map(int, re.findall(r"generation (\d+)", job.err))) > 510
-    for (counts_before, memory_before), (counts_after, memory_after) in zip(
-        before, after, strict=True
-    ):
-        assert counts_after == counts_before
-        assert memory_after - memory_before < 2048  # KiB
+    kills = repeats(60, 250)
+    before = [holdings(pid) for pid in kill(10)]
+    allowances = 2048, 6144  # KiB. The launcher's record of events fills up to its limits.
+    for pid, (counts, memory), allowance in zip(kill(kills), before, allowances, strict=True):
+        # A report or a spare on its way holds a descriptor for a moment.
+        wait_until(
+            lambda pid=pid, counts=counts: all(map(operator.le, holdings(pid)[0], counts)),
+            lambda pid=pid, counts=counts: f"{holdings(pid)[0]} to be within {counts}",
+        )
+        print("grown by", grown := holdings(pid)[1] - memory, "KiB")
+        assert grown < allowance
+    assert max(map(int, re.findall(r"generation (\d+)", job.err))) > 2 * kills + 10
     stop(job)
     assert_same_bits(tmp_path, PROGRAMS["python"])
 
