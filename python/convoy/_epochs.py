@@ -10,6 +10,7 @@ from . import _native
 from ._front import front_of
 from ._passes import Passes, batch_size_of
 from ._per_rank import PerRank
+from ._state_kinds import parameters_of
 from ._tracked import Tracked
 
 _T = TypeVar("_T")
@@ -104,7 +105,6 @@ class EpochRun:
 
     def _is_settled(self) -> bool:
         answers = [
-            watch.is_settled([p for group in optimizer.param_groups for p in group["params"]])
-            for optimizer, watch in self._watches.items()
+            watch.is_settled(parameters_of(optimizer)) for optimizer, watch in self._watches.items()
         ]
         return all(answers)

@@ -8,11 +8,7 @@ from torch import nn
 
 from . import _native
 from ._data_parallel import describe_parameters
-from ._state_kinds import is_distributed
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"]]
+from ._state_kinds import is_distributed, parameters_of
 
 
 def is_under_fsdp(parameter: torch.Tensor) -> bool:

@@ -14,7 +14,7 @@ from . import _inner, _model_switches, _native
 from ._errors import MismatchError
 from ._job import default_group
 from ._per_rank import PerRank
-from ._state_kinds import OWN_KEY, SHARD_KEY, UNDER_A_STRATEGY
+from ._state_kinds import OWN_KEY, SHARD_KEY, UNDER_A_STRATEGY, parameters_of
 from ._strategy import Strategy, json_of
 
 
@@ -61,7 +61,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self.optimizer = optimizer
         self._strategy: Strategy = Strategy(**json.loads(settings))
         self._model = model
-        self._followed = list(map(id, _inner.parameters_of(optimizer)))
+        self._followed = list(map(id, parameters_of(optimizer)))
         if self._stepper.has_units:
             UNDER_A_STRATEGY[optimizer] = weakref.ref(self)
         if model is not None:
@@ -129,7 +129,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         Returns what that was: not a number if this batch brings no update.
         """
-        parameters = _inner.parameters_of(self.optimizer)
+        parameters = parameters_of(self.optimizer)
         if not any(map(_inner.is_under_fsdp, parameters)):
             return self._following().clip(max_norm)
         self.reduce_gradients()
@@ -255,7 +255,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _following(self) -> _native.Stepper:
         """The core, with any group that was added to the wrapped optimizer."""
-        identities = list(map(id, _inner.parameters_of(self.optimizer)))
+        identities = list(map(id, parameters_of(self.optimizer)))
         if identities != self._followed:
             self._stepper.set_parameters(_inner.describe(self.optimizer, self._model))
             self._followed = identities

@@ -24,6 +24,7 @@ from ._state_kinds import (
     is_stateful,
     join,
     local_box,
+    parameters_of,
     stepper_of,
     unwrap,
 )
@@ -247,7 +248,7 @@ class _Restorer:
         _check_groups(target, [_pairs(group) or {} for group in groups], path)
 
         # A fresh optimizer has no state to go by, so each parameter stands for its own.
-        parameters = [p for group in target.param_groups for p in group["params"]]
+        parameters = parameters_of(target)
         is_torch = type(getattr(target, "optimizer", target)).__module__.startswith("torch.optim")
         stepper = stepper_of(target)
         guides: dict[Any, dict[Any, Any]] = {}

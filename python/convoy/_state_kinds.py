@@ -38,6 +38,10 @@ def is_distributed(tensor: object) -> bool:
     return isinstance(tensor, torch.Tensor) and hasattr(tensor, "placements")
 
 
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
 def stepper_of(optimizer: object) -> _native.Stepper | None:
     """The core of a DistributedOptimizer."""
     return getattr(optimizer, "_stepper", None)

@@ -10,7 +10,7 @@ import torch
 from . import _native
 from ._epochs import ActiveRange
 from ._shards import ShardLoader
-from ._state_kinds import stepper_of
+from ._state_kinds import parameters_of, stepper_of
 from ._tracked import Tracked
 
 
@@ -96,8 +96,7 @@ class Step:
 
 def _update(optimizers: tuple[Any, ...], clip_norm: float | None) -> None:
     if clip_norm is not None:
-        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-        _native.clip_gradients([p for group in groups for p in group["params"]], clip_norm)
+        _native.clip_gradients([p for each in optimizers for p in parameters_of(each)], clip_norm)
     for optimizer in optimizers:
         if stepper := stepper_of(optimizer):
             stepper.accept_gradients()
