@@ -1,3 +1,3 @@
 convoy_component(membership SOURCES coordinator.cpp leadership.cpp node.cpp records.cpp
-                                    registration.cpp seating.cpp
+                                    registration.cpp seating.cpp verdict.cpp
                  USES convoy_base)

@@ -78,35 +78,6 @@ NodeRange range_of(const JobState& state) {
   return {state.is_live ? 1 : state.nodes.min, state.nodes.max};
 }
 
-void pronounce(JobState& state, const std::string& verdict) {
-  state.verdict = verdict;
-  ++state.verdicts;
-}
-
-void enter(JobState& state, Phase phase, const std::string& reason) {
-  state.phase = phase;
-  state.reason = reason;
-  state.waiting.clear();
-}
-
-void finish(JobState& state, int exit_code, const std::string& reason) {
-  enter(state, Phase::kFinished, reason);
-  state.exit_code = exit_code;
-}
-
-void resume_or_give_up(JobState& state, const Failure& failure) {
-  if (failure.stored_step > state.stored_step) state.futile_failures = 0;
-  state.stored_step = std::max(state.stored_step, failure.stored_step);
-  if (++state.futile_failures < kMaxFutileFailures) {
-    enter(state, Phase::kForming, failure.summary);
-    pronounce(state, report_of(failure, concat("restart ", ++state.restarts, ", to resume")));
-    return;
-  }
-  finish(state, failure.exit_code, failure.summary);
-  pronounce(state, report_of(failure, concat("the job failed ", kMaxFutileFailures,
-                                             " times in a row without a new checkpoint")));
-}
-
 void obey(const Command& command, JobState& state, const Inbox& inbox) {
   if (command.run != state.run || state.phase == Phase::kFinished) return;
   if (command.kind == Command::Kind::kScale) {
@@ -211,7 +182,7 @@ JobState Coordinator::new_run(const JobState* old) {
           .reason = "the job started"};
 }
 
-Coordinator::Losses Coordinator::find_losses(Round& round) {
+Losses Coordinator::find_losses(Round& round) {
   JobState& state = round.state;
   Losses losses;
   for (const Member& member : state.roster) {
@@ -255,10 +226,9 @@ void Coordinator::watch_running(Round& round) {
     enter(state, Phase::kStopping, state.failure->summary);
   } else if (!losses.texts.empty()) {
     state.failure.reset();
-    enter(state, Phase::kStopping, join(losses.texts, ", "));
-    if (policy_.outlives_a_node(state.is_live)) return;
-    finish(state, losses.exit_code, state.reason);
-    pronounce(state, "the job failed: " + state.reason);
+    const std::string reason = join(losses.texts, ", ");
+    if (!policy_.outlives_a_node(state.is_live)) return fail_job(state, losses.exit_code, reason);
+    enter(state, Phase::kStopping, reason);
   } else if (done_.size() == state.roster.size()) {
     finish(state, 0, "all workers have succeeded");
   } else if (drained != state.dismissed.end()) {
@@ -310,49 +280,7 @@ void Coordinator::judge(Round& round) {
     return node == nullptr || (is_current(*node, state) && node->activity <= Activity::kUnhealthy);
   });
   if (!all_stopped || losses.doubtful) return;
-
-  const std::optional<Failure> failure = std::exchange(state.failure, std::nullopt);
-  const bool lost = !losses.texts.empty();
-  if (state.is_live) return judge_live(state, failure, losses);
-  // When a node dies, its peers' workers often fail before its lease runs out.
-  if (failure && lost && (failure->bystander || policy_.survives_node_loss)) {
-    enter(state, Phase::kForming, join(losses.texts, ", "));
-    if (!policy_.survives_node_loss) finish(state, losses.exit_code, state.reason);
-    pronounce(state, concat(policy_.survives_node_loss ? "regrouping: " : "the job failed: ",
-                            state.reason));
-  } else if (!failure) {
-    enter(state, Phase::kForming, state.reason);
-  } else if (failure->exit_code == kRelaunchCode) {
-    enter(state, Phase::kForming, failure->summary + " to ask for a relaunch");
-    pronounce(state, state.reason);
-    start_no_sooner_ = running_since_ + kShortestRelaunch;
-  } else if (failure->resumable && policy_.restarts_are_default) {
-    resume_or_give_up(state, *failure);
-  } else if (state.restarts < state.max_restarts) {
-    enter(state, Phase::kForming, failure->summary);
-    pronounce(state, report_of(*failure,
-                               concat("restart ", ++state.restarts, " of ", state.max_restarts)));
-  } else {
-    finish(state, failure->exit_code, failure->summary);
-    const auto after = state.restarts > 0 ? " after " + counted(state.restarts, "restart") : "";
-    pronounce(state, report_of(*failure, "the job failed" + after));
-  }
-}
-
-/// Each node counts its own workers' failures, and says when the job must give up.
-void Coordinator::judge_live(JobState& state, const std::optional<Failure>& failure,
-                             const Losses& losses) const {
-  const std::string reason = losses.texts.empty() ? state.reason : join(losses.texts, ", ");
-  if (failure && !failure->consequence.empty()) {
-    finish(state, failure->exit_code, failure->summary);
-    pronounce(state, report_of(*failure, failure->consequence));
-  } else if (!losses.texts.empty() && !policy_.outlives_a_node(true)) {
-    finish(state, losses.exit_code, reason);
-    pronounce(state, "the job failed: " + reason);
-  } else {
-    enter(state, Phase::kForming, reason);
-    if (!reason.empty()) pronounce(state, "regrouping: " + reason);
-  }
+  if (pass_verdict(state, losses, policy_)) start_no_sooner_ = running_since_ + kShortestRelaunch;
 }
 
 Seating Coordinator::next_seating(const Round& round, bool with_members, int& last_count) const {
@@ -369,8 +297,7 @@ Seating Coordinator::next_seating(const Round& round, bool with_members, int& la
 
   std::vector<std::string> previous;
   std::ranges::transform(state.roster, std::back_inserter(previous), &Member::id);
-  if (previous.empty() &&
-      latest != nullptr) {  // The store has lost the roster; the nodes have not.
+  if (latest != nullptr) {  // The store has lost the roster; the nodes have not.
     previous.resize(std::clamp(latest->roster_size, 0, 1 << 16));
     for (const NodeRecord* node : candidates) {
       const auto rank = static_cast<std::size_t>(node->seat.rank);
@@ -440,8 +367,7 @@ void Coordinator::form(Round& round) {
     if (!state.is_live && std::ranges::all_of(state.roster, [](const Member& member) {
           return member.workers == 0;
         })) {
-      finish(state, kUsageError, "no node starts a trainer");
-      pronounce(state, "the job failed: " + state.reason);
+      fail_job(state, kUsageError, "no node starts a trainer");
     }
   } else if (count >= state.nodes.min) {
     short_since_.reset();
@@ -455,10 +381,9 @@ void Coordinator::form(Round& round) {
     if (!round.alarm.reached(*short_since_ + policy_.join_timeout)) {
       return tell_waiting(round, "waiting for " + missing);
     }
-    finish(
+    fail_job(
         state, 1,
         concat("gave up after ", seconds_text(policy_.join_timeout), " of waiting for ", missing));
-    pronounce(state, "the job failed: " + state.reason);
   }
 }
 

@@ -7,6 +7,7 @@
 #include "membership/messages.h"
 #include "membership/policy.h"
 #include "membership/seating.h"
+#include "membership/verdict.h"
 
 namespace convoy::membership {
 
@@ -31,11 +32,6 @@ class Coordinator {
 
  private:
   struct Round;
-  struct Losses {
-    std::vector<std::string> texts;
-    int exit_code = 1;
-    bool doubtful = false;  ///< A member is missing, but that cannot be trusted yet.
-  };
 
   [[nodiscard]] bool is_abandoned(const JobState& state, const Inbox& inbox, bool trust) const;
   JobState new_run(const JobState* old);
@@ -44,8 +40,6 @@ class Coordinator {
   bool recall(Round& round);
   void consider_growing(Round& round);
   void judge(Round& round);
-  void judge_live(JobState& state, const std::optional<Failure>& failure,
-                  const Losses& losses) const;
   void form(Round& round);
   Losses find_losses(Round& round);
   Seating next_seating(const Round& round, bool with_members, int& last_count) const;

@@ -6,6 +6,7 @@
 
 #include "base/overloaded.h"
 #include "base/text.h"
+#include "membership/verdict.h"
 
 namespace convoy::membership {
 namespace {
@@ -150,7 +151,11 @@ void Node::on_failure(const Failure& failure) {
   if (record_.leaving_with >= 0 || record_.failure) return;
   record_.failure = failure;
   record_.activity = Activity::kStopping;
-  keeps_workers_&& failure.consequence.empty() ? release_workers() : stop_workers(SIGTERM);
+  if (keeps_workers_ && failure.consequence.empty()) {
+    release_workers();
+  } else {
+    stop_workers(SIGTERM);
+  }
   if (policy_.resign_with != 0 && !failure.bystander && failure.exit_code != kRelaunchCode) {
     say(report_of(failure, concat("leaving with code ", policy_.resign_with)));
     leave(policy_.resign_with);
@@ -161,11 +166,7 @@ void Node::on_signal(int signal) {
   // A signal while the other workers are being stopped must not hide why they are.
   const std::optional<Failure> failure = known_failure();
   if (failure && record_.leaving_with < 0) {
-    const bool is_final = is_live() ? !failure->consequence.empty()
-                          : failure->resumable && policy_.restarts_are_default
-                              ? seen_->state->futile_failures + 1 >= kMaxFutileFailures &&
-                                    failure->stored_step <= seen_->state->stored_step
-                              : seen_->state->restarts >= seen_->state->max_restarts;
+    const bool is_final = is_bound_to_fail(*seen_->state, policy_);
     say(report_of(*failure, is_final ? "the job failed" : "a worker had failed"));
     if (is_final) leave(failure->exit_code);
   }
