@@ -83,6 +83,14 @@ TEST(LastWords, AreTheLastTracebackOrElseTheLastLines) {
   EXPECT_EQ(events::last_words("1%\r2%\n\nSegmentation fault"), "2%\nSegmentation fault");
 }
 
+TEST(LastWords, HaveNoCodesForATerminal) {
+  EXPECT_EQ(events::last_words("noise\n\033[31mTraceback (most recent call last):\033[0m\n"
+                               "\033[1;35mKeyError\033(B\033[m: größe\n\033[A\033[?25h\n"),
+            "Traceback (most recent call last):\nKeyError: größe");
+  EXPECT_EQ(events::last_words("\033]8;;file:///a\033\\a.py\033]8;;\a:3"), "a.py:3");
+  EXPECT_EQ(events::last_words("done\r\033[0m\ncut\033[3\noff\033"), "done\ncut\noff");
+}
+
 TEST(Channel, AnEventKeepsTheEndOfALongFieldAndSurvivesBadBytes) {
   const auto event =
       events::decode(events::encode({"t", {{"text", std::string(99999, 'a') + "\xff cause"}}}));
