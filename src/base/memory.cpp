@@ -61,9 +61,13 @@ std::uint64_t available_memory(const std::string& root) {
     };
     const auto limit = number("/memory.max", "/memory.limit_in_bytes");
     if (!limit) continue;
-    // The kernel gives up cached files before it kills.
-    const std::int64_t cached = field_of(group + "/memory.stat", "inactive_file").value_or(0) +
-                                field_of(group + "/memory.stat", "active_file").value_or(0);
+    // The kernel gives up cached files before it kills. In cgroup v1 only the figures named total_
+    // take in the groups below, as the usage does.
+    std::int64_t cached = 0;
+    for (const char* list : {"inactive_file", "active_file"}) {
+      const std::string stat = group + "/memory.stat";
+      cached += field_of(stat, concat("total_", list)).value_or(field_of(stat, list).value_or(0));
+    }
     const std::int64_t used = number("/memory.current", "/memory.usage_in_bytes").value_or(0);
     available = std::min(available, *limit - std::max<std::int64_t>(used - cached, 0));
   }

@@ -1,6 +1,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "base/memory.h"
 #include "base/system.h"
 #include "base/text.h"
 #include "launch/machine/cpus.h"
@@ -103,6 +104,22 @@ TEST_F(Machine, TheFirstVersionOfControlGroupsHasQuotasToo) {
   put("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "100000");
   put("/sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000");
   EXPECT_EQ(usable_cpu_count(root_), 1);
+}
+
+TEST_F(Machine, FilesThatAGroupBelowHasCachedCountAsAvailable) {
+  put("/proc/meminfo", "MemAvailable:    1000 kB");
+  put("/proc/self/cgroup", "5:memory:/job/task");
+  put("/sys/fs/cgroup/memory/job/memory.limit_in_bytes", "1000");
+  put("/sys/fs/cgroup/memory/job/memory.usage_in_bytes", "990");
+  put("/sys/fs/cgroup/memory/job/memory.stat",
+      "inactive_file 0\nactive_file 0\ntotal_inactive_file 600\ntotal_active_file 100");
+  EXPECT_EQ(available_memory(root_), 710);
+
+  put("/proc/self/cgroup", "0::/job/task");
+  put("/sys/fs/cgroup/job/memory.max", "1000");
+  put("/sys/fs/cgroup/job/memory.current", "990");
+  put("/sys/fs/cgroup/job/memory.stat", "inactive_file 300\nactive_file 100");
+  EXPECT_EQ(available_memory(root_), 410);
 }
 
 TEST_F(Machine, OutOfMemoryKillsAreCountedInTheNearestControlGroup) {
