@@ -10,6 +10,21 @@
 #include "report/text.h"
 
 namespace convoy {
+namespace {
+
+[[noreturn]] void refuse_flag(const std::string& command, const std::string& word,
+                              const std::string& name, const std::vector<std::string>& known) {
+  const auto begins_so =
+      std::ranges::find_if(known, [&](const std::string& flag) { return flag.starts_with(name); });
+  const auto near = begins_so != known.end() ? std::optional(*begins_so) : closest(name, known);
+  fail_invalid("convoy ", command, " has no flag ", word, ". ",
+               near ? concat("Did you mean --", replace_all(*near, "=", ""), '?')
+                    : concat("See `convoy ", command, " --help`"));
+}
+
+}  // namespace
+
+int print(std::string_view text) { return write_all(STDOUT_FILENO, text) ? 0 : 1; }
 
 void complain(const std::string& text) { notify(report::printable(text)); }
 
@@ -24,12 +39,14 @@ Arguments::Arguments(const std::string& command, std::span<const std::string> wo
       flags_["help"] = "";
       continue;
     }
-    if (!word->starts_with("--")) {
+    if (word->size() < 2 || !word->starts_with('-')) {
       positional.push_back(*word);
       continue;
     }
     const std::size_t equals = word->find('=');
-    const std::string name = replace_all(word->substr(0, equals).substr(2), "_", "-");
+    const bool is_long = word->starts_with("--");
+    const std::string name = replace_all(word->substr(0, equals).substr(is_long ? 2 : 1), "_", "-");
+    if (!is_long) refuse_flag(command, *word, name, known);
     if (std::ranges::count(known, name + '=') != 0) {
       if (equals == std::string::npos && word + 1 == words.end())
         fail_invalid("--", name, " needs a value");
@@ -37,10 +54,7 @@ Arguments::Arguments(const std::string& command, std::span<const std::string> wo
     } else if (equals == std::string::npos && std::ranges::count(known, name) != 0) {
       flags_[name] = "";
     } else {
-      const auto near = closest(name, known);
-      fail_invalid("convoy ", command, " has no flag ", *word, ". ",
-                   near ? concat("Did you mean --", replace_all(*near, "=", ""), '?')
-                        : concat("See `convoy ", command, " --help`"));
+      refuse_flag(command, *word, name, known);
     }
   }
 }

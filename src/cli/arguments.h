@@ -4,9 +4,13 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace convoy {
+
+/// Writes to stdout. Returns the exit code of a command that has no more to do.
+int print(std::string_view text);
 
 /// A line of Convoy's own on stderr.
 void complain(const std::string& text);

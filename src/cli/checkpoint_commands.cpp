@@ -1,7 +1,5 @@
 #include "cli/checkpoint_commands.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <ctime>
@@ -36,7 +34,7 @@ directory by default, and may also be a file whose name ends in .safetensors. --
 model in the saved state ("model").
 )";
 
-void print_line(const std::string& line) { write_all(STDOUT_FILENO, line + '\n'); }
+void print_line(const std::string& line) { print(line + '\n'); }
 
 std::string time_text(std::int64_t microseconds) {
   const std::time_t seconds = microseconds / 1'000'000;
@@ -205,13 +203,12 @@ int run_checkpoint_command(std::span<const std::string> words) {
       {"verify", {{"step="}, 1, &Inspection::verify}},
       {"prune", {{"keep=", "dry-run"}, 1, &Inspection::prune}},
       {"export", {{"step=", "key="}, 2, &Inspection::export_model}}};
-  const auto help = [] { return write_all(STDOUT_FILENO, kCheckpointHelp) ? 0 : 1; };
-  if (!words.empty() && (words[0] == "--help" || words[0] == "-h")) return help();
+  if (!words.empty() && (words[0] == "--help" || words[0] == "-h")) return print(kCheckpointHelp);
   const auto verb = words.empty() ? verbs.end() : verbs.find(words[0]);
   if (verb == verbs.end())
     fail_invalid("convoy checkpoint needs one of its five verbs\n\n", kCheckpointHelp);
   const Arguments arguments("checkpoint " + words[0], words.subspan(1), verb->second.flags);
-  if (arguments.has("help")) return help();
+  if (arguments.has("help")) return print(kCheckpointHelp);
   if (arguments.positional.empty() || arguments.positional.size() > verb->second.most_paths) {
     fail_invalid("convoy checkpoint ", words[0], " needs the directory of the checkpoints\n\n",
                  kCheckpointHelp);

@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include "base/fd.h"
+#include "cli/arguments.h"
 #include "events/channel.h"
 #include "launch/options/describe.h"
 #include "report/text.h"
@@ -65,7 +65,7 @@ bool tell(const std::string& name, const std::function<Finding()>& check) {
   text += finding.text + '\n';
   if (!finding.advice.empty())
     text += concat(std::string(kFindingColumn, ' '), finding.advice, '\n');
-  write_all(STDOUT_FILENO, report::printable(text));
+  print(report::printable(text));
   return finding.level == Finding::Level::kFailed;
 }
 
@@ -76,7 +76,7 @@ int run_doctor(std::span<const std::string> words) {
   std::vector<std::string> rest(words.begin(), words.end());
   const bool of_collectives = std::erase(rest, "--collectives") > 0;
   launch::Settings settings = launch::read_settings(rest, environment);
-  if (settings.is_on("help")) return write_all(STDOUT_FILENO, kDoctorHelp) ? 0 : 1;
+  if (settings.is_on("help")) return print(kDoctorHelp);
   if (of_collectives && !rest.empty())
     fail_invalid("--collectives takes no flags. Give them to the `convoy run` before it");
   if (of_collectives) become_collectives_check(environment);

@@ -156,6 +156,7 @@ Finding check_shared_memory() {
 }
 
 Finding check_logs(const launch::JobSpec& spec) {
+  if (spec.logs.directory == "/dev/null") return fine("none are written");
   std::filesystem::path folder = spec.logs.directory;
   std::error_code ignored;
   while (!std::filesystem::exists(folder, ignored) && folder.has_relative_path())

@@ -37,7 +37,8 @@ Usage:
   convoy --version
 )";
 
-int print(std::string_view text) { return write_all(STDOUT_FILENO, text) ? 0 : 1; }
+const std::vector<std::string> kCommands{"run",        "status", "scale",  "drain", "stop",
+                                         "checkpoint", "serve",  "report", "doctor"};
 
 int run(std::span<const std::string> words) {
   const Environment environment = current_environment();
@@ -46,7 +47,7 @@ int run(std::span<const std::string> words) {
     return print(launch::help_text(settings.is_on("help-all")));
   }
   if (const auto* shell = settings.find("print-completion"))
-    return print(launch::completion_script(*shell));
+    return print(launch::completion_script(*shell, kCommands));
 
   const launch::JobSpec spec = launch::describe_job(settings, environment);
   if (!spec.dry_run) return launch::run_job(spec);
@@ -67,12 +68,10 @@ int dispatch(std::span<const std::string> words) {
   if (command == "serve") return run_serve_command(words.subspan(1));
   if (command == "report") return run_report_command(words.subspan(1));
   if (command == "doctor") return run_doctor(words.subspan(1));
-  const std::vector<std::string> commands{"run",        "status", "scale",  "drain", "stop",
-                                          "checkpoint", "serve",  "report", "doctor"};
-  if (std::ranges::count(commands, command) != 0)
+  if (std::ranges::count(kCommands, command) != 0)
     return print(run_job_command(command, words.subspan(1)));
   fail_invalid("there is no command '", command, "'. Did you mean `convoy ",
-               closest(command, commands).value_or("run " + command), "`?");
+               closest(command, kCommands).value_or("run " + command), "`?");
 }
 
 /// With a standard descriptor closed, the next file opened would take its place.

@@ -35,15 +35,14 @@ void write_output(const std::string& path, std::string_view bytes) {
   Fd file(::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
   if (!file || !write_all(file.get(), bytes) || ::close(file.release()) != 0)
     fail_errno("cannot write ", path);
-  write_all(STDOUT_FILENO,
-            concat("wrote ", std::filesystem::absolute(path).lexically_normal().string(), '\n'));
+  print(concat("wrote ", std::filesystem::absolute(path).lexically_normal().string(), '\n'));
 }
 
 }  // namespace
 
 int run_report_command(std::span<const std::string> words) {
   const Arguments arguments("report", words, {"output=", "json", "trace", "run="});
-  if (arguments.has("help")) return write_all(STDOUT_FILENO, kReportHelp) ? 0 : 1;
+  if (arguments.has("help")) return print(kReportHelp);
   const bool as_json = arguments.has("json");
   const bool as_trace = arguments.has("trace");
   if (as_json && as_trace) fail_invalid("give --json or --trace, not both");

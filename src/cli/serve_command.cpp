@@ -1,11 +1,8 @@
 #include "cli/serve_command.h"
 
-#include <unistd.h>
-
 #include <cmath>
 
 #include "base/error.h"
-#include "base/fd.h"
 #include "base/text_file.h"
 #include "cli/arguments.h"
 #include "ps/role.h"
@@ -43,7 +40,7 @@ std::uint64_t bytes_in(const std::string& text) {
 
 int run_serve_command(std::span<const std::string> words) {
   const Arguments arguments("serve", words, {"listen=", "memory-limit=", "token-file=", "stay"});
-  if (arguments.has("help")) return write_all(STDOUT_FILENO, kServeHelp) ? 0 : 1;
+  if (arguments.has("help")) return print(kServeHelp);
   if (!arguments.positional.empty())
     fail_invalid("convoy serve takes only flags, not '", arguments.positional[0], '\'');
   const Environment environment = current_environment();

@@ -70,6 +70,10 @@ def test_an_address_that_is_not_this_machines():
     assert (mark, "is not an address of this machine" in text) == ("FAILED", True)
 
 
+def test_no_logs_need_no_directory():
+    assert check("logs", "--log-dir=/dev/null")[0] == "ok"
+
+
 def test_the_store(launch):
     flags = "--nnodes=2", f"--master=127.0.0.1:{free_port()}"
     assert "this node will host it" in check("store", *flags)[1]

@@ -176,6 +176,14 @@ def test_the_migration_page_names_every_flag(convoy):
     assert {flag for flag in flags if flag not in page + manual} == set()
 
 
+@pytest.mark.parametrize("shell", ["bash", "zsh", "tcsh"])
+def test_completion_knows_every_command(convoy, shell):
+    usage = subprocess.run([CONVOY, "--help"], capture_output=True, text=True).stdout
+    commands = set(re.findall(r"^  convoy ([a-z]+)", usage, re.MULTILINE))
+    words = set(re.findall(r"[\w-]+", convoy("--print-completion", shell).stdout))
+    assert {"run", "serve"} <= commands <= words
+
+
 def test_how_each_kind_of_script_is_run(plan, tmp_path):
     def command(script, flags="", env=None):
         return plan(flags, env, script)[0]["command"]
@@ -234,6 +242,7 @@ def test_slurm_gives_the_nodes_the_rank_and_the_master(plan):
         True,
     )
     assert plan("--nnodes 1", srun)[0]["WORLD_SIZE"] == "1"
+    assert plan("--nnodes 1:4 --rdzv-endpoint localhost:0", srun)[0]["WORLD_SIZE"] == "1"
     assert plan("", {**srun, "SLURM_PTY_PORT": "1"})[0]["WORLD_SIZE"] == "1"
 
 

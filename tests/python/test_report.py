@@ -94,6 +94,7 @@ def test_damaged_lines_are_named_and_unknown_events_passed_over(copy):
 def test_what_cannot_be_read_or_written_is_named(copy, tmp_path):
     assert "cannot write /dev/full" in command("report", copy, "--output=/dev/full", code=1).stderr
     assert "looks like one of events" in command("report", copy, "--output", copy, code=2).stderr
+    assert "no flag -o. Did you mean --output?" in command("report", copy, "-o", "x", code=2).stderr
     assert "Name the --log-dir" in command("report", FIXTURE, code=2).stderr
     assert "No such file" in command("report", tmp_path / "none", code=2).stderr
     copy.write_text(copy.read_text().replace('"version":1', '"version":2'))
@@ -149,10 +150,10 @@ def test_two_launchers_are_merged_and_their_failure_is_told_once(launch, tmp_pat
 
 
 def test_what_users_wrote_stays_text(run, tmp_path):
-    run("--nproc=2", f"--job-id={MARKUP}", *FAILS_ONCE, f"{MARKUP}\x1b[2J\udcff", code=3)
+    run("--nproc=2", f"--job-id={MARKUP}", *FAILS_ONCE, f"\x1b[31m{MARKUP}\b\udcff", code=3)
     report = figures(tmp_path / "log")
     assert report["job_id"] == MARKUP
-    assert incidents(report, "failure")[0]["log"] == f"{MARKUP}\x1b[2J\ufffd"
+    assert incidents(report, "failure")[0]["log"] == f"{MARKUP}\b\ufffd"
     page = command("report", "--output=-", cwd=tmp_path).stdout
     assert (page.count("</script>"), "<img" in page, "<!--" in page) == (2, False, False)
 

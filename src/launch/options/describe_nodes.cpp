@@ -74,7 +74,10 @@ void choose_store(const Settings& settings, JobSpec& spec) {
     fail_invalid("a job of ", range.min,
                  " nodes needs a master with a port, and cannot be --standalone");
   }
-  if (nobody_can_join) range = {1, 1};
+  if (nobody_can_join) {
+    range = {1, 1};
+    spec.policy.expected_nodes = 0;
+  }
   if (range.max == 1) {
     const Setting* unused = settings.strongest({"master", "rdzv-endpoint"});
     if (unused != nullptr && !nobody_can_join) {
@@ -134,7 +137,9 @@ void describe_nodes(const Settings& settings, JobSpec& spec) {
   }
   if (spec.terms.job_id.empty()) spec.terms.job_id = "default";
   if (spec.wanted_rank >= spec.terms.nodes.max) {
-    settings.find("node-rank")->reject("below the number of nodes, ", spec.terms.nodes.max);
+    if (const Setting* rank = settings.find("node-rank"))
+      rank->reject("below the number of nodes, ", spec.terms.nodes.max);
+    spec.wanted_rank = -1;  // It came from a list of nodes, and this one runs alone after all.
   }
   if (spec.workers + spec.servers == 0 || (spec.workers == 0 && spec.terms.nodes.max == 1)) {
     fail_invalid("this node would start no trainer", spec.servers == 0 ? " and no server" : "");

@@ -86,7 +86,7 @@ constexpr std::array kFlags = std::to_array<Flag>({
    "-1: no recovery; 0: from lost nodes; 1: also from failed workers"},
   {"elastic-pre-hook", kValue, "", "", "COMMAND", "a shell command to run before each start"},
   {"signals-to-handle", kValue, "PET_SIGNALS_TO_HANDLE", "", "LIST",
-   "the signals that stop the job (SIGTERM,SIGINT,SIGHUP,SIGQUIT)"},
+   "the signals that stop the job (SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGABRT)"},
 
   {"checkpoint-dir", kValue, "CONVOY_CHECKPOINT_DIR", "Checkpoints", "DIR",
    "where job.epochs and job.steps save; also s3:// or hdfs://"},

@@ -45,13 +45,13 @@ the flags of torchrun and of paddle.distributed.launch, with dashes or underscor
   return text;
 }
 
-std::string completion_script(const Setting& shell) {
+std::string completion_script(const Setting& shell, const std::vector<std::string>& commands) {
   const std::string name = shell.one_of({"bash", "zsh", "tcsh"});
-  const std::string words =
-      "status scale drain stop checkpoint report doctor " + join(all_spellings(), " ");
-  if (name == "bash") return concat("complete -o default -W 'run ", words, "' convoy\n");
-  if (name == "zsh") return concat("#compdef convoy\ncompadd -- run ", words, "\n_files\n");
-  return concat("complete convoy 'p/1/(run)/' 'C/-/(", words, ")/' 'p/*/f/'\n");
+  const std::string verbs = join(commands, " ");
+  const std::string flags = join(all_spellings(), " ");
+  if (name == "bash") return concat("complete -o default -W '", verbs, ' ', flags, "' convoy\n");
+  if (name == "zsh") return concat("#compdef convoy\ncompadd -- ", verbs, ' ', flags, "\n_files\n");
+  return concat("complete convoy 'p/1/(", verbs, ")/' 'C/-/(", flags, ")/' 'p/*/f/'\n");
 }
 
 }  // namespace convoy::launch
