@@ -1,6 +1,6 @@
 #pragma once
 
-// What the workers of a live job are told for a roster: pure code.
+// What the workers of a live job are told for a roster.
 
 #include "events/channel.h"
 #include "launch/process/worker_plan.h"

@@ -24,12 +24,11 @@ std::vector<pid_t> children() {
   std::error_code ignored;  // Some kernels are built without that file.
   for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
     const auto pid = parse_integer(entry.path().filename().string());
-    const std::string status = pid ? read_file(entry.path() / "stat").value_or("") : "";
-    // "pid (name) state parent ...", where the name may hold anything.
-    const auto fields = split(trim(status.substr(status.rfind(')') + 1)), ' ');
-    if (pid && fields.size() > 1 && parse_integer(fields[1]) == ::getpid()) {
+    if (!pid) continue;
+    constexpr std::size_t kParentField = 1;
+    const std::vector<std::string> fields = process_stat(*pid);
+    if (fields.size() > kParentField && parse_integer(fields[kParentField]) == ::getpid())
       found.push_back(static_cast<pid_t>(*pid));
-    }
   }
   return found;
 }

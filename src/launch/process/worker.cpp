@@ -69,7 +69,7 @@ void Worker::accept_callers() {
 }
 
 void Worker::listen_to(std::list<Caller>::iterator caller) {
-  if (!wait_readable(caller->socket.get(), Clock::now())) return;
+  if (!is_readable(caller->socket.get())) return;
   auto message = receive_local(caller->socket.get());
   auto event = message ? events::decode(message->bytes) : std::nullopt;
   // A connection carries one report. Whoever takes the socket reads what follows.

@@ -1,6 +1,7 @@
 #pragma once
 
-// Which processes a node starts for a roster, and with what: pure code.
+// Which processes a node starts for a roster, and with what. It reads the machine's CPUs and
+// interfaces, and changes nothing.
 
 #include "launch/job_spec.h"
 
