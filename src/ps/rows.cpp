@@ -14,12 +14,22 @@ namespace {
 
 constexpr std::size_t kChunkBytes = std::size_t{128} << 20;  ///< At most, and only once touched.
 constexpr std::size_t kMaxRows = 4'000'000'000;
-constexpr double kGrowth = 1.3;
-constexpr std::size_t kMaxLoadPercent = 82;
+constexpr double kGrowth = 1.25;
+constexpr std::size_t kMaxLoadPercent = 90;
+constexpr std::size_t kIndexBytesForARow = 8;  ///< At most, but in a small table.
 
 /// Independent of `server_of`, which has the same top bits for all keys of a server.
 std::uint64_t hash_of(Key key) { return mix(static_cast<std::uint64_t>(key)); }
 std::size_t segment_of(std::uint64_t hash) { return hash >> 56; }
+std::uint8_t tag_of(std::uint64_t hash) { return std::max<std::uint8_t>(hash >> 32, 1); }
+std::uint16_t passing_bit_of(std::uint64_t hash) { return 1U << (hash >> 40 & 15); }
+
+/// Bit i says whether byte i of the word is 0.
+std::uint32_t zero_bytes(std::uint64_t word) {
+  constexpr std::uint64_t kLowBits = 0x7f7f7f7f7f7f7f7f;
+  const std::uint64_t top_bits = ~(((word & kLowBits) + kLowBits) | word | kLowBits);
+  return static_cast<std::uint32_t>((top_bits * 0x0002040810204081) >> 56);
+}
 
 }  // namespace
 
@@ -31,16 +41,27 @@ Rows::Rows(std::size_t width, Budget& budget)
 // NOLINTNEXTLINE(bugprone-exception-escape): locking a mutex does not fail.
 Rows::~Rows() { budget_.note(-static_cast<std::int64_t>(settled_bytes_)); }
 
+std::uint32_t Rows::Bucket::slots_with(std::uint8_t tag) const {
+  static_assert(std::endian::native == std::endian::little);
+  std::array<std::uint64_t, 2> words{};
+  std::memcpy(words.data(), this, sizeof words);
+  const std::uint64_t wanted = tag * std::uint64_t{0x0101010101010101};
+  return (zero_bytes(words[0] ^ wanted) | zero_bytes(words[1] ^ wanted) << 8) & ((1 << kSlots) - 1);
+}
+
 template <typename Matches>
 float* Rows::probe(std::uint64_t hash, const Matches& matches) const {
   const Segment& segment = segments_[segment_of(hash)];
-  if (segment.slots.empty()) return nullptr;
-  const auto low = static_cast<std::uint32_t>(hash);
-  for (std::size_t index = segment.home_of(low);;) {
-    const Slot slot = segment.slots[index];
-    if (slot.number == 0) return nullptr;
-    if (slot.hash == low && matches(at(slot.number - 1))) return at(slot.number - 1);
-    if (++index == segment.slots.size()) index = 0;
+  if (segment.buckets.empty()) return nullptr;
+  // A segment is never full, so some bucket has passed nothing on.
+  for (std::size_t index = segment.home_of(hash);;) {
+    const Bucket& bucket = segment.buckets[index];
+    for (std::uint32_t slots = bucket.slots_with(tag_of(hash)); slots != 0; slots &= slots - 1) {
+      float* row = at(bucket.numbers[std::countr_zero(slots)]);
+      if (matches(row)) return row;
+    }
+    if ((bucket.passed_on & passing_bit_of(hash)) == 0) return nullptr;
+    if (++index == segment.buckets.size()) index = 0;
   }
 }
 
@@ -49,7 +70,7 @@ float* Rows::find(Key key) const {
 }
 
 std::size_t Rows::find(Keys keys, std::vector<float*>& rows) const {
-  // Each key passes three stations, this many keys apart: its slot is asked for, its row is asked
+  // Each key passes three stations, this many keys apart: its bucket is asked for, its row is asked
   // for, and the key in that row is compared.
   constexpr std::size_t kApart = 16;
   rows.resize(keys.size());
@@ -58,7 +79,7 @@ std::size_t Rows::find(Keys keys, std::vector<float*>& rows) const {
     if (i < keys.size()) {
       const std::uint64_t hash = hash_of(keys[i]);
       const Segment& segment = segments_[segment_of(hash)];
-      __builtin_prefetch(segment.slots.data() + segment.home_of(static_cast<std::uint32_t>(hash)));
+      __builtin_prefetch(segment.buckets.data() + segment.home_of(hash));
     }
     if (const std::size_t j = i - kApart; j < keys.size()) {
       rows[j] = probe(hash_of(keys[j]), [](float*) { return true; });
@@ -77,28 +98,46 @@ std::uint64_t Rows::bytes_for(std::size_t count, const std::string& table) const
     fail(ErrorKind::kSystem, "table '", table, "' would have more than ", kMaxRows,
          " rows on one server. Use more servers");
   }
-  return count * (stride_ + sizeof(Slot) * 3 / 2);
+  return count * (stride_ + kIndexBytesForARow);
 }
 
-void Rows::Segment::place(Slot slot) {
-  std::size_t index = home_of(slot.hash);
-  while (slots[index].number != 0) index = index + 1 == slots.size() ? 0 : index + 1;
-  slots[index] = slot;
+void Rows::Segment::place(std::uint64_t hash, std::uint32_t number) {
+  std::size_t index = home_of(hash);
+  for (; buckets[index].used == Bucket::kSlots; index = index + 1 == buckets.size() ? 0 : index + 1)
+    buckets[index].passed_on |= passing_bit_of(hash);
+  Bucket& bucket = buckets[index];
+  bucket.tags[bucket.used] = tag_of(hash);
+  bucket.numbers[bucket.used++] = number;
   ++used;
 }
 
-void Rows::make_room(std::uint64_t hash) {
-  Segment& segment = segments_[segment_of(hash)];
-  if ((segment.used + 1) * 100 <= segment.slots.size() * kMaxLoadPercent) return;
+std::uint64_t Rows::hash_of_row(std::size_t number) const {
+  return hash_of(head_of(at(number)).key());
+}
+
+void Rows::make_room(std::size_t segment_number, std::size_t count) {
+  const auto suffices = [count](std::size_t buckets) {
+    return count * 100 <= buckets * Bucket::kSlots * kMaxLoadPercent;
+  };
+  Segment& segment = segments_[segment_number];
+  if (suffices(segment.buckets.size())) return;
   // The sizes of all segments lie evenly between two steps of growth.
-  double size = 4 * std::pow(kGrowth, static_cast<double>(segment_of(hash)) / kSegments);
-  while (static_cast<std::size_t>(size) * kMaxLoadPercent < (segment.used + 1) * 100)
-    size *= kGrowth;
-  Segment larger{std::vector<Slot>(static_cast<std::size_t>(size))};
-  for (const Slot slot : segment.slots) {
-    if (slot.number != 0) larger.place(slot);
+  double size = std::pow(kGrowth, static_cast<double>(segment_number) / kSegments);
+  while (!suffices(static_cast<std::size_t>(size))) size *= kGrowth;
+  Segment larger{std::vector<Bucket>(static_cast<std::size_t>(size))};
+
+  // The keys are in the rows, which lie all over the memory.
+  constexpr std::size_t kBucketsAhead = 2;
+  const std::vector<Bucket>& old = segment.buckets;
+  for (std::size_t i = 0; i < old.size() + kBucketsAhead; ++i) {
+    for (std::size_t slot = 0; i < old.size() && slot < old[i].used; ++slot)
+      __builtin_prefetch(&head_of(at(old[i].numbers[slot])));
+    if (i < kBucketsAhead) continue;
+    const Bucket& bucket = old[i - kBucketsAhead];
+    for (const std::uint32_t number : std::span(bucket.numbers).first(bucket.used))
+      larger.place(hash_of_row(number), number);
   }
-  slots_ += larger.slots.size() - segment.slots.size();
+  buckets_ += larger.buckets.size() - old.size();
   segment = std::move(larger);
 }
 
@@ -106,10 +145,10 @@ float* Rows::add(Key key) {
   const std::uint64_t hash = hash_of(key);
   if (size_ >> chunk_bits_ == chunks_.size())
     chunks_.push_back(map_anonymous(stride_ << chunk_bits_));
-  make_room(hash);
+  Segment& segment = segments_[segment_of(hash)];
+  make_room(segment_of(hash), segment.used + 1);
+  segment.place(hash, static_cast<std::uint32_t>(size_));
   float* row = at(size_++);
-  segments_[segment_of(hash)].place(
-      {static_cast<std::uint32_t>(hash), static_cast<std::uint32_t>(size_)});
   std::memset(&head_of(row), 0, stride_);
   std::memcpy(head_of(row).key_bytes.data(), &key, sizeof key);
   return row;
@@ -128,14 +167,16 @@ void Rows::keep_if(const std::function<bool(float*)>& wanted) {
   }
   if (size_ == before) return;
 
-  segments_.fill({});
-  for (Segment& segment : segments_) segment.slots.shrink_to_fit();
-  slots_ = 0;
+  std::array<std::size_t, kSegments> counts{};
+  for (std::size_t number = 0; number < size_; ++number) ++counts[segment_of(hash_of_row(number))];
+  buckets_ = 0;
+  for (std::size_t number = 0; number < kSegments; ++number) {
+    segments_[number] = Segment();
+    make_room(number, counts[number]);
+  }
   for (std::size_t number = 0; number < size_; ++number) {
-    const std::uint64_t hash = hash_of(head_of(at(number)).key());
-    make_room(hash);
-    segments_[segment_of(hash)].place(
-        {static_cast<std::uint32_t>(hash), static_cast<std::uint32_t>(number + 1)});
+    const std::uint64_t hash = hash_of_row(number);
+    segments_[segment_of(hash)].place(hash, static_cast<std::uint32_t>(number));
   }
 
   const std::size_t per_chunk = std::size_t{1} << chunk_bits_;

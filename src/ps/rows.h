@@ -29,10 +29,9 @@ inline RowHead& head_of(float* row) { return reinterpret_cast<RowHead*>(row)[-1]
 
 /// A map from keys to rows of floats, for one thread at a time.
 ///
-/// Rows lie one behind the other, in chunks that never move. The index has 8 bytes a slot: 32 bits
-/// of the key's hash, and the row's number. It is 256 open-addressed segments that grow apart, from
-/// staggered sizes, so that a batch rehashes about one 256th of it at most, and reads no row to do
-/// so. A row costs about 15 bytes beside its key and floats.
+/// Rows lie one behind the other, in chunks that never move. The index is 256 hash tables that grow
+/// apart, from staggered sizes, so that a batch rehashes about one 256th of it at most. A row costs
+/// about 11 bytes beside its key and floats.
 class Rows {
  public:
   Rows(std::size_t width, Budget& budget);
@@ -41,7 +40,7 @@ class Rows {
   ~Rows();
 
   [[nodiscard]] std::size_t size() const { return size_; }
-  [[nodiscard]] std::size_t bytes() const { return size_ * stride_ + slots_ * sizeof(Slot); }
+  [[nodiscard]] std::size_t bytes() const { return size_ * stride_ + buckets_ * sizeof(Bucket); }
 
   /// By the order of their making.
   [[nodiscard]] float* at(std::size_t number) const {
@@ -66,25 +65,37 @@ class Rows {
   void keep_if(const std::function<bool(float*)>& wanted);
 
  private:
-  struct Slot {
-    std::uint32_t hash;
-    std::uint32_t number;  ///< From 1. 0: the slot is free.
+  /// One cache line of the index.
+  struct alignas(64) Bucket {
+    static constexpr std::size_t kSlots = 12;
+
+    std::array<std::uint8_t, kSlots> tags;  ///< Of the keys' hashes. 0: the slot is free.
+    std::uint16_t used;
+    std::uint16_t passed_on;  ///< A bit of each hash that found it full, and went to the next.
+    std::array<std::uint32_t, kSlots> numbers;
+
+    /// A bit for each slot that has this tag.
+    [[nodiscard]] std::uint32_t slots_with(std::uint8_t tag) const;
   };
+  static_assert(sizeof(Bucket) == 64);
+
   struct Segment {
-    std::vector<Slot> slots;
+    std::vector<Bucket> buckets;
     std::size_t used = 0;
 
-    [[nodiscard]] std::size_t home_of(std::uint32_t hash) const {
-      return (hash * static_cast<std::uint64_t>(slots.size())) >> 32;
+    [[nodiscard]] std::size_t home_of(std::uint64_t hash) const {
+      return ((hash & UINT32_MAX) * buckets.size()) >> 32;
     }
-    void place(Slot slot);
+    void place(std::uint64_t hash, std::uint32_t number);
   };
   static constexpr std::size_t kSegments = 256;
 
   /// The first row with this hash that `matches`.
   template <typename Matches>
   float* probe(std::uint64_t hash, const Matches& matches) const;
-  void make_room(std::uint64_t hash);
+  [[nodiscard]] std::uint64_t hash_of_row(std::size_t number) const;
+  /// Grows a segment, if it must in order to hold `count` rows.
+  void make_room(std::size_t segment_number, std::size_t count);
 
   std::size_t stride_;
   int chunk_bits_;
@@ -92,7 +103,7 @@ class Rows {
   std::vector<Memory> chunks_;
   std::array<Segment, kSegments> segments_;
   std::size_t size_ = 0;
-  std::size_t slots_ = 0;
+  std::size_t buckets_ = 0;
   std::size_t settled_bytes_ = 0;
 };
 

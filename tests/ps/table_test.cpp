@@ -18,26 +18,26 @@ TEST(Rows, KeepEveryKeyApartThroughGrowthAndShrinking) {
   EXPECT_EQ(rows.find(keys, found), (keys.size() + 2) / 3);
   for (std::size_t i = 0; i < keys.size(); ++i)
     ASSERT_EQ(found[i] == nullptr ? -1 : *found[i], i % 3 == 0 ? -1.0F : static_cast<float>(i));
-  EXPECT_LT(rows.bytes(), rows.size() * (sizeof(Key) + sizeof(float) + 16));
+  EXPECT_LT(rows.bytes(), rows.size() * (sizeof(Key) + sizeof(float) + 12));
 }
 
 TEST(Rows, TellKeysApartWhoseHashesLookAlikeInTheIndex) {
-  // Undoes `mix`, to make keys that share both their segment and their 32 bits.
+  // Undoes `mix`, to make more keys than a bucket holds that differ in no bit that the index uses.
   const auto key_with_hash = [](std::uint64_t x) {
     x = (x ^ (x >> 31) ^ (x >> 62)) * 0x319642b2d24d8ec3;
     x = (x ^ (x >> 27) ^ (x >> 54)) * 0x96de1b173f119089;
     return static_cast<Key>(x ^ (x >> 30) ^ (x >> 60));
   };
-  const KeyList keys{key_with_hash(7), key_with_hash(7 + (1ULL << 32)),
-                     key_with_hash(7 + (2ULL << 32))};
-  ASSERT_EQ(mix(keys[1]), 7 + (1ULL << 32));
+  KeyList keys(100);
+  for (std::uint64_t i = 0; i < keys.size(); ++i) keys[i] = key_with_hash(UINT32_MAX + (i << 44));
+  ASSERT_EQ(mix(keys[1]), UINT32_MAX + (1ULL << 44));
   Budget budget;
   Rows rows(1, budget);
-  float* first = rows.add(keys[0]);
-  float* second = rows.add(keys[1]);
+  std::vector<float*> added(keys.size());
+  for (std::size_t i = 1; i < keys.size(); ++i) added[i] = rows.add(keys[i]);
   std::vector<float*> found;
-  rows.find(keys, found);
-  EXPECT_THAT(found, ElementsAre(first, second, nullptr));
+  EXPECT_EQ(rows.find(keys, found), 1);
+  EXPECT_EQ(found, added);
 }
 
 TEST(Table, NewRowsFollowFromTheKeyAloneAndEvaluationStoresNone) {
