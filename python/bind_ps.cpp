@@ -4,7 +4,6 @@
 #include "bind.h"
 #include "ps/client_state.h"
 #include "train/ps/dense_mirror.h"
-#include "train/ps/table_saves.h"
 
 namespace convoy::train {
 namespace {
@@ -127,8 +126,6 @@ void bind_ps(py::module_& module) {
   module.def("join_servers", join_servers, NoGil());
   module.def("leave_servers", leave_servers, NoGil());
   module.def("meet_at_servers", meet_at_servers, NoGil());
-  module.def("meet_between_epochs", meet_between_epochs, NoGil());
-  module.def("with_tables", with_tables, NoGil());
   module.def(
       "run_server", [](std::optional<std::uint64_t> limit) { run_server({limit}); }, NoGil());
 }

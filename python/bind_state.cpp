@@ -73,8 +73,7 @@ void bind_checkpoints(py::module_& module) {
         if (!policy.directory.empty()) report_checkpointing();
         return policy;
       }))
-      .def_readonly("directory", &SavePolicy::directory)
-      .def_property_readonly("keep", [](const SavePolicy& self) { return self.options.keep; });
+      .def_readonly("directory", &SavePolicy::directory);
   py::class_<Checkpoints, std::shared_ptr<Checkpoints>>(module, "Checkpoints")
       .def(py::init([](const std::string& url, int keep, std::optional<std::uint64_t> limit,
                        const std::optional<GroupPtr>& group) {
@@ -94,6 +93,7 @@ void bind_checkpoints(py::module_& module) {
             return loaded.id ? std::optional(loaded.id->step) : std::nullopt;
           },
           NoGil());
+  module.def("checkpoints_for", checkpoints_for);
   py::class_<EpochLoop, Owner<EpochLoop>>(module, "EpochLoop")
       .def(py::init([](std::int64_t index, std::int64_t epochs, std::optional<double> interval,
                        at::Device device, const SavePolicy& policy,

@@ -14,9 +14,9 @@ from ._per_rank import PerRank
 from ._state_kinds import (
     MAPPINGS,
     OWN_KEY,
-    UNDER_A_STRATEGY,
     is_distributed,
     is_stateful,
+    is_under_a_strategy,
     join,
     local_box,
     numpy,
@@ -52,7 +52,7 @@ class _Encoder:
             return self._encode_own(value.value, path, sharing, depth + 1)
         if isinstance(value, nn.Module):
             return self._encode_module(unwrap(value), path, sharing, depth + 1)
-        if isinstance(value, torch.optim.Optimizer) and UNDER_A_STRATEGY.get(value, bool)():
+        if isinstance(value, torch.optim.Optimizer) and is_under_a_strategy(value):
             _refuse(path, "it lacks its strategy's state. Give the DistributedOptimizer instead")
         if is_stateful(value):
             return self.encode(value.state_dict(), path, sharing, depth + 1)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from . import _native
 from ._front import front_of
 from ._job import default_group
-from ._state_kinds import RESERVED_PREFIX
+from ._state_kinds import check_names
 
 
 class Checkpointer:
@@ -88,6 +88,5 @@ class Checkpointer:
 def _front(state: MutableMapping[str, Any]) -> _native.Front:
     if not isinstance(state, MutableMapping):
         raise ValueError(f"the state must be a dict, not {type(state).__name__}")
-    if any(str(key).startswith(RESERVED_PREFIX) for key in state):
-        raise ValueError(f"names that begin with '{RESERVED_PREFIX}' are Convoy's own")
+    check_names(state)
     return front_of(state, is_tracked=False)

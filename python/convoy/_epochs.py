@@ -53,13 +53,11 @@ class EpochRun:
         self, tracked: Tracked, passes: Passes, start: Callable[[_native.Front], _native.EpochLoop]
     ) -> None:
         self._passes = passes
-        self._watches = {
-            optimizer: _native.AccumulationWatch() for optimizer in tracked.optimizers()
-        }
+        _, optimizers, self._distributed = tracked.trainables()
+        self._watches = {optimizer: _native.AccumulationWatch() for optimizer in optimizers}
         self._unprepared = set(self._watches)
         front = front_of({**tracked, "convoy.passes": PerRank(passes)}, is_tracked=True)
         front.is_settled = self._is_settled
-        self._distributed = tracked.distributed_optimizers()
         front.flush = self._flush
         self.core = start(front)
         self._hooks = [o.register_step_post_hook(self._after_update) for o in self._watches]
@@ -68,10 +66,6 @@ class EpochRun:
         for hook in self._hooks:
             hook.remove()
         self.core.close()
-
-    def next_epoch(self) -> int | None:
-        _native.meet_between_epochs()
-        return self.core.next_epoch()
 
     def describe(self) -> ActiveRange:
         core = self.core

@@ -39,7 +39,7 @@ class FileSystem:
         return self._native.is_file(fsencode(fs_path))
 
     def ls_dir(self, fs_path: StrPath) -> tuple[list[str], list[str]]:
-        """The sorted base names of the directories and of the files. None if it is no directory."""
+        """The sorted base names of the directories and the files in it, if it is a directory."""
         dirs, files = self._native.ls_dir(fsencode(fs_path))
         return list(map(fsdecode, dirs)), list(map(fsdecode, files))
 

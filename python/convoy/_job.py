@@ -157,7 +157,7 @@ class Job:
 
         def generate() -> Iterator[int]:
             with self._epoch_run(n, save_interval) as run:
-                yield from iter(run.next_epoch, None)
+                yield from iter(run.core.next_epoch, None)
 
         return Loop(generate)
 
@@ -179,7 +179,7 @@ class Job:
                 yield from self._run.batches(loader, save_interval, save_every)
                 return
             with self._epoch_run(1, None) as run:
-                for _ in iter(run.next_epoch, None):
+                for _ in iter(run.core.next_epoch, None):
                     yield from run.batches(loader, save_interval, save_every)
 
         return Loop(generate)
@@ -249,19 +249,10 @@ class Job:
     @contextmanager
     def _epoch_run(self, epochs: int, interval: float | None) -> Iterator[EpochRun]:
         index, policy = self._begin_loop(), self._policy
-        if not policy.directory:
-            self._checkpoints = None
-        elif self._checkpoints is None or self._checkpoints.url != policy.directory:
-            self._checkpoints = _native.Checkpoints(
-                policy.directory, policy.keep, None, default_group()
-            )
-        settings = (index, epochs, interval, self._device, policy)
+        self._checkpoints = _native.checkpoints_for(policy, default_group(), self._checkpoints)
+        settings = (index, epochs, interval, self._device, policy, self._checkpoints)
         self._run = run = EpochRun(
-            self._tracked,
-            self._passes,
-            lambda front: _native.EpochLoop(
-                *settings, self._checkpoints, _native.with_tables(front, policy)
-            ),
+            self._tracked, self._passes, lambda front: _native.EpochLoop(*settings, front)
         )
         try:
             yield run

@@ -14,7 +14,7 @@ from . import _inner, _model_switches, _native
 from ._errors import MismatchError
 from ._job import default_group
 from ._per_rank import PerRank
-from ._state_kinds import OWN_KEY, SHARD_KEY, UNDER_A_STRATEGY, parameters_of
+from ._state_kinds import OWN_KEY, SHARD_KEY, parameters_of, put_under_a_strategy
 from ._strategy import Strategy, json_of
 
 
@@ -63,7 +63,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._model = model
         self._followed = list(map(id, parameters_of(optimizer)))
         if self._stepper.has_units:
-            UNDER_A_STRATEGY[optimizer] = weakref.ref(self)
+            put_under_a_strategy(optimizer, self)
         if model is not None:
             self._switch_on_in(model)
 

@@ -15,6 +15,7 @@ from torch import nn
 
 from . import _native
 from ._errors import MismatchError
+from ._in_place import copy_into, is_fixed, replace
 from ._per_rank import PerRank
 from ._state_kinds import (
     MAPPINGS,
@@ -99,14 +100,6 @@ def _holds_tensors(node: Any) -> bool:
     return _tag(node) in ("tensor", "per_rank") or any(map(_holds_tensors, inner))
 
 
-def _is_fixed(value: Any) -> bool:
-    """Whether others may hold on to something in ``value``, which must then be filled in place."""
-    if isinstance(value, torch.Tensor | torch.Generator | PerRank) or is_stateful(value):
-        return True
-    inner = value.values() if isinstance(value, dict) else value
-    return isinstance(value, dict | list | tuple) and any(map(_is_fixed, inner))
-
-
 def _other_kind(path: str, kind: str) -> NoReturn:
     raise MismatchError(f"'{path}' is {kind}, but in the checkpoint it is not")
 
@@ -144,7 +137,7 @@ class _Restorer:
         changed = []
         try:
             for target, present, action in self._unchecked:
-                changed.append((target, present if _is_fixed(present) else copy.deepcopy(present)))
+                changed.append((target, present if is_fixed(present) else copy.deepcopy(present)))
                 target.load_state_dict(action())
         except Exception:
             for target, present in changed:
@@ -156,7 +149,7 @@ class _Restorer:
             return self._fill_own(target, node, path)
         if isinstance(target, torch.Tensor):
             source = self._view_for(target, node, path)
-            return lambda: _copy(target, source())
+            return lambda: copy_into(target, source())
         if isinstance(target, torch.Generator):
             state = self._view_for(target.get_state(), node, path)
             return lambda: target.set_state(state().clone())
@@ -168,10 +161,10 @@ class _Restorer:
             present = target.state_dict()
             self._unchecked.append((target, present, self.create(node, present, path)))
             return lambda: target
-        if _is_fixed(target):
+        if is_fixed(target):
             return self._fill_container(target, node, path)
         created = self.create(node, None, path)
-        return lambda: _replace(target, created(), self._filled)
+        return lambda: replace(target, created(), self._filled)
 
     def _fill_own(self, target: Any, node: Any, path: str) -> Action:
         if _tag(node) == "per_rank":
@@ -194,7 +187,7 @@ class _Restorer:
             pairs = _pairs(node)
             if pairs is None:
                 _other_kind(path, "a dict")
-            fixed = [key for key, value in target.items() if _is_fixed(value) or key in pairs]
+            fixed = [key for key, value in target.items() if is_fixed(value) or key in pairs]
             required = [
                 k
                 for k, v in pairs.items()
@@ -202,7 +195,7 @@ class _Restorer:
             ]
             _check_keys(fixed, required, path)
             actions = {k: self.fill(target.get(k), v, join(path, k)) for k, v in pairs.items()}
-            return lambda: _replace(
+            return lambda: replace(
                 target, {key: action() for key, action in actions.items()}, self._filled
             )
         items = _items(node)
@@ -212,7 +205,7 @@ class _Restorer:
         _check_keys(range(len(target)), range(count), path)
         own = dict(enumerate(target))
         parts = [self.fill(own.get(i), item, join(path, i)) for i, item in enumerate(items)]
-        return lambda: _replace(target, [action() for action in parts], self._filled)
+        return lambda: replace(target, [action() for action in parts], self._filled)
 
     def _fill_module(self, target: nn.Module, node: Any, path: str) -> Action:
         module = unwrap(target)
@@ -355,54 +348,7 @@ def _check_groups(target: torch.optim.Optimizer, groups: list[dict[Any, Any]], p
             )
 
 
-def _copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    expanded = tuple(0 if stride == 0 else slice(None) for stride in target.stride())
-    if 0 in expanded and target.numel() > 0:
-        target[expanded].copy_(source[expanded])
-    else:
-        target.copy_(source)
-    return target
-
-
 def _bytes_of(tensor: torch.Tensor) -> bytes:
     data = bytearray(tensor.numel() + 1)
     torch.frombuffer(data, dtype=torch.uint8)[:-1].copy_(tensor)
     return bytes(data[:-1])
-
-
-def _replace(target: Any, value: Any, filled: set[int]) -> Any:
-    """Changes containers and arrays in place, since the script may have other names for them.
-
-    One that stands in two places takes the value of the first.
-    """
-    if target is value or target is None or id(target) in filled:
-        return value
-    if isinstance(target, dict) and isinstance(value, dict):
-        items = [(key, _replace(target.get(key), item, filled)) for key, item in value.items()]
-        target.clear()
-        for key, item in items:
-            target[key] = item
-        if type(target) is dict and type(value) is not dict:  # A placeholder for a Counter.
-            return type(value)(target)
-    elif isinstance(target, list | tuple) and isinstance(value, list | tuple):
-        own = dict(enumerate(target))
-        parts = [_replace(own.get(index), item, filled) for index, item in enumerate(value)]
-        if isinstance(target, tuple) or isinstance(value, tuple):
-            is_named = hasattr(target, "_make") and len(target) == len(parts)
-            return type(target)(*parts) if is_named else tuple(parts)
-        target[:] = parts
-    elif _is_same_array(target, value):
-        target[...] = value
-    else:
-        return value
-    filled.add(id(target))
-    return target
-
-
-def _is_same_array(target: Any, value: Any) -> bool:
-    return (
-        type(target).__name__ == "ndarray"
-        and type(value) is type(target)
-        and (target.shape, target.dtype) == (value.shape, value.dtype)
-        and target.flags.writeable
-    )

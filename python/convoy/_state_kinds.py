@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections import Counter, OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,14 +16,19 @@ OWN_KEY = "convoy.own"
 """What stands under this key, at any depth of a state, is each rank's own."""
 SHARD_KEY = "convoy.shard"
 """In the state dict of an optimizer, where a part of that is one rank's: which."""
-UNDER_A_STRATEGY: "weakref.WeakKeyDictionary[torch.optim.Optimizer, weakref.ref[Any]]"
-UNDER_A_STRATEGY = weakref.WeakKeyDictionary()
-"""The optimizers whose own state is not the whole, each with its DistributedOptimizer."""
 MAPPINGS: dict[str, type[dict[Any, Any]]] = {
     "counter": Counter,
     "ordered_dict": OrderedDict,
     "dict": dict,
 }
+
+_wrappers: "weakref.WeakKeyDictionary[torch.optim.Optimizer, weakref.ref[Any]]"
+_wrappers = weakref.WeakKeyDictionary()
+
+
+def check_names(names: Iterable[object]) -> None:
+    if any(str(name).startswith(RESERVED_PREFIX) for name in names):
+        raise ValueError(f"names that begin with '{RESERVED_PREFIX}' are Convoy's own")
 
 
 def numpy() -> Any:
@@ -45,6 +51,15 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 def stepper_of(optimizer: object) -> _native.Stepper | None:
     """The core of a DistributedOptimizer."""
     return getattr(optimizer, "_stepper", None)
+
+
+def put_under_a_strategy(optimizer: torch.optim.Optimizer, wrapper: object) -> None:
+    """For as long as ``wrapper`` lives, the optimizer's own state is not the whole."""
+    _wrappers[optimizer] = weakref.ref(wrapper)
+
+
+def is_under_a_strategy(optimizer: torch.optim.Optimizer) -> bool:
+    return optimizer in _wrappers and _wrappers[optimizer]() is not None
 
 
 def unwrap(module: nn.Module) -> nn.Module:

@@ -114,8 +114,7 @@ class StepRun:
     ) -> None:
         self.plan = plan
         self.loader = loader
-        modules, optimizers = tracked.modules(), tracked.optimizers()
-        wrappers = tracked.distributed_optimizers()
+        modules, optimizers, wrappers = tracked.trainables()
         self.optimizers = {id(optimizer) for optimizer in optimizers + wrappers}
         place = _native.scaler_for_steps([wrapper._stepper for wrapper in wrappers])
         self.scaler = None if place is None else stepper_of(wrappers[place])
@@ -123,9 +122,8 @@ class StepRun:
             raise ValueError(
                 "job.steps sums the gradients itself. Do not wrap the model in torch's DDP"
             )
-        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-        parameters = [p for module in modules for p in module.parameters()]
-        parameters += [p for group in groups for p in group["params"]]
+        parameters: list[torch.Tensor] = [p for module in modules for p in module.parameters()]
+        parameters += [p for optimizer in optimizers for p in parameters_of(optimizer)]
         # A module may replace a buffer, so its place is kept, not the tensor.
         parts = {id(part._buffers): part for module in modules for part in module.modules()}
         places = [
@@ -137,7 +135,7 @@ class StepRun:
         if not faulthandler.is_enabled() and sys.__stderr__ is not None:
             # The launcher asks a worker that hangs for its stacks.
             faulthandler.enable(sys.__stderr__)
-        self.parameters: list[torch.Tensor] = list({id(p): p for p in parameters}.values())
+        self.parameters = list({id(p): p for p in parameters}.values())
         self.core = start(
             self.parameters,
             lambda: [registry[name] for registry, name in places],  # type: ignore[misc]

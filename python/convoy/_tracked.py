@@ -1,20 +1,27 @@
 """The objects that a job saves by itself."""
 
+from collections import deque
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ._per_rank import PerRank
-from ._state_kinds import RESERVED_PREFIX, is_stateful, stepper_of
+from ._state_kinds import check_names, is_stateful, stepper_of
+
+
+class Trainables(NamedTuple):
+    modules: list[nn.Module]
+    optimizers: list[torch.optim.Optimizer]
+    """For a wrapper, the one inside."""
+    distributed_optimizers: list[Any]
 
 
 class Tracked(dict[str, Any]):
     def add(self, objects: Mapping[str, Any]) -> None:
+        check_names(objects)
         for name, value in objects.items():
-            if name.startswith(RESERVED_PREFIX):
-                raise ValueError(f"names that begin with '{RESERVED_PREFIX}' are Convoy's own")
             can_be_filled = isinstance(
                 value, torch.Tensor | torch.Generator | PerRank | dict | list
             )
@@ -25,24 +32,21 @@ class Tracked(dict[str, Any]):
                 )
         self.update(objects)
 
-    def optimizers(self) -> list[torch.optim.Optimizer]:
-        found = self._find(torch.optim.Optimizer)
-        return [getattr(optimizer, "optimizer", optimizer) for optimizer in found]
-
-    def distributed_optimizers(self) -> list[Any]:
-        return [found for found in self._find(torch.optim.Optimizer) if stepper_of(found)]
-
-    def modules(self) -> list[nn.Module]:
-        return self._find(nn.Module)
-
-    def _find(self, kind: type) -> list[Any]:
-        found, pending = [], list(self.values())
+    def trainables(self) -> Trainables:
+        """At any depth. A container may be long, or hold itself."""
+        found, pending, seen = Trainables([], [], []), deque(self.values()), set()
         while pending:
-            value = pending.pop(0)
-            if isinstance(value, kind):
-                found.append(value)
-            elif isinstance(value, PerRank):
-                pending.append(value.value)
-            elif isinstance(value, dict | list | tuple):
-                pending += value.values() if isinstance(value, dict) else value
+            value = pending.popleft()
+            if isinstance(value, nn.Module):
+                found.modules.append(value)
+            elif isinstance(value, torch.optim.Optimizer):
+                found.optimizers.append(getattr(value, "optimizer", value))
+                if stepper_of(value) is not None:
+                    found.distributed_optimizers.append(value)
+            elif isinstance(value, PerRank | dict | list | tuple) and id(value) not in seen:
+                seen.add(id(value))
+                if isinstance(value, PerRank):
+                    pending.append(value.value)
+                else:
+                    pending += value.values() if isinstance(value, dict) else value
         return found

@@ -250,6 +250,21 @@ TEST_F(Strategies, ShardedStateLoadsAtAnotherSize) {
   }
 }
 
+TEST_F(Strategies, TheOptimizerInsideIsNotSavedWithoutItsStrategy) {
+  const auto work = [this] {
+    Checkpointer checkpointer(folder_);
+    const auto model = new_model();
+    const auto sgd = inner_for(with({&Strategy::dgc}), *model);
+    const auto save_under = [&](const Strategy& strategy) {
+      const DistributedOptimizer optimizer(sgd, strategy);
+      return error_of([&] { checkpointer.save(0, {{"sgd", *sgd}}); });
+    };
+    return std::vector{save_under(with({&Strategy::dgc})), save_under({})};
+  };
+  EXPECT_THAT(spawn(work, {}, 1)[0], ElementsAre(HasSubstr("Give the DistributedOptimizer instead"),
+                                                 HasSubstr("nothing was thrown")));
+}
+
 struct Samples {
   [[nodiscard]] static std::size_t size() { return 48; }
   [[nodiscard]] static torch::data::Example<> get(std::int64_t index) {

@@ -4,8 +4,6 @@
 
 #include "base/error.h"
 #include "train/job/job_state.h"
-#include "train/ps/session.h"
-#include "train/ps/table_saves.h"
 #include "train/state/cpp_state.h"
 
 namespace convoy {
@@ -16,7 +14,6 @@ using train::front_of;
 using train::or_exit;
 
 std::optional<std::int64_t> next_epoch_of(train::EpochLoop& loop) {
-  train::meet_between_epochs();
   return or_exit([&] { return loop.next_epoch(); });
 }
 
@@ -54,17 +51,11 @@ Epochs Job::epochs(std::int64_t count, const SaveOptions& options) const {
   Shared& job = *shared_;
   if (active_range()) fail_invalid("another loop of this job is still running");
   if (options.save_every) fail_invalid("save_every counts batches. Give it to job.batches");
-  if (job.policy.directory.empty()) {
-    job.checkpoints.reset();
-  } else if (!job.checkpoints || job.checkpoints->url() != job.policy.directory) {
-    job.checkpoints =
-        std::make_shared<train::Checkpoints>(job.policy.directory, job.policy.options, job.group);
-  }
+  job.checkpoints = train::checkpoints_for(job.policy, job.group, job.checkpoints);
   auto loop = std::make_shared<train::EpochLoop>(
       train::EpochLoop::Options{job.loops_begun++, count, train::save_seconds_in(options),
                                 job.device},
-      job.policy, job.checkpoints,
-      train::with_tables(front_of(job.tracked, Extras::kRefused), job.policy));
+      job.policy, job.checkpoints, front_of(job.tracked, Extras::kRefused));
   job.epochs = loop;
   return Epochs(std::move(loop));
 }

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "train/job/job_state.h"
 #include "train/parallel/optimizer_reduction.h"
+#include "train/state/cpp_optimizer_state.h"
 #include "train/state/cpp_state.h"
 #include "train/state/random.h"
 #include "train/steps/loader_processes.h"
@@ -44,10 +45,11 @@ train::Stepper* scaler_in(const State& state) {
 
 class detail::StepsCore {
  public:
-  StepsCore(std::shared_ptr<train::StepLoop> core, const State& state, int loader_workers,
-            LoadShard load)
+  StepsCore(std::shared_ptr<train::StepLoop> core, const State& state, train::Stepper* own_scaler,
+            int loader_workers, LoadShard load)
       : loop(std::move(core)),
         tracked(state),
+        scaler(own_scaler),
         loaders(
             loop->plan(), loader_workers,
             [plan = loop->plan(), load = std::move(load)](std::int64_t step, std::int64_t shard) {
@@ -58,8 +60,8 @@ class detail::StepsCore {
 
   std::shared_ptr<train::StepLoop> loop;
   const State& tracked;
+  train::Stepper* scaler;  ///< Null without `amp`.
   train::LoaderProcesses loaders;
-  train::Stepper* scaler = scaler_in(tracked);
 };
 
 std::shared_ptr<detail::StepsCore> Job::start_steps(std::int64_t samples,
@@ -68,7 +70,7 @@ std::shared_ptr<detail::StepsCore> Job::start_steps(std::int64_t samples,
   Shared& job = *shared_;
   if (active_range()) fail_invalid("another loop of this job is still running");
   if (options.loader_workers < 0) fail_invalid("job.steps: loader_workers must be 0 or more");
-  scaler_in(job.tracked);  // It refuses a strategy before the loop has begun.
+  train::Stepper* scaler = scaler_in(job.tracked);  // It may refuse, before the loop has begun.
   const train::StepLoop::Options core{
       job.loops_begun++,
       {samples, options.batch, options.shards, options.seed, options.shuffle},
@@ -83,8 +85,8 @@ std::shared_ptr<detail::StepsCore> Job::start_steps(std::int64_t samples,
       train::StepLoop::Model{train::parameters_in(job.tracked),
                              [&job] { return train::buffers_in(job.tracked); }});
   job.steps = loop;
-  return std::make_shared<detail::StepsCore>(std::move(loop), job.tracked, options.loader_workers,
-                                             std::move(load));
+  return std::make_shared<detail::StepsCore>(std::move(loop), job.tracked, scaler,
+                                             options.loader_workers, std::move(load));
 }
 
 bool detail::next_step(StepsCore& core) {
@@ -139,8 +141,7 @@ bool detail::StepBase::commit(const std::vector<AnyOptimizer>& optimizers,
           "step.commit got an optimizer that is not tracked, so a worker that joins would lack its "
           "state. Give it to job.track");
     }
-    for (const auto& group : plain->param_groups())
-      parameters.insert(parameters.end(), group.params().begin(), group.params().end());
+    std::ranges::copy(train::parameters_of(*plain), std::back_inserter(parameters));
   }
   if (!core_->loop->reduce()) return false;
   if (core_->scaler != nullptr && !core_->scaler->inspect(train::parameters_in(core_->tracked))) {

@@ -10,6 +10,14 @@
 namespace convoy::train {
 namespace {
 
+at::Tensor flat_values(const std::vector<at::Tensor>& parameters) {
+  std::vector<at::Tensor> parts;
+  parts.reserve(parameters.size());
+  for (const at::Tensor& parameter : parameters)
+    parts.push_back(floats_on_host(parameter).flatten());
+  return at::cat(parts);
+}
+
 /// Takes them from the parameters. One that the pass has not reached counts as zeros.
 at::Tensor take_gradients(const std::vector<at::Tensor>& parameters) {
   std::vector<at::Tensor> parts;
@@ -27,17 +35,15 @@ at::Tensor take_gradients(const std::vector<at::Tensor>& parameters) {
 DenseMirror::DenseMirror(std::string table, const std::vector<at::Tensor>& parameters,
                          const ps::TableOptions& options)
     : table_(std::move(table)) {
-  std::vector<at::Tensor> parts;
   for (const at::Tensor& parameter : parameters) {
     if (!parameter.requires_grad()) continue;
     if (!parameter.is_floating_point())
       fail_invalid("the dense table '", table_, "' cannot hold a complex parameter");
     parameters_.push_back(parameter);
-    parts.push_back(floats_on_host(parameter).flatten());
   }
-  if (parts.empty()) fail_invalid("the module of '", table_, "' has no parameter to train");
+  if (parameters_.empty()) fail_invalid("the module of '", table_, "' has no parameter to train");
   hooks_.resize(parameters_.size());
-  flat_ = at::cat(parts);
+  flat_ = flat_values(parameters_);
   Session::get().client().create_dense(table_, span_of<float>(flat_), options);
   pull();
 }
@@ -59,11 +65,7 @@ void DenseMirror::refresh() {
 
 void DenseMirror::assign() {
   if (Session::get().is_resuming()) return;
-  std::vector<at::Tensor> parts;
-  parts.reserve(parameters_.size());
-  for (const at::Tensor& parameter : parameters_)
-    parts.push_back(floats_on_host(parameter).flatten());
-  flat_ = at::cat(parts);
+  flat_ = flat_values(parameters_);
   Session::get().client().assign(table_, {}, span_of<float>(flat_));
 }
 

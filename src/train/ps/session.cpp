@@ -16,7 +16,6 @@
 #include "train/parallel/autograd_hooks.h"
 #include "train/parallel/reducer.h"
 #include "train/ps/table_saves.h"
-#include "train/state/launcher_link.h"
 
 namespace convoy::train {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <ATen/ops/zeros.h>
 
+#include "base/system.h"
 #include "ps/client_state.h"
 #include "ps/saves.h"
 #include "train/ps/session.h"
-#include "train/state/launcher_link.h"
 
 namespace convoy::train {
 namespace {
@@ -113,10 +113,6 @@ std::weak_ptr<TableKeeper> running_keeper;
 }  // namespace
 
 bool is_saving_loop_running() { return !running_keeper.expired(); }
-
-void meet_between_epochs() {
-  if (is_saving_loop_running()) meet_at_servers();
-}
 
 Front with_tables(Front front, const SavePolicy& policy) {
   if (policy.directory.empty()) return front;

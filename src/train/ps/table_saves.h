@@ -17,7 +17,4 @@ Front with_tables(Front front, const SavePolicy& policy);
 /// Whether such a front is in use by a loop that saves.
 bool is_saving_loop_running();
 
-/// Before each call of a loop's `next_epoch`.
-void meet_between_epochs();
-
 }  // namespace convoy::train

@@ -3,6 +3,7 @@
 #include <convoy/checkpoint_options.h>
 
 #include "train/state/captured.h"
+#include "train/state/save_policy.h"
 #include "train/state/team_peers.h"
 
 namespace convoy::train {
@@ -19,6 +20,7 @@ class Checkpoints {
   ~Checkpoints();
 
   [[nodiscard]] const std::string& url() const { return directory_.url(); }
+  [[nodiscard]] int keep() const { return options_.keep; }
   checkpoint::Peers& peers() { return *links().callers; }
 
   /// Becomes the one job that saves here. The first `save` or `prepare` does so too. A generation
@@ -44,5 +46,10 @@ class Checkpoints {
   std::unique_ptr<checkpoint::Saver> saver_;
   pid_t owner_;
 };
+
+/// For a job's next loop: null if the policy has no directory, and the last loop's if they fit it,
+/// which spares linking the ranks again.
+std::shared_ptr<Checkpoints> checkpoints_for(const SavePolicy& policy, const GroupPtr& group,
+                                             const std::shared_ptr<Checkpoints>& last);
 
 }  // namespace convoy::train

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "checkpoint/json.h"
 #include "train/state/accumulation_watch.h"
+#include "train/state/cpp_optimizer_state.h"
 #include "train/strategy/stepper.h"
 
 namespace convoy::train {
@@ -141,6 +142,11 @@ void capture(const State& state, Captured& captured) {
     const detail::StateEntry& entry = value.entry();
     if (name.starts_with(kReservedPrefix))
       fail_invalid("names that begin with '", kReservedPrefix, "' are Convoy's own");
+    if (entry.optimizer != nullptr && entry.stepper == nullptr &&
+        is_under_a_strategy(*entry.optimizer)) {
+      fail_invalid("cannot save '", name,
+                   "': it lacks its strategy's state. Give the DistributedOptimizer instead");
+    }
     Encoder encoder(captured, entry, own);
     Json node = entry.is_per_rank ? encoder.encode_own(entry.get(), name, 0)
                                   : encoder.encode(entry.get(), name, 0);
@@ -248,59 +254,6 @@ std::function<void()> stage(const State& state, const Stored& stored, Extras ext
   };
 }
 
-}  // namespace
-
-c10::impl::GenericDict make_dict() {
-  return c10::impl::GenericDict(c10::AnyType::get(), c10::AnyType::get());
-}
-
-IValue with_strategy_state(const IValue& dict, Stepper& stepper) {
-  const Stepper::State state = stepper.state();
-  if (state.empty()) return dict;
-  const auto as_dict = [](const auto& items) {
-    c10::impl::GenericDict inner = make_dict();
-    for (const auto& [key, value] : items) inner.insert(key, value);
-    return inner;
-  };
-  c10::impl::GenericDict numbers = make_dict();
-  c10::impl::GenericDict own = make_dict();
-  for (const auto& [name, unit] : state) {
-    numbers.insert(name, as_dict(unit.numbers));
-    if (!unit.own.empty()) own.insert(name, as_dict(unit.own));
-  }
-  dict.toGenericDict().insert("strategy", numbers);
-  if (is_partly_own(state)) dict.toGenericDict().insert(kOwnKey, own);
-  return dict;
-}
-
-Stepper::State strategy_state_in(const IValue& dict) {
-  Stepper::State state;
-  for (const char* key : {"strategy", kOwnKey}) {
-    const c10::impl::GenericDict all = dict.toGenericDict();
-    if (!all.contains(key) || all.at(key).isNone()) continue;
-    for (const auto& unit : all.at(key).toGenericDict()) {
-      UnitState& own = state[unit.key().toStringRef()];
-      for (const auto& item : unit.value().toGenericDict()) {
-        const std::string& name = item.key().toStringRef();
-        if (item.value().isTensor())
-          own.own[name] = item.value().toTensor();
-        else
-          own.numbers[name] = item.value().toScalar().toDouble();
-      }
-    }
-  }
-  return state;
-}
-
-void check_tensor(const at::Tensor& target, const IValue& stored, const std::string& path) {
-  if (!stored.isTensor())
-    fail(ErrorKind::kMismatch, "'", path, "' is a tensor, but in the checkpoint a ",
-         stored.tagKind());
-  const at::Tensor& other = stored.toTensor();
-  check_fits(path, target.sizes().vec(), target.scalar_type(), other.sizes().vec(),
-             other.scalar_type());
-}
-
 void flush_optimizers(const State& state) {
   for (const auto& [name, value] : state) {
     const detail::StateEntry& entry = value.entry();
@@ -310,6 +263,21 @@ void flush_optimizers(const State& state) {
       entry.optimizer->zero_grad();
     });
   }
+}
+
+}  // namespace
+
+c10::impl::GenericDict make_dict() {
+  return c10::impl::GenericDict(c10::AnyType::get(), c10::AnyType::get());
+}
+
+void check_tensor(const at::Tensor& target, const IValue& stored, const std::string& path) {
+  if (!stored.isTensor())
+    fail(ErrorKind::kMismatch, "'", path, "' is a tensor, but in the checkpoint a ",
+         stored.tagKind());
+  const at::Tensor& other = stored.toTensor();
+  check_fits(path, target.sizes().vec(), target.scalar_type(), other.sizes().vec(),
+             other.scalar_type());
 }
 
 Front front_of(const State& state, Extras extras) {

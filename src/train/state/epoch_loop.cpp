@@ -6,7 +6,8 @@
 #include "events/ledger.h"
 #include "train/job/placement.h"
 #include "train/parallel/reducer.h"
-#include "train/state/launcher_link.h"
+#include "train/ps/session.h"
+#include "train/ps/table_saves.h"
 #include "train/state/random.h"
 
 namespace convoy::train {
@@ -23,7 +24,7 @@ EpochLoop::EpochLoop(const Options& options, const SavePolicy& policy,
     : options_(options),
       interval_(options.save_interval ? save_interval_of(*options.save_interval) : policy.interval),
       checkpoints_(std::move(checkpoints)),
-      front_(std::move(front)) {
+      front_(with_tables(std::move(front), policy)) {
   if (Reducer::are_retired() && checkpoints_) {
     fail_invalid(
         "job.epochs and job.batches cannot follow job.steps, after which the ranks may be others");
@@ -138,6 +139,7 @@ void EpochLoop::prepare() {
 }
 
 std::optional<std::int64_t> EpochLoop::next_epoch(bool is_last) {
+  if (checkpoints_) meet_at_servers();
   const auto is_done = [&] {
     return is_last || (options_.epochs >= 0 && epoch_ >= options_.epochs);
   };

@@ -22,7 +22,7 @@ class EpochLoop {
   };
 
   /// Without `checkpoints` it only counts. Otherwise all ranks construct it together, which claims
-  /// the directory and loads the state.
+  /// the directory and loads the state. The parameter servers' tables are a part of that.
   EpochLoop(const Options& options, const SavePolicy& policy,
             std::shared_ptr<Checkpoints> checkpoints, Front front);
   EpochLoop(const EpochLoop&) = delete;

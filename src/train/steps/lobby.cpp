@@ -13,6 +13,7 @@
 #include "events/progress.h"
 #include "train/backend/backend.h"
 #include "train/job/placement.h"
+#include "train/steps/doing_scope.h"
 
 namespace convoy::train {
 namespace {
@@ -42,15 +43,8 @@ const char* describe(Meeting meeting) {
 
 /// While it lives, the launcher takes this worker to be waiting for others.
 class Waiting {
- public:
-  Waiting() : before_(events::own_progress().doing), scope_([] { events::own_progress().tick(); }) {
-    events::own_progress().begin(events::Doing::kWaiting);
-  }
-  ~Waiting() { events::own_progress().begin(before_); }
-
- private:
-  events::Doing before_;
-  InterruptScope scope_;
+  DoingScope doing_{events::Doing::kWaiting};
+  InterruptScope ticking_{[] { events::own_progress().tick(); }};
 };
 
 }  // namespace
@@ -112,16 +106,20 @@ void Lobby::note_break(std::int64_t generation, const std::string& cause) {
     events::report({events::kBroken, {{"generation", concat(generation)}, {"cause", cause}}});
 }
 
-void Lobby::unlink() {
+void Lobby::close() {
   if (before_unlinking) before_unlinking();
   link_.reset();
   is_broken_ = false;
 }
 
-void Lobby::close() { unlink(); }
+void Lobby::open_link(const StorePtr& store) {
+  link_ = place_.one_machine && device_.is_cpu()
+              ? link_by_memory(place_, timeout_)
+              : link_by_network(place_, store, device_, timeout_);
+}
 
 void Lobby::regroup(const std::function<void()>& check) {
-  unlink();
+  close();
   if (!can_regroup()) return link_fixed_team();
   const Waiting waiting;
   const InterruptScope scope(check);
@@ -137,9 +135,7 @@ void Lobby::regroup(const std::function<void()>& check) {
       if (has_news()) throw Superseded();
     });
     try {
-      link_ = place_.one_machine && device_.is_cpu()
-                  ? link_by_memory(place_, timeout_)
-                  : link_by_network(place_, {}, device_, timeout_);
+      open_link({});
     } catch (const Superseded&) {
       continue;
     } catch (const Error& error) {
@@ -157,9 +153,7 @@ void Lobby::link_fixed_team() {
   place_.one_machine = place_.size == 1 || (backend != nullptr && backend->on_one_machine());
   if (place_.rank == 0) store->set("name", random_hex(24));
   place_.name = store->get_to_str("name");
-  link_ = place_.one_machine && device_.is_cpu()
-              ? link_by_memory(place_, timeout_)
-              : link_by_network(place_, store, device_, timeout_);
+  open_link(store);
 }
 
 void Lobby::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) {

@@ -45,7 +45,7 @@ class Lobby {
   std::function<void()> before_unlinking;
 
  private:
-  void unlink();
+  void open_link(const StorePtr& store);
   void link_fixed_team();
   void note_break(std::int64_t generation, const std::string& cause);
 

@@ -7,8 +7,7 @@
 #include "base/error.h"
 #include "base/system.h"
 #include "base/wire.h"
-#include "events/progress.h"
-#include "train/state/launcher_link.h"
+#include "train/steps/doing_scope.h"
 #include "train/steps/transfer.h"
 
 namespace convoy::train {
@@ -31,17 +30,6 @@ std::string describe_conditions(at::Device device) {
 std::int64_t mark_of(const std::string& conditions) {
   return static_cast<std::int64_t>(checksum_of(conditions) >> 32);
 }
-
-class Storing {
- public:
-  Storing() : before_(events::own_progress().doing) {
-    events::own_progress().begin(Doing::kStoring);
-  }
-  ~Storing() { events::own_progress().begin(before_); }
-
- private:
-  Doing before_;
-};
 
 }  // namespace
 
@@ -73,7 +61,7 @@ void ReplicaState::capture(Captured* captured) const {
 std::vector<ReplicaState::Hello> ReplicaState::greet(bool with_checksum) {
   std::uint64_t checksum = 0;
   if (with_checksum) {
-    const Storing storing;
+    const DoingScope storing(Doing::kStoring);
     Captured captured(0);
     capture(&captured);
     checksum = captured.checksum();
@@ -144,7 +132,7 @@ void ReplicaState::synchronize(bool compare) {
   if (std::ranges::count(needy, true) > 0) {
     if (const auto image = transfer_state(lobby_, donor, needy,
                                           [this](Captured* captured) { capture(captured); })) {
-      const Storing storing;
+      const DoingScope storing(Doing::kStoring);
       const checkpoint::Reading reading({*image});
       stage(Stored(reading, 0))();
     }
@@ -197,7 +185,7 @@ Checkpoints& ReplicaState::checkpoints() {
 }
 
 void ReplicaState::begin(bool can_begin) {
-  const Storing storing;
+  const DoingScope storing(Doing::kStoring);
   bool is_stored = false;
   if (!policy_.directory.empty()) {
     const checkpoint::Loaded loaded =
@@ -245,7 +233,7 @@ std::function<void()> ReplicaState::stage(const Stored& stored) {
 void ReplicaState::save(bool wait) {
   last_save_ = Clock::now();
   if (!is_saver_ || !has_state()) return;
-  const Storing storing;
+  const DoingScope storing(Doing::kStoring);
   const Front front{.capture = [this](Captured* captured) { capture(captured); }};
   const auto warn = [](const Error& error) {
     if (error.kind() == ErrorKind::kInvalidArgument) throw error;
@@ -271,12 +259,12 @@ void ReplicaState::save(bool wait) {
 
 void ReplicaState::prepare() {
   if (!is_saver_) return;
-  const Storing storing;
+  const DoingScope storing(Doing::kStoring);
   checkpoints().prepare({.capture = [this](Captured* captured) { capture(captured); }});
 }
 
 void ReplicaState::close() {
-  const Storing storing;
+  const DoingScope storing(Doing::kStoring);
   checkpoints_.reset();
 }
 

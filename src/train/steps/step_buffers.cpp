@@ -40,10 +40,6 @@ void StepBuffers::after_shard(const Tensors& buffers, bool is_first) {
     changed_[i] = '1';
     new_values_ += bytes;
   }
-  reset(buffers);
-}
-
-void StepBuffers::reset(const Tensors& buffers) const {
   const at::NoGradGuard no_grad;
   for (std::size_t i = 0; i < start_.size(); ++i) buffers.at(i).copy_(start_[i]);
 }

@@ -13,9 +13,8 @@ class StepBuffers {
   using Tensors = std::vector<at::Tensor>;
 
   void begin_step(const Tensors& buffers);
+  /// Goes back to the values at the step's start, and keeps the first shard's for `apply`.
   void after_shard(const Tensors& buffers, bool is_first);
-  /// Goes back to the values at the step's start.
-  void reset(const Tensors& buffers) const;
 
   /// On the rank that ran shard 0, a letter for each buffer: whether that changed it.
   [[nodiscard]] const std::string& changed() const { return changed_; }

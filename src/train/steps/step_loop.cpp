@@ -12,7 +12,6 @@
 #include "base/wire.h"
 #include "events/progress.h"
 #include "train/parallel/reducer.h"
-#include "train/state/launcher_link.h"
 #include "train/state/random.h"
 
 namespace convoy::train {

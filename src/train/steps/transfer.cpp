@@ -8,6 +8,7 @@
 #include "base/wire.h"
 #include "events/progress.h"
 #include "net/connection.h"
+#include "train/steps/doing_scope.h"
 
 namespace convoy::train {
 namespace {
@@ -25,7 +26,7 @@ struct Parcel {
 };
 
 Parcel pack_parcel(const std::function<void(Captured*)>& pack) {
-  events::own_progress().begin(events::Doing::kStoring);
+  const DoingScope storing(events::Doing::kStoring);
   Captured captured(0);
   pack(&captured);
   const checkpoint::Layout layout = plan_layout(captured.tensors, 0, 1);
@@ -35,7 +36,6 @@ Parcel pack_parcel(const std::function<void(Captured*)>& pack) {
   parcel.data = map_anonymous(parcel.size);
   copy_part(layout, captured, parcel.data.get());
   std::memcpy(parcel.data.get() + parcel.part_size, label.data(), label.size());
-  events::own_progress().begin(events::Doing::kWaiting);
   return parcel;
 }
 

@@ -1,7 +1,7 @@
 // Loss scaling. The forward pass's types are the business of the optimizer's `autocast`.
 
+#include "base/system.h"
 #include "base/text.h"
-#include "train/state/launcher_link.h"
 #include "train/strategy/tensors.h"
 
 namespace convoy::train {

@@ -6,7 +6,7 @@
 #include <torch/nn/modules/batchnorm.h>
 
 #include "base/error.h"
-#include "train/state/launcher_link.h"
+#include "base/system.h"
 #include "train/strategy/cpp_model.h"
 #include "train/strategy/sync_batch_norm.h"
 

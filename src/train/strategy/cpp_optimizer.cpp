@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "events/ledger.h"
-#include "train/state/cpp_state.h"
+#include "train/state/cpp_optimizer_state.h"
 #include "train/strategy/cpp_model.h"
 #include "train/strategy/stepper.h"
 
@@ -22,8 +22,7 @@ Autocast::Autocast(at::DeviceType device, at::ScalarType type, bool is_enabled)
   at::autocast::increment_nesting();
 }
 
-// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has shown that the device has
-// autocast.
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has shown that it works.
 Autocast::~Autocast() {
   if (!device_) return;
   if (at::autocast::decrement_nesting() == 0) at::autocast::clear_cache();
@@ -84,6 +83,7 @@ DistributedOptimizer::DistributedOptimizer(std::shared_ptr<torch::optim::Optimiz
   }
   self.stepper.emplace(strategy, train::inner_of(self.optimizer), self.describe(), surroundings,
                        init().process_group());
+  if (self.stepper->has_units()) train::put_under_a_strategy(*self.optimizer, shared_);
   const std::set<const void*> own(self.followed.begin(), self.followed.end());
   const auto left_out = std::ranges::find_if(self.in_model, [&](const auto& entry) {
     return entry.second.tensor.requires_grad() && !own.contains(entry.first);

@@ -14,7 +14,7 @@
 #include <set>
 
 #include "base/error.h"
-#include "train/state/launcher_link.h"
+#include "base/system.h"
 #include "train/state/random.h"
 #include "train/strategy/buffer_replay.h"
 #include "train/strategy/cpp_model.h"

@@ -3,8 +3,8 @@
 
 #include <unistd.h>
 
+#include "base/system.h"
 #include "base/text.h"
-#include "train/state/launcher_link.h"
 #include "train/strategy/tensors.h"
 
 namespace convoy::train {

@@ -1,8 +1,8 @@
 #include "train/strategy/stepper.h"
 
 #include "base/error.h"
+#include "base/system.h"
 #include "train/parallel/reducer.h"
-#include "train/state/launcher_link.h"
 #include "train/strategy/settings/fields.h"
 #include "train/strategy/tensors.h"
 
