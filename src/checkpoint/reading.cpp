@@ -41,6 +41,10 @@ void run_in_parallel(const std::vector<std::function<void()>>& tasks, int thread
   for (auto& helper : helpers) helper.get();
 }
 
+bool has_checksum(const std::byte* data, std::uint64_t size, std::uint64_t checksum) {
+  return checksum_of({reinterpret_cast<const char*>(data), size}) == checksum;
+}
+
 [[noreturn]] void fail_checksum(const Part& part, const std::string& what) {
   throw Damage(concat(what, " in ", part_name(part.rank), " does not match its checksum"));
 }
@@ -168,7 +172,7 @@ std::vector<Memory> Reading::fetch(const std::vector<Request>& requests) const {
     for (const Piece* piece : pieces) {
       tasks.emplace_back([this, part, piece, data = fetched[piece].get()] {
         if (!populate(data, piece->bytes(), false)) fail_errno("cannot read ", path_of(part));
-        if (checksum_of({reinterpret_cast<const char*>(data), piece->bytes()}) != piece->checksum) {
+        if (!has_checksum(data, piece->bytes(), piece->checksum)) {
           fail_checksum(manifest_.parts[part], quoted_name(*piece));
         }
       });
@@ -197,8 +201,7 @@ void Reading::map_part(std::size_t part, const std::vector<const Piece*>& pieces
     memory = map_file(file.get(), facts.size, Mapping::kPrivate);
     if (!populate(memory.get(), facts.header_size, false))
       fail_errno("cannot read ", path_of(part));
-    if (checksum_of({reinterpret_cast<const char*>(memory.get()), facts.header_size}) !=
-        facts.header_checksum) {
+    if (!has_checksum(memory.get(), facts.header_size, facts.header_checksum)) {
       fail_checksum(facts, "the header");
     }
   }
@@ -222,7 +225,7 @@ void Reading::download(std::size_t part, const std::vector<const Piece*>& pieces
       std::byte* data = fetched.at(&piece).get();
       std::memcpy(data + (from - piece.begin), bytes.data() + (from - at), to - from);
       if (to < piece.begin + piece.bytes()) break;
-      if (checksum_of({reinterpret_cast<const char*>(data), piece.bytes()}) != piece.checksum) {
+      if (!has_checksum(data, piece.bytes(), piece.checksum)) {
         fail_checksum(facts, quoted_name(piece));
       }
     }
@@ -255,7 +258,7 @@ Memory Reading::assemble(const Request& request, const Fetched& fetched) const {
 
 void Reading::verify(const std::function<void(std::uint64_t)>& progress) const {
   for (const Part& part : manifest_.parts) {
-    // Stretch 0 is the header, and stretch i the piece before index i.
+    // Stretch 0 is the header, and stretch i is piece i - 1.
     std::size_t stretch = 0;
     std::uint64_t left = part.header_size;
     std::uint64_t size = 0;

@@ -13,12 +13,6 @@ namespace {
 using fs::Entry;
 using fs::Place;
 
-void check_path(const std::string& path) {
-  if (path.empty() || path.find('\0') != std::string::npos) {
-    fail_invalid("a path must not be empty, nor hold a NUL character");
-  }
-}
-
 /// On the local disk ".." is left to the kernel, since it may follow a link.
 std::string tidy(const fs::Storage& storage, const std::string& path) {
   if (!storage.is_local()) return fs::normal_path(path);
@@ -31,7 +25,7 @@ std::string tidy(const fs::Storage& storage, const std::string& path) {
 
 Place on_disk(const std::string& path) {
   static const std::shared_ptr<fs::Storage> disk = fs::local_storage();
-  check_path(path);
+  fs::check_path(path);
   if (fs::has_scheme(path)) fail_invalid("a local path is needed here, not a URL");
   return {*disk, tidy(*disk, path), tidy(*disk, path)};
 }
@@ -67,7 +61,7 @@ struct FileSystem::State {
   fs::Location root;
 
   [[nodiscard]] Place at(std::string path) const {
-    check_path(path);
+    fs::check_path(path);
     if (fs::has_scheme(path)) {
       const fs::Url other = fs::parse_url(path);
       if (other.scheme != url.scheme || other.authority != url.authority) {

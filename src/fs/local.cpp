@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/interrupt.h"
 #include "base/system.h"
+#include "fs/url.h"
 
 namespace convoy::fs {
 namespace {
@@ -20,11 +21,6 @@ constexpr std::string_view kTemporaryPrefix = ".convoy-";
 constexpr std::string_view kTemporarySuffix = ".tmp";
 
 bool means_missing(int error) { return error == ENOENT || error == ENOTDIR; }
-
-std::string parent_of(const std::string& path) {
-  const std::string parent = std::filesystem::path(path).parent_path();
-  return parent.empty() ? "." : parent;
-}
 
 bool is_link(const std::string& path) {
   struct stat facts{};
@@ -55,7 +51,7 @@ class LocalStorage : public Storage {
       fail_errno("cannot look at ", path);
     }
     const bool is_directory = S_ISDIR(facts.st_mode);
-    return Entry{std::filesystem::path(path).filename(), is_directory,
+    return Entry{base_name(path), is_directory,
                  is_directory ? 0 : static_cast<std::uint64_t>(facts.st_size)};
   }
 
@@ -99,17 +95,14 @@ class LocalStorage : public Storage {
 
   bool publish(const std::string& path, std::string_view bytes) override {
     MemorySource source(bytes);
-    if (place(path, source, false)) return true;
-    std::string present;
-    read(path, {0, bytes.size() + 1}, [&](std::string_view more) { present += more; });
-    return present == bytes;
+    return place(path, source, false) || has_bytes(*this, path, bytes).value_or(false);
   }
 
   void make_directories(const std::string& path) override {
     const std::optional<Entry> present = stat(path);
     if (present && present->is_directory) return;
     if (present) fail(ErrorKind::kSystem, "cannot make the directory ", path, ": it is a file");
-    make_directories(parent_of(path));
+    make_directories(parent_path(path));
     if (!disk_->make_directory(path) && errno != EEXIST) {
       fail_errno("cannot make the directory ", path);
     }
@@ -152,8 +145,8 @@ class LocalStorage : public Storage {
 
   /// Returns false if the file exists and must not be replaced.
   bool place(const std::string& path, Source& source, bool replace) {
-    make_directories(parent_of(path));
-    const std::string temporary = join_path(parent_of(path), temporary_name());
+    make_directories(parent_path(path));
+    const std::string temporary = join_path(parent_path(path), temporary_name());
     try {
       fill(temporary, path, source);
       if (disk_->rename(temporary, path, replace)) {
@@ -191,7 +184,7 @@ class LocalStorage : public Storage {
   }
 
   void sync_parent(const std::string& path) {
-    if (!disk_->sync_directory(parent_of(path))) fail_errno("cannot sync ", parent_of(path));
+    if (!disk_->sync_directory(parent_path(path))) fail_errno("cannot sync ", parent_path(path));
   }
 
   std::shared_ptr<Disk> disk_;

@@ -8,9 +8,7 @@
 namespace convoy::fs {
 
 Location open_location(const std::string& url, const Environment& environment) {
-  if (url.empty() || url.find('\0') != std::string::npos) {
-    fail_invalid("a path must not be empty, nor hold a NUL character");
-  }
+  check_path(url);
   const Url parts = parse_url(url);
   if (parts.scheme == "file") {
     std::string path = std::filesystem::absolute(parts.path);

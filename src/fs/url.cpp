@@ -3,7 +3,7 @@
 #include <charconv>
 #include <filesystem>
 
-#include "base/text.h"
+#include "base/error.h"
 
 namespace convoy::fs {
 namespace {
@@ -14,6 +14,12 @@ bool is_letter_or_digit(char c) {
 }
 
 }  // namespace
+
+void check_path(const std::string& path) {
+  if (path.empty() || path.find('\0') != std::string::npos) {
+    fail_invalid("a path must not be empty, nor hold a NUL character");
+  }
+}
 
 bool has_scheme(std::string_view text) {
   std::size_t end = 0;

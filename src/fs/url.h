@@ -12,6 +12,9 @@ struct Url {
   std::string path;
 };
 
+/// Throws for a path or a URL that can name nothing.
+void check_path(const std::string& path);
+
 /// Whether `text` begins with SCHEME://.
 bool has_scheme(std::string_view text);
 
