@@ -13,6 +13,8 @@ import torch
 from launching import ROOT, clean_environment
 from test_example import accuracy_in
 
+import convoy
+
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
@@ -88,6 +90,24 @@ def test_another_cmake_project_finds_the_installed_package(installed):
     )
     call("cmake", "--build", "build", cwd=installed)
     assert train(installed, "build/mnist") > 60
+
+
+def test_a_project_with_another_torch_is_told_both_versions(tmp_path):
+    other = tmp_path / "torch"
+    for folder in ("csrc/api/include", "headeronly"):
+        (other / "include/torch" / folder).mkdir(parents=True)
+    (other / "include/torch/headeronly/version.h").write_text(
+        "#define TORCH_VERSION_MAJOR 99\n#define TORCH_VERSION_MINOR 1\n"
+    )
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.22)\nproject(Mine NONE)\nfind_package(Convoy REQUIRED)\n"
+    )
+    places = [f"-DCMAKE_PREFIX_PATH={convoy.cmake_prefix_path}", f"-DCONVOY_TORCH_DIR={other}"]
+    result = subprocess.run(
+        ["cmake", "-S.", "-Bbuild", *places], cwd=tmp_path, capture_output=True, text=True
+    )
+    built = ".".join(torch.__version__.split(".")[:2])
+    assert f"built for torch {built}, but {other} is 99.1." in " ".join(result.stderr.split())
 
 
 def test_a_missing_system_library_is_named_with_its_install_line(tmp_path):
