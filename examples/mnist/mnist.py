@@ -71,7 +71,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--batch", type=int, default=128, help="images a step, over all ranks")
     parser.add_argument("--shards", type=int, default=4, help="the most workers that can share it")
-    parser.add_argument("--steps", type=int, help="stop after this many steps")
+    parser.add_argument("--steps", type=int, default=sys.maxsize, help="stop after this many steps")
     parser.add_argument("--strategy", type=Path, help="train by this file, in a loop over epochs")
     return parser.parse_args()
 
@@ -149,7 +149,7 @@ def main() -> None:
         sys.exit(f"mnist: {error}")
 
     per_epoch = -(-len(images) // max(arguments.batch, 1))
-    total = min(arguments.epochs * per_epoch, arguments.steps or sys.maxsize)
+    total = min(arguments.epochs * per_epoch, arguments.steps)
     if total < 1:
         sys.exit("mnist: --epochs and --steps must be at least 1")
 

@@ -50,6 +50,11 @@ def test_three_workers_end_with_the_weights_of_one(run, example, data):
     assert digest_in(outputs[0]) == digest_in(outputs[1])
 
 
+@each_example
+def test_zero_steps_are_refused(run, example, data):
+    assert "--steps must be" in run(example, "--steps", 0, "--data", data, code=1).err
+
+
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
