@@ -3,9 +3,9 @@
 #   kubectl apply -f deploy/kubernetes-elastic.yaml
 #   kubectl patch job elastic -p '{"spec": {"parallelism": 6}}'
 #
-# The example has no checkpoint, so each regrouping begins it anew: give your own script a volume
-# to resume from. Remove a node by deleting its pod. After `convoy drain` it would exit with 0, and
-# Kubernetes starts no more pods for a Job once one has succeeded.
+# The example has no checkpoint, so it begins anew if all pods are lost at once: give your own
+# script a volume to resume from. Remove a node by deleting its pod. After `convoy drain` it would
+# exit with 0, and Kubernetes starts no more pods for a Job once one has succeeded.
 #
 # This etcd has one member, no disk and no login, and only the job's pods may reach it. For a long
 # run, use a cluster of three with TLS.
