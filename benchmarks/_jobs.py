@@ -50,9 +50,9 @@ class Job:
         """Kills a worker that has trained lately, and returns when. None if there is none."""
         recent = sorted({c.pid for c in self.read()[-4:] if c.time > time.monotonic() - 1})
         with suppress(ProcessLookupError, ZeroDivisionError):
-            self.victim = recent[turn % len(recent)]
+            victim = recent[turn % len(recent)]
             now = time.monotonic()
-            os.kill(self.victim, signal.SIGKILL)
+            os.kill(victim, signal.SIGKILL)
             return now
         return None
 

@@ -1,7 +1,9 @@
 import os
 import signal
+import socket
 
 import pytest
+from faulty_proxy import FaultyProxy
 from launching import Launch
 from namespaces import Network
 from storage_places import Place
@@ -56,3 +58,19 @@ def s3(tmp_path_factory):
 def place(request):
     """A fresh directory on the back end that `storage_places.on` names."""
     return Place.fresh(request.param, request)
+
+
+@pytest.fixture
+def proxy(place, request):
+    """In front of the service of `place`."""
+    server = request.getfixturevalue("s3" if place.kind == "s3" else "hdfs")
+    with FaultyProxy(server.port if place.kind == "s3" else server.web_port) as started:
+        yield started
+
+
+@pytest.fixture
+def dead_port():
+    """Held, so that nothing else can come to listen there."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]

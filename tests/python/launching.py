@@ -1,8 +1,10 @@
 """Starting launchers and watching what they do."""
 
+import contextlib
 import itertools
 import os
 import random
+import signal
 import socket
 import subprocess
 import sys
@@ -16,6 +18,10 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 # A worker that writes its environment to env.<role>.<pid>, whole or not at all.
 DUMP = ["/bin/sh", "-c", 'env -0 >.env.$$ && mv .env.$$ "env.${PADDLE_ROLE:-WORKER}.$$"']
+
+
+def sh(script):
+    return "/bin/sh", "-c", script
 
 
 def clean_environment(extra=None):
@@ -115,6 +121,19 @@ class Launch:
     @property
     def err(self):
         return self._err.read_text(errors="replace")
+
+    @property
+    def guardian(self):
+        pid = self.process.pid
+        return int(Path(f"/proc/{pid}/task/{pid}/children").read_text())
+
+    def kill_with_guardian(self):
+        """As when the machine fails: neither gets to act on the other's end."""
+        guardian = self.guardian
+        os.kill(guardian, signal.SIGSTOP)
+        self.signal(signal.SIGKILL).process.wait()
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(guardian, signal.SIGKILL)
 
     def wait_for(self, text, count=1):
         def is_there():

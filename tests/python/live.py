@@ -27,7 +27,7 @@ def commits(folder):
     return [Commit(int(s), d, int(r), int(n), int(p)) for s, d, r, n, p in map(str.split, lines)]
 
 
-def _train_in(folder, *words):
+def train_in(folder, *words):
     os.chdir(folder)
     steady.train(*words)
 
@@ -38,7 +38,7 @@ def undisturbed(program, steps, *words):
         arguments = [str(max(steps // STEPS_PER_EPOCH + 1, 40)), *words]
         with tempfile.TemporaryDirectory() as folder:
             if program.suffix == ".py":
-                on_ranks(1, _train_in, folder, *arguments)
+                on_ranks(1, train_in, folder, *arguments)
             else:
                 subprocess.run(
                     [program, *arguments],

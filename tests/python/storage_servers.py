@@ -14,13 +14,6 @@ STORAGE_TOOL = str(ROOT / "build/dev/bin/storage_tool")
 QUICK_JVM = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-Xlog:disable"]
 
 
-def free_ports(count):
-    ports = set()
-    while len(ports) < count:
-        ports.add(free_port())
-    return list(ports)
-
-
 def without_storage_variables(environment):
     theirs = ("AWS_", "HADOOP_", "CONVOY_STORAGE_", "PADDLE_EDL_")
     return {name: value for name, value in environment.items() if not name.startswith(theirs)}
@@ -71,7 +64,7 @@ class Hdfs(Server):
 
     def __init__(self, folder):
         super().__init__(folder)
-        self.port, self.web_port = free_ports(2)
+        self.port, self.web_port = free_port(), free_port()
         self.home = folder / "hadoop"
         self.user = "trainer"
         self.env = {"HADOOP_HOME": str(self.home), "HADOOP_USER_NAME": self.user}
@@ -159,7 +152,7 @@ class S3(Server):
 
     def __init__(self, folder):
         super().__init__(folder)
-        self.port, *self._other_ports = free_ports(8)
+        self.port, *self._other_ports = (free_port() for _ in range(8))
         self.bucket = "convoy"
         self.env = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",

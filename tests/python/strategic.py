@@ -54,6 +54,11 @@ def new_net(**options):
     return net
 
 
+def plain_net():
+    """Without anything that depends on how a batch is cut."""
+    return new_net(dropout=0, norm=nn.LayerNorm)
+
+
 def sgd(net, **options):
     return torch.optim.SGD(net.parameters(), **{"lr": 0.1, "momentum": 0.9, **options})
 
@@ -90,6 +95,10 @@ def train(model, optimizer, steps, **options):
 def mean_over_ranks(tensor):
     dist.all_reduce(tensor)
     return tensor.div_(dist.get_world_size())
+
+
+def is_equal_on_all_ranks(*tensors):
+    return all(tensor.equal(mean_over_ranks(tensor.detach().clone())) for tensor in tensors)
 
 
 def gradients_of(net, loss):

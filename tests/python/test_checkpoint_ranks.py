@@ -6,12 +6,11 @@ import os
 import random
 import resource
 import signal
-import subprocess
 import time
 
 import pytest
 import torch
-from launching import CONVOY
+from observing import command
 from ranks import error_of, join, on_ranks
 from states import assert_same, make_trained
 from torch import nn
@@ -149,7 +148,7 @@ def kill_and_check(folder):
 def test_after_each_of_200_kills_the_last_committed_checkpoint_or_a_newer_loads(tmp_path):
     (unfinished,) = on_ranks(1, kill_and_check, tmp_path)
     assert unfinished >= 10, "too few kills fell inside a save to show anything"
-    assert subprocess.run([CONVOY, "checkpoint", "verify", tmp_path]).returncode == 0
+    command("checkpoint", "verify", tmp_path)
 
 
 def save_once(folder):
@@ -185,15 +184,11 @@ def test_checkpoints_work_on_remote_storage(request, service):
     url = (server.url if service == "s3" else server.web_url)("checkpoints of 'ü' *")
     assert on_ranks(2, round_trip, url, server.env, True) == [2, 2]
     assert on_ranks(1, round_trip, url, server.env, False) == [2]
-    verified = subprocess.check_output(
-        [CONVOY, "checkpoint", "verify", url], env={**os.environ, **server.env}, text=True
-    )
+    verified = command("checkpoint", "verify", url, env=server.env).stdout
     assert verified == "step-00000002.1.2  whole\n"
 
 
-def test_an_outage_never_reads_as_no_checkpoint(monkeypatch):
-    from launching import free_port
-
+def test_an_outage_never_reads_as_no_checkpoint(monkeypatch, dead_port):
     monkeypatch.setenv("CONVOY_STORAGE_TIMEOUT", "0.2")
     with pytest.raises(OSError, match="webhdfs://"):
-        convoy.Checkpointer(f"webhdfs://127.0.0.1:{free_port()}/run").load({})
+        convoy.Checkpointer(f"webhdfs://127.0.0.1:{dead_port}/run").load({})

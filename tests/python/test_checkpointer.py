@@ -3,16 +3,15 @@
 import json
 import math
 import shutil
-import subprocess
 from collections import Counter, OrderedDict
 from pathlib import Path
 
 import numpy as np
+import observing
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from launching import CONVOY
 from safetensors.torch import load_file
 from states import assert_same, make_trained, sample_state
 from torch import nn
@@ -33,10 +32,7 @@ def load_all(folder):
 
 
 def command(*words, code=0):
-    result = subprocess.run(
-        [CONVOY, "checkpoint", *map(str, words)], capture_output=True, text=True
-    )
-    assert result.returncode == code, result.stdout + result.stderr
+    result = observing.command("checkpoint", *words, code=code)
     return result.stdout + result.stderr
 
 

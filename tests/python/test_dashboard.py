@@ -11,7 +11,7 @@ from observing import Dashboard, command, events
 WAITS = "/bin/sh", "-c", "until [ -e finish ]; do sleep 0.05; done"
 
 
-def test_it_is_read_only_and_on_loopback(launch, tmp_path):
+def test_it_is_read_only_and_on_loopback(launch):
     job = launch("--dashboard", "--job-id=mine", *WAITS)
     board = Dashboard(job)
     assert board.url in job.err

@@ -6,12 +6,12 @@ import json
 import os
 import re
 import signal
-import subprocess
 
 import pytest
 import resumable
 import torch
-from launching import CONVOY, SCRIPTS, wait_until
+from launching import SCRIPTS, wait_until
+from observing import command
 from ranks import error_of, join, on_ranks
 from torch.utils.data import DataLoader
 
@@ -213,6 +213,29 @@ def test_a_job_whose_last_save_cannot_be_stored_fails(run, tmp_path):
     assert "step 2 was not stored" in run("blocks.py", code=1).err
 
 
+def track_a_list_that_holds_itself(folder):
+    job = join(checkpoint_dir=folder)
+    ring = []
+    ring.append(ring)
+    job.track(ring=ring)
+    return str(error_of(lambda: list(job.epochs(1))))
+
+
+def test_a_tracked_list_that_holds_itself_is_refused(tmp_path):
+    assert "or holds itself" in on_ranks(1, track_a_list_that_holds_itself, tmp_path)[0]
+
+
+def keep_fewer_in_the_second_loop(folder):
+    for keep in 3, 1:
+        job = join(checkpoint_dir=folder, save_interval=0, keep=keep)
+        list(job.epochs(2))
+
+
+def test_a_later_init_changes_keep_for_the_same_directory(tmp_path):
+    on_ranks(1, keep_fewer_in_the_second_loop, tmp_path)
+    assert len(list(tmp_path.glob("step-*"))) == 1
+
+
 def misuse(folder):
     job = join(checkpoint_dir=folder)
     return [
@@ -295,7 +318,7 @@ def test_on_pre_emption_all_ranks_save_at_one_batch_and_exit(launch, tmp_path, n
 
 
 @pytest.mark.slow
-def test_paddles_variables_alone_save_to_hdfs_and_resume_at_epoch_2(launch, hdfs, tmp_path):
+def test_paddles_variables_alone_save_to_hdfs_and_resume_at_epoch_2(launch, hdfs):
     environment = {
         "HADOOP_USER_NAME": hdfs.user,  # In place of the login name.
         "PADDLE_RUNNING_ENV": "PADDLE_EDL_AUTO_CHECKPOINT",
@@ -310,21 +333,9 @@ def test_paddles_variables_alone_save_to_hdfs_and_resume_at_epoch_2(launch, hdfs
     }
     stop = {"events": [(12, ("nobody", 0))]}
     job = launch("--nproc-per-node=2", SCRIPT, json.dumps(stop), env=environment)
-    name_node = re.match(r"webhdfs://[^/]+", hdfs.web_url(""))[0]
-    listing = [
-        CONVOY,
-        "checkpoint",
-        "list",
-        f"{name_node}/user/trainer/checkpoints/auto_checkpoint",
-    ]
+    listing = "checkpoint", "list", hdfs.web_url("user/trainer/checkpoints/auto_checkpoint")
     wait_until(
-        lambda: (
-            "  step 2  "
-            in subprocess.run(
-                listing, capture_output=True, text=True, env={**os.environ, **hdfs.env}
-            ).stdout
-        ),
-        lambda: job.err,
+        lambda: "  step 2  " in command(*listing, code=None, env=hdfs.env).stdout, lambda: job.err
     )
     job.signal(signal.SIGKILL).finish(-signal.SIGKILL)
     job = launch("--nproc-per-node=2", SCRIPT, json.dumps(stop), env=environment).finish()

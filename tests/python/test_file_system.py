@@ -8,7 +8,6 @@ import signal
 import threading
 
 import pytest
-from faulty_proxy import FaultyProxy
 from launching import wait_until
 from storage_places import everywhere, on
 
@@ -153,14 +152,13 @@ def test_one_failure_among_parallel_copies_is_reported(fs, place, source):
 
 
 @on("s3")
-def test_a_key_cannot_lead_a_download_out_of_its_directory(fs, place, s3, tmp_path, monkeypatch):
+def test_a_key_cannot_lead_a_download_out_of_its_directory(fs, place, proxy, tmp_path, monkeypatch):
     key = f"{place.url.rpartition('/')[2]}/../escaped"
     item = f"<Contents><Key>{key}</Key><Size>1</Size></Contents>"
-    with FaultyProxy(s3.port) as proxy:
-        proxy.inject("list-type", (200, f"<ListBucketResult>{item}</ListBucketResult>".encode()), 2)
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
-        with pytest.raises(ValueError, match="leads out"):
-            convoy.FileSystem(place.url).download(".", tmp_path / "inner")
+    proxy.inject("list-type", (200, f"<ListBucketResult>{item}</ListBucketResult>".encode()), 2)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+    with pytest.raises(ValueError, match="leads out"):
+        convoy.FileSystem(place.url).download(".", tmp_path / "inner")
     assert contents(tmp_path) == {}
 
 
@@ -177,17 +175,16 @@ def test_a_listing_spans_pages(fs, place, tmp_path):
 
 
 @on("s3")
-def test_a_wait_lets_other_threads_run_and_ends_on_ctrl_c(fs, place, s3, monkeypatch):
+def test_a_wait_lets_other_threads_run_and_ends_on_ctrl_c(fs, place, proxy, monkeypatch):
     def interrupt():
         wait_until(lambda: proxy.requests)
         signal.raise_signal(signal.SIGINT)
 
-    with FaultyProxy(s3.port) as proxy:
-        proxy.inject("", "stall")
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
-        threading.Thread(target=interrupt).start()
-        with pytest.raises(KeyboardInterrupt):
-            convoy.FileSystem(place.url).is_exist("x")
+    proxy.inject("", "stall")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        convoy.FileSystem(place.url).is_exist("x")
 
 
 def test_a_move_onto_another_spelling_of_its_source_loses_nothing(tmp_path):

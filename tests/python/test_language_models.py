@@ -4,11 +4,11 @@ import hashlib
 import os
 import re
 import signal
-import subprocess
 
 import pytest
 import torch
-from launching import CONVOY, ROOT, SCRIPTS
+from launching import ROOT, SCRIPTS
+from observing import command
 from ranks import on_ranks
 from states import digest
 
@@ -28,7 +28,7 @@ def test_distilgpt2_saved_under_fsdp2_on_2_ranks_loads_on_1_and_3_and_exports(ru
     assert steps == "2 steps"
     assert fine_tune(1) == fine_tune(3) == ["0 steps", digests]
 
-    subprocess.run([CONVOY, "checkpoint", "export", "saved", "out"], cwd=tmp_path, check=True)
+    command("checkpoint", "export", "saved", "out", cwd=tmp_path)
     AutoConfig.from_pretrained("distilbert/distilgpt2").save_pretrained(tmp_path / "out")
     model, facts = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(facts.values())

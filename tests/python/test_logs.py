@@ -7,12 +7,7 @@ import select
 import subprocess
 
 import pytest
-from launching import wait_until
-
-
-def sh(script):
-    return "/bin/sh", "-c", script
-
+from launching import sh, wait_until
 
 BOTH = sh("echo out $RANK; echo err $RANK >&2")
 
@@ -74,6 +69,12 @@ def test_secrets_of_the_environment_are_never_written(run, tmp_path):
     written = "".join(p.read_text() for p in tmp_path.glob("log/**/*") if p.is_file())
     assert "--key=[secret]" in written
     assert "-value" not in written + launcher.err + dry.out
+
+
+def test_a_secret_does_not_show_where_a_long_line_is_cut(run, tmp_path):
+    run(*sh("printf '%490s%s' . $API_KEY; exit 1"), env={"API_KEY": "beginning-and-end"}, code=1)
+    events = "".join(path.read_text() for path in tmp_path.glob("log/convoy/events.*"))
+    assert (".[secret]" in events, "beginning" in events) == (True, False)
 
 
 def test_a_full_disk_does_not_stop_training(run, tmp_path):

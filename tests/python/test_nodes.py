@@ -87,7 +87,7 @@ def test_every_node_prints_the_same_cause_and_exits_with_its_code(node):
     )
 
 
-def test_restarts_are_counted_for_the_whole_job(node, tmp_path):
+def test_restarts_are_counted_for_the_whole_job(node):
     script = "[ $((CONVOY_GENERATION % 2)) = $RANK ] && exit 5; exec sleep 600"
     for launcher in [node("--max-restarts=3", "/bin/sh", "-c", script) for _ in range(2)]:
         assert re.findall(r"restart (\d) of 3: rank (\d)", launcher.finish(5).err) == [

@@ -173,7 +173,7 @@ def test_success_needs_the_loop_finished_and_no_error_after_it(launch, run, tmp_
     assert "Connection reset" in run("--nproc-per-node=2", PROGRAMS["c++"], 1, code=1).err
 
 
-def test_a_worker_with_other_kernels_is_reported_on_joining(run, tmp_path):
+def test_a_worker_with_other_kernels_is_reported_on_joining(run):
     other = 'test "$CONVOY_RANK" = 1 && export ATEN_CPU_CAPABILITY=default; exec "$0" 1'
     job = run("--nproc-per-node=2", "/bin/sh", "-c", other, PROGRAMS["c++"])
     assert re.search(r"rank 1 on \S+ has torch .* with (NO AVX|DEFAULT).* but rank 0 has", job.err)

@@ -1,16 +1,9 @@
 """What only S3 has: keys, profiles, buckets and parts."""
 
 import pytest
-from faulty_proxy import FaultyProxy
 from storage_places import MIB, Place, on
 
 NO_KEYS = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
-
-
-@pytest.fixture
-def proxy(s3):
-    with FaultyProxy(s3.port) as started:
-        yield started
 
 
 def error_xml(code, message=""):

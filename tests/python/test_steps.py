@@ -1,25 +1,25 @@
 """What job.steps computes, without failures."""
 
-import os
 import subprocess
 
 import pytest
 import torch
 import torch.nn.functional as F
-from live import PROGRAMS, assert_same_bits, commits, each_language, final_digests, undisturbed
+from live import (
+    PROGRAMS,
+    assert_same_bits,
+    commits,
+    each_language,
+    final_digests,
+    train_in,
+    undisturbed,
+)
 from ranks import error_of, join, on_ranks
 from states import assert_same, digest
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import convoy
-
-
-def train_in(folder, *words):
-    import steady
-
-    os.chdir(folder)
-    steady.train(*words)
 
 
 @pytest.mark.parametrize("workers", [2, 3, 4, 5])

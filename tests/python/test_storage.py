@@ -1,7 +1,6 @@
 """The contract of src/fs/storage.h, on every back end."""
 
 import signal
-import socket
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -21,21 +20,6 @@ def is_running_with(argument):
             if argument.encode() in (process / "cmdline").read_bytes():
                 return True
     return False
-
-
-@pytest.fixture
-def proxy(place, request):
-    server = request.getfixturevalue("s3" if place.kind == "s3" else "hdfs")
-    with FaultyProxy(server.port if place.kind == "s3" else server.web_port) as started:
-        yield started
-
-
-@pytest.fixture
-def dead_port():
-    """Held, so that nothing else can come to listen there."""
-    with socket.socket() as held:
-        held.bind(("127.0.0.1", 0))
-        yield held.getsockname()[1]
 
 
 @everywhere

@@ -14,9 +14,11 @@ from strategic import (
     assert_same,
     batch,
     gradients_of,
+    is_equal_on_all_ranks,
     loss_of,
     mean_over_ranks,
     new_net,
+    plain_net,
     sgd,
     strategy_of,
     train,
@@ -34,11 +36,6 @@ STEPS = range(8)
 def on_two_ranks(case):
     CASES.append(case)
     return case
-
-
-def plain_net():
-    """Without anything that depends on how a batch is cut."""
-    return new_net(dropout=0, norm=nn.LayerNorm)
 
 
 @on_two_ranks
@@ -394,7 +391,7 @@ def a_group_that_is_added_later_is_followed():
         train(net, optimizer, range(2))
         after = net.body[0].weight.detach()
         assert not after.equal(before)
-        assert after.equal(mean_over_ranks(after.clone()))
+        assert is_equal_on_all_ranks(after)
     error = error_of(lambda: optimizer.add_param_group({"params": [net.gain], "momentum": 0}))
     assert (str(error), len(inner.param_groups)) == (
         "dgc needs an optimizer with momentum above 0",

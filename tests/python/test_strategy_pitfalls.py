@@ -5,7 +5,16 @@ import copy
 import pytest
 import torch
 from ranks import error_of, join, on_ranks
-from strategic import assert_same, mean_over_ranks, new_net, sgd, strategy_of, train, wrapped
+from strategic import (
+    assert_same,
+    is_equal_on_all_ranks,
+    new_net,
+    plain_net,
+    sgd,
+    strategy_of,
+    train,
+    wrapped,
+)
 from torch import nn
 
 import convoy
@@ -18,17 +27,11 @@ def on_two_ranks(case):
     return case
 
 
-def assert_equal_on_all_ranks(model):
-    for parameter in model.parameters():
-        assert parameter.equal(mean_over_ranks(parameter.detach().clone()))
-
-
 @on_two_ranks
 def merged_gradients_follow_a_change_of_the_loss_scale(_):
     def merging(scale):
         configs = {"init_loss_scaling": scale, "use_dynamic_loss_scaling": False}
-        net = new_net(dropout=0, norm=nn.LayerNorm)
-        return wrapped("amp", "gradient_merge", inner=sgd, net=net, amp_configs=configs)
+        return wrapped("amp", "gradient_merge", inner=sgd, net=plain_net(), amp_configs=configs)
 
     first, second = merging(1024), merging(1)
     train(*first, [0])
@@ -45,7 +48,7 @@ def after_a_flush_another_optimizer_gets_reduced_gradients(_):
     plain = sgd(model)
     model(torch.randn(4, 12)).sum().backward()
     plain.step()
-    assert_equal_on_all_ranks(model)
+    assert is_equal_on_all_ranks(*model.parameters())
 
 
 class Drifting(nn.Linear):
@@ -111,9 +114,6 @@ def a_part_of_the_state_is_not_taken_for_the_whole(folder):
 
 @on_two_ranks
 def a_plain_state_keeps_its_momentum_under_dgc_and_meets_the_rules(_):
-    def plain_net():
-        return new_net(dropout=0, norm=nn.LayerNorm)
-
     model, optimizer = wrapped(inner=lambda m: sgd(m, weight_decay=0.01), net=plain_net())
     train(model, optimizer, range(3))
     other, compressed = wrapped("dgc", net=plain_net(), dgc_configs={"rampup_begin_step": 9})
@@ -141,7 +141,7 @@ def sync_batch_norm_bears_ranks_that_use_different_parameters(_):
     model = convoy.DataParallel(Branching(), find_unused_parameters=True, **sizes)
     optimizer = convoy.DistributedOptimizer(sgd(model), strategy_of("sync_batch_norm"), model)
     optimizer.minimize(model(torch.randn(4, 4)).square().mean())
-    assert_equal_on_all_ranks(model)
+    assert is_equal_on_all_ranks(*model.parameters())
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)

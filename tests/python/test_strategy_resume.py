@@ -14,7 +14,7 @@ from strategic import (
     adam,
     assert_same,
     batch,
-    mean_over_ranks,
+    is_equal_on_all_ranks,
     new_net,
     sgd,
     strategy_of,
@@ -59,8 +59,7 @@ def resume_each_pair(folder):
             runs.append((digest(model), optimizer.loss_scale))
         checkpointer.close()
         assert runs[0] == runs[1], pair
-        for p in model.parameters():
-            assert p.equal(mean_over_ranks(p.detach().clone())), pair
+        assert is_equal_on_all_ranks(*model.parameters()), pair
     return set(refused)
 
 

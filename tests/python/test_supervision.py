@@ -7,20 +7,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from launching import CONVOY, DUMP, SCRIPTS, column, dumps, is_alive, wait_until
-
-
-def sh(script):
-    return "/bin/sh", "-c", script
+from launching import CONVOY, DUMP, SCRIPTS, column, dumps, is_alive, sh, wait_until
 
 
 def family_of(launcher):
     return [int(pid) for pid in re.findall(r"pid (\d+)", launcher.out)]
-
-
-def guardian_of(launcher):
-    pid = launcher.process.pid
-    return int(Path(f"/proc/{pid}/task/{pid}/children").read_text())
 
 
 def test_the_launcher_is_native_and_links_neither_python_nor_torch():
@@ -37,7 +28,7 @@ def test_no_descendant_outlives_a_job_that_ends(run, code):
 @pytest.mark.parametrize("victim", ["launcher", "process group", "guardian"])
 def test_no_descendant_outlives_a_sigkill(launch, victim):
     launcher = launch("--nproc=2", SCRIPTS / "family.py", start_new_session=True).wait_for("pid", 6)
-    guardian = guardian_of(launcher)
+    guardian = launcher.guardian
     pid = launcher.process.pid
     os.kill({"launcher": pid, "process group": -pid, "guardian": guardian}[victim], signal.SIGKILL)
     launcher.finish(1 if victim == "guardian" else -signal.SIGKILL)
