@@ -6,7 +6,9 @@
 //   reduce_in_pair      n            for N = 2; a cache line that brings the peer's data takes this
 //                                    member's next back, so it crosses between cores half as often
 //   reduce_by_owner     2 (N-1) n/N  in two steps a chunk
-//   a SharedBuffer      (N-1) n/N    in two steps in all, and writes as much; nothing is staged
+//   a SharedBuffer      (N-1) n/N    in two steps in all, and writes as much; nothing is staged,
+//   and a
+//                                    member whose core has nothing else to do takes a larger share
 //
 // Inputs are always combined in member order, so all four give the same bits.
 
@@ -27,6 +29,7 @@ constexpr std::size_t kCacheLine = 64;
 constexpr std::size_t kSlotBytes = std::size_t{128} << 10;
 constexpr std::size_t kSmallBytes = std::size_t{32} << 10;  // Summed over the members.
 constexpr std::size_t kPairChunkBytes = std::size_t{64} << 10;
+constexpr std::size_t kSharedPartBytes = std::size_t{256} << 10;
 static_assert(kSlotBytes / kMaxMembers >= kCacheLine);
 
 constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
@@ -38,10 +41,10 @@ struct Range {
   std::size_t bytes;
 };
 
-/// The part of `bytes` that `member` reduces. Parts share no cache line.
-Range owned_part(std::size_t bytes, std::size_t member, std::size_t members) {
-  const std::size_t each = round_up((bytes + members - 1) / members, kCacheLine);
-  const std::size_t offset = std::min(bytes, member * each);
+/// One of `parts` parts of `bytes`, which share no cache line.
+Range part_of(std::size_t bytes, std::size_t number, std::size_t parts) {
+  const std::size_t each = round_up((bytes + parts - 1) / parts, kCacheLine);
+  const std::size_t offset = std::min(bytes, number * each);
   return {offset, std::min(each, bytes - offset)};
 }
 
@@ -163,7 +166,7 @@ void Group::reduce_by_owner(std::byte* data, const Call& call) {
   for_each_chunk(call, part_capacity(size_) * size_, [&](Range chunk) {
     const std::size_t parity = lockstep_.next_parity();
     std::byte* const base = data + chunk.offset;
-    const Range own = owned_part(chunk.bytes, member_, size_);
+    const Range own = part_of(chunk.bytes, member_, size_);
     const std::size_t after = own.offset + own.bytes;
     std::memcpy(slot(member_, parity), base, own.offset);
     std::memcpy(slot(member_, parity) + after, base + after, chunk.bytes - after);
@@ -177,7 +180,7 @@ void Group::reduce_by_owner(std::byte* data, const Call& call) {
     step(call, false);
 
     for (std::size_t m = 0; m < size_; ++m) {
-      const Range part = owned_part(chunk.bytes, m, size_);
+      const Range part = part_of(chunk.bytes, m, size_);
       if (m != member_) std::memcpy(base + part.offset, slot(m, 1 - parity), part.bytes);
     }
   });
@@ -195,11 +198,13 @@ void Group::all_reduce(const SharedBuffer& buffer, std::uint8_t copy, std::size_
          .copy = copy,
          .count = count,
          .shared_buffer = buffer.number_});
-  const Range own = owned_part(bytes, member_, size_);
-  for (std::size_t m = 0; m < size_; ++m) {
-    inputs_[m] = outputs_[m] = buffer.part(m, lockstep_.call_of(m).copy) + own.offset;
+  const std::size_t parts = std::max(size_, bytes / kSharedPartBytes);
+  while (const auto part = lockstep_.take_part(parts)) {
+    const Range range = part_of(bytes, *part, parts);
+    for (std::size_t m = 0; m < size_; ++m)
+      inputs_[m] = outputs_[m] = buffer.part(m, lockstep_.call_of(m).copy) + range.offset;
+    reduce(type, op, inputs_, outputs_, range.bytes / size_of(type));
   }
-  reduce(type, op, inputs_, outputs_, own.bytes / size_of(type));
   lockstep_.advance();
 }
 

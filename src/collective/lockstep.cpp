@@ -54,6 +54,8 @@ struct Lockstep::Board {
   alignas(kApart) std::atomic<std::uint32_t> bell;
   std::atomic<std::uint32_t> sleepers;
 
+  alignas(kApart) std::atomic<std::uint64_t> tickets;
+
   alignas(kApart) std::atomic<Verdict> verdict;
   ErrorKind kind;
   std::array<char, 1024> message;
@@ -149,6 +151,13 @@ void Lockstep::advance() {
     abandon(interrupted);
     throw;
   }
+}
+
+std::optional<std::size_t> Lockstep::take_part(std::size_t parts) {
+  const std::uint64_t part = board_->tickets++ - first_ticket_;
+  if (part < parts) return part;
+  first_ticket_ += parts + ranks_.size();  // Each member draws one blank.
+  return std::nullopt;
 }
 
 bool Lockstep::all_arrived() const {

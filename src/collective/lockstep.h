@@ -7,6 +7,7 @@
 #include <exception>
 #include <future>
 #include <memory>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -43,6 +44,10 @@ class Lockstep {
   /// A further step of the collective.
   void advance();
 
+  /// The next of `parts` pieces of work that no member has taken yet. Between two steps, every
+  /// member must ask with the same `parts` until it gets none.
+  std::optional<std::size_t> take_part(std::size_t parts);
+
   /// Which of two alternating copies belongs to the coming step.
   [[nodiscard]] std::size_t next_parity() const { return (step_ + 1) % 2; }
 
@@ -67,6 +72,7 @@ class Lockstep {
   std::vector<int> ranks_;
   bool crowded_;  ///< More members than CPUs: spinning would only keep a peer from running.
   std::uint64_t step_ = 0;
+  std::uint64_t first_ticket_ = 0;  ///< That of part 0.
   Call call_;
   Duration timeout_{};
   std::exception_ptr failure_;

@@ -55,7 +55,7 @@ std::byte* bytes_of(std::vector<float>& values) {
 }
 
 // Around the limits between the algorithms, and between chunks.
-constexpr std::array kCounts{0, 1, 17, 2731, 16384, 16385, 32768, 49153, 100003};
+constexpr std::array kCounts{0, 1, 17, 2731, 16384, 16385, 32768, 49153, 100003, 200003};
 
 class AnyGroup : public testing::TestWithParam<int> {
  protected:
@@ -85,8 +85,10 @@ TEST_P(AnyGroup, ASharedBufferGivesTheSameBitsWhicheverCopyEachRankUses) {
   for_each_count([](Group& group, int member, std::size_t count) {
     auto values = values_of(member, count);
     const auto buffer = group.allocate(count * 4, 2);
-    std::copy_n(bytes_of(values), count * 4, buffer->data(member % 2));
-    group.all_reduce(*buffer, member % 2, count, DataType::kFloat32, ReduceOp::kSum);
+    for (int call = 0; call < 3; ++call) {
+      std::copy_n(bytes_of(values), count * 4, buffer->data(member % 2));
+      group.all_reduce(*buffer, member % 2, count, DataType::kFloat32, ReduceOp::kSum);
+    }
     std::copy_n(buffer->data(member % 2), count * 4, bytes_of(values));
     EXPECT_TRUE(values == sum_of(GetParam(), count)) << count;
   });
