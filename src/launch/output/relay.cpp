@@ -107,10 +107,11 @@ void Relay::catch_up() {
 }
 
 std::string Relay::last_words() const {
-  std::string errors = events::last_words(error_tail_);
+  // Before long lines are cut, which could leave the start of a secret.
+  std::string errors = events::last_words(logs_.secrets().hide(error_tail_));
   return errors.find("Traceback") != std::string::npos && output_since_error_ < kOutputThatOutdates
              ? errors
-             : events::last_words(tail_);
+             : events::last_words(logs_.secrets().hide(tail_));
 }
 
 }  // namespace convoy::launch

@@ -85,7 +85,7 @@ void Worker::hear(Report& report) {
   const events::Event& event = report.event;
   if (event.type == events::kFailing) {
     announced_at_ = wall_microseconds();
-    traceback_ = events::last_words(event.text("traceback"));
+    traceback_ = events::last_words(logs_.secrets().hide(event.text("traceback")));
   } else {
     logs_.say(LogLevel::kDebug, concat(plan_.label, " reports ", events::encode(event)));
   }
