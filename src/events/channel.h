@@ -29,9 +29,9 @@ inline constexpr const char* kCheckpointing = "checkpointing";
 inline constexpr const char* kSnapshot = "snapshot";
 /// Asks for the snapshots of earlier workers. Field: settled, 1 to wait until they are stored.
 inline constexpr const char* kWantSnapshots = "want_snapshots";
-/// The worker has no more use for those. Fields, if it loaded a checkpoint: step, from.
+/// The worker has no more use for those. Fields, if it loaded one: directory, step, steps, from.
 inline constexpr const char* kRestored = "restored";
-/// A checkpoint is committed. Fields: directory, step, microseconds.
+/// A checkpoint is committed. Fields: directory, step, steps, part, microseconds.
 inline constexpr const char* kStored = "stored";
 /// A parameter server has stored its part of a checkpoint. Field: step.
 inline constexpr const char* kTablesStored = "tables_stored";

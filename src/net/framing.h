@@ -2,7 +2,7 @@
 
 // The wire format of a connection, as pure code: bytes go in, frames come out.
 //
-//   greeting   "CONVOY", version (1), has-token (0 or 1), 32 random bytes; both sides at once
+//   greeting   "CONVOY", version (1), has-token (0 or 1), 32 random hex digits; both sides at once
 //   frame      4-byte big-endian length, payload, and with a token a 32-byte HMAC-SHA256
 //
 // Each direction has its own key, an HMAC of both greetings under the token, and a frame's HMAC
