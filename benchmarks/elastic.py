@@ -11,6 +11,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from _common import CONVOY, TORCHRUN, describe_machine, free_port, print_table, verdict
 
@@ -40,8 +41,20 @@ def kill_workers(folder: Path, size: int) -> None:
                 os.kill(int(pid), signal.SIGKILL)
 
 
+def kill_with_guardian(launcher: subprocess.Popen[bytes]) -> None:
+    """As when the machine fails: neither gets to act on the other's end."""
+    guardian = int(Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text())
+    os.kill(guardian, signal.SIGSTOP)
+    launcher.kill()
+    os.kill(guardian, signal.SIGKILL)
+
+
 def recover(
-    command: list[str], nodes: int, first: list[str], count_requests: Callable[[], int] = int
+    command: list[str],
+    nodes: int,
+    first: list[str],
+    count_requests: Callable[[], int] = int,
+    kill: Callable[[subprocess.Popen[bytes]], None] = subprocess.Popen.kill,
 ) -> tuple[float, int]:
     """The seconds until the last new worker starts, and the store's requests meanwhile.
 
@@ -68,7 +81,7 @@ def recover(
             time.sleep(1 + random.random() * LEASE)  # A kill falls anywhere between heartbeats.
             earlier = len(starts(folder, nodes - 1))
             requests, killed = count_requests(), time.time()
-            launchers[-1].kill()
+            kill(launchers[-1])
             kill_workers(folder, nodes)
             wait_until(lambda: len(starts(folder, nodes - 1)) >= earlier + nodes - 1)
             return float(starts(folder, nodes - 1)[-1][0]) - killed, count_requests() - requests
@@ -127,16 +140,20 @@ def main() -> None:
 
     with etcd() as address:
 
-        def on_etcd(nodes: int) -> tuple[float, int]:
+        def on_etcd(nodes: int, **options: Any) -> tuple[float, int]:
             flags = [f"--master=etcd://{address}", f"--job-id={time.time_ns()}"]
-            return recover([*convoy, *flags], nodes, [], lambda: requests_at(address))
+            return recover([*convoy, *flags], nodes, [], lambda: requests_at(address), **options)
 
-        rounds = [(embedded(), on_etcd(3)[0], torchrun()) for _ in range(3)]
+        rounds = [
+            (embedded(), on_etcd(3)[0], on_etcd(3, kill=kill_with_guardian)[0], torchrun())
+            for _ in range(3)
+        ]
         counts = [(nodes, on_etcd(nodes)[1]) for nodes in (4, 16, 64)]
 
     names = [
         "Convoy, embedded store (target: 0.5 s)",
         f"Convoy, etcd (target: {LEASE + 0.5} s)",
+        "Convoy, etcd, with the guardian killed too",
         "torchrun, c10d",
     ]
     columns = list(zip(*rounds, strict=True))
@@ -145,10 +162,11 @@ def main() -> None:
         for name, times in zip(names, columns, strict=True)
     ]
     print_table(f"One of 3 nodes is killed; lease {LEASE} s", ["", "median s", "worst s"], rows)
-    ours, on_lease, theirs = map(statistics.median, columns)
+    ours, revoked, on_lease, theirs = map(statistics.median, columns)
     print(
         f"\nTimes as fast as torchrun: embedded {verdict(theirs / ours, 10)};",
-        f"etcd {theirs / on_lease:.2f}",
+        f"etcd {verdict(theirs / revoked, 10)};",
+        f"etcd without the guardian {theirs / on_lease:.2f}",
     )
     rows = [[str(nodes), str(count), f"{count / nodes:.1f}"] for nodes, count in counts]
     print_table("Requests to etcd for one loss", ["nodes", "requests", "a node"], rows)

@@ -11,6 +11,7 @@
 #include "checkpoint/directory.h"
 #include "cli/doctor.h"
 #include "launch/cluster/control.h"
+#include "launch/cluster/meeting_point.h"
 
 namespace convoy::doctor {
 namespace {
@@ -42,11 +43,10 @@ void write_read_and_delete(const checkpoint::Directory& directory) {
 
 Finding check_address(const launch::JobSpec& spec) {
   const auto& masters = spec.store.endpoints;
-  const std::vector<std::string> store =
+  const std::vector<std::string> resolved =
       masters.empty() ? std::vector<std::string>{"127.0.0.1"} : net::resolve(masters[0].host);
-  if (store.empty()) return unresolved(masters[0].host, "--master");
-  const std::string given =
-      spec.address.empty() ? net::source_address_for(store[0]).value_or("") : spec.address;
+  if (resolved.empty()) return unresolved(masters[0].host, "--master");
+  const auto [store, given] = launch::choose_addresses(spec, resolved);
   if (given.empty())
     return failed("this node has no route to " + store[0], "Check --master, or give --host");
   const std::vector<std::string> own = net::resolve(given);

@@ -115,6 +115,11 @@ class Launcher {
   /// Events that arrive together lead to one decision.
   void handle(membership::Event event) {
     record(event);
+    if (const auto* answered = std::get_if<event::Answered>(&event);
+        answered != nullptr && answered->request == membership::Request::kGrant &&
+        answered->answer == membership::Answer::kDone) {
+      guardian_.entrust(answered->value);
+    }
     node_.handle(std::move(event), Clock::now());
     if (!std::exchange(poll_is_due_, true)) loop_.post([this] { poll(); });
   }
@@ -133,6 +138,7 @@ class Launcher {
                             },
                             [&](const effect::Say& news) { say(news); },
                             [&](const effect::Exit& exit) {
+                              guardian_.entrust(0);
                               exit_code_ = exit.code;
                               has_exited_ = true;
                               keeper_.when_idle([this] { loop_.stop(); });
@@ -233,7 +239,7 @@ class Launcher {
 }  // namespace
 
 int run_job(const JobSpec& spec) {
-  Guardian guardian;
+  Guardian guardian([&spec](store::LeaseId lease) { revoke_left_lease(spec, lease); });
   // After the fork, so that workers inherit the user's limits and not these.
   allow_all_descriptors();
   std::signal(SIGPIPE, SIG_IGN);

@@ -77,6 +77,7 @@ void Node::on_state(const event::StateSeen& seen) {
   if (!seen.state || job_is_over_) return;
   const JobState& state = *seen.state;
   rank_ = rank_in(state.roster, record_.member.id);
+  if (rank_ >= 0) registration_.note_present_from_the_start();
   // A finished run that this node never saw alive is an earlier job's, and is about to be replaced.
   if (state.phase == Phase::kFinished && state.run != record_.run) return;
   if (!silent_) tell_news(state);

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from elastic import ElasticJob, starts
 from etcd import Etcd
-from launching import DUMP, column, dumps, provided
+from launching import DUMP, column, dumps, is_alive, provided, wait_until
 
 
 @pytest.fixture(params=["debian", pytest.param("current", marks=pytest.mark.slow)])
@@ -32,7 +32,7 @@ def test_keys_are_cleaned_up_and_a_job_id_can_be_used_again(etcd, launch, tmp_pa
     job.runs_on(killed)
     job.fail(0, 1)
     job.runs_on(killed, after=1)
-    killed.signal(signal.SIGKILL)
+    killed.kill_with_guardian()
     launchers = [job.add("--nnodes=2") for _ in range(2)]
     job.runs_on(*launchers)
     assert starts(launchers[0])[0][2] == "0"
@@ -41,6 +41,42 @@ def test_keys_are_cleaned_up_and_a_job_id_can_be_used_again(etcd, launch, tmp_pa
     for launcher in launchers:
         launcher.finish(143)
     assert etcd.keys() == []
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["leader", "other"])
+def test_the_others_need_not_wait_for_the_lease_of_a_killed_launcher(
+    etcd, launch, tmp_path, victim
+):
+    flags = ["--nnodes=1:2", "--elastic-timeout=0", "--lease-time=3600"]
+    job = ElasticJob(launch, tmp_path, [etcd.master], *flags)
+    launchers = [job.add()]
+    job.runs_on(*launchers)
+    launchers.append(job.add())
+    generation, _ = job.runs_on(*launchers)
+    launchers.pop(victim).signal(signal.SIGKILL)
+    assert job.runs_on(*launchers, after=generation)[1] == [0]
+    job.finish(*launchers)
+    assert etcd.keys() == []
+
+
+def test_a_node_that_dies_whole_is_lost_when_its_lease_ends(etcd, launch, tmp_path):
+    flags = ["--nnodes=1:2", "--elastic-timeout=0", "--lease-time=2"]
+    job = ElasticJob(launch, tmp_path, [etcd.master], *flags)
+    killed, survivor = job.add(), job.add()
+    generation, _ = job.runs_on(killed, survivor)
+    killed.kill_with_guardian()
+    assert job.runs_on(survivor, after=generation)[1] == [0]
+    job.finish(survivor)
+
+
+def test_a_guardian_that_cannot_reach_etcd_ends_all_the_same(etcd, launch, tmp_path):
+    job = ElasticJob(launch, tmp_path, [etcd.master], "--lease-time=2")
+    launcher = job.add()
+    job.runs_on(launcher)
+    guardian = launcher.guardian
+    etcd.members[0].send_signal(signal.SIGSTOP)
+    launcher.signal(signal.SIGKILL)
+    wait_until(lambda: not is_alive(guardian))
 
 
 @pytest.mark.parametrize("outage", ["pause", "restart"])

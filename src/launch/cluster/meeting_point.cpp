@@ -38,7 +38,30 @@ bool hides_behind_loopback(const std::string& host, const std::vector<std::strin
   return !net::is_loopback(host) && std::ranges::all_of(addresses, net::is_loopback);
 }
 
+std::unique_ptr<store::Store> connect_to_etcd(net::Loop& loop, const JobSpec& spec) {
+  // Short enough to reach another member before the lease runs out.
+  const auto patience = std::clamp<Duration>(spec.policy.lease / 4, 500ms, 5s);
+  return store::open_etcd(loop, spec.store.etcd_options(patience));
+}
+
 }  // namespace
+
+Addresses choose_addresses(const JobSpec& spec, std::vector<std::string> resolved) {
+  Addresses chosen{std::move(resolved), spec.address};
+  if (spec.store.kind == StoreSpec::Kind::kEmbedded &&
+      hides_behind_loopback(spec.store.endpoints[0].host, chosen.store)) {
+    const auto given = chosen.own.empty() ? std::vector<std::string>() : net::resolve(chosen.own);
+    const auto outward =
+        given.empty() || net::is_loopback(given[0]) ? net::outward_address() : given[0];
+    if (outward) chosen.store.insert(chosen.store.begin(), *outward);
+  }
+  if (chosen.own.empty()) {
+    chosen.own = spec.store.kind == StoreSpec::Kind::kEmbedded && is_wildcard(chosen.store[0])
+                     ? net::outward_address().value_or("127.0.0.1")
+                     : net::source_address_for(chosen.store[0]).value_or("");
+  }
+  return chosen;
+}
 
 MeetingPoint::MeetingPoint(net::Loop& loop, const JobSpec& spec, Logs& logs)
     : loop_(loop), spec_(spec), logs_(logs), address_(spec.address) {
@@ -51,16 +74,7 @@ MeetingPoint::MeetingPoint(net::Loop& loop, const JobSpec& spec, Logs& logs)
     return;
   }
   const net::Endpoint& master = spec.store.endpoints[0];
-  std::vector<std::string> addresses = resolve_patiently({master}, spec.policy.join_timeout, logs);
-  if (hides_behind_loopback(master.host, addresses)) {
-    const auto given = address_.empty() ? std::vector<std::string>() : net::resolve(address_);
-    const auto outward =
-        given.empty() || net::is_loopback(given[0]) ? net::outward_address() : given[0];
-    if (outward) addresses.insert(addresses.begin(), *outward);
-  }
-  if (is_wildcard(addresses[0]) && address_.empty())
-    address_ = net::outward_address().value_or("127.0.0.1");
-  advertise_route_to(addresses[0]);
+  const std::vector<std::string> addresses = find_store();
   if (spec.store.token.empty() && !net::is_loopback(addresses[0])) {
     logs.say(LogLevel::kWarning, "warning: without a token, anyone who can reach " + master.host +
                                      " can join or stop this job. Set CONVOY_TOKEN on all nodes");
@@ -74,23 +88,21 @@ MeetingPoint::MeetingPoint(net::Loop& loop, const JobSpec& spec, Logs& logs)
   store_ = std::make_unique<store::RemoteStore>(loop, master, spec.store.token, spec.policy.lease);
 }
 
-void MeetingPoint::advertise_route_to(const std::string& store_address) {
-  if (!address_.empty()) return;
-  const auto source = net::source_address_for(store_address);
-  if (!source) {
-    fail(ErrorKind::kSystem, "this node has no route to ", store_address,
+std::vector<std::string> MeetingPoint::find_store() {
+  Addresses chosen = choose_addresses(
+      spec_, resolve_patiently(spec_.store.endpoints, spec_.policy.join_timeout, logs_));
+  if (chosen.own.empty()) {
+    fail(ErrorKind::kSystem, "this node has no route to ", chosen.store[0],
          ". Check --master, or give --host");
   }
-  address_ = *source;
+  address_ = std::move(chosen.own);
+  return std::move(chosen.store);
 }
 
 void MeetingPoint::open_etcd() {
   const StoreSpec& etcd = spec_.store;
-  // Short enough to reach another member before the lease runs out.
-  store_ = store::open_etcd(
-      loop_, etcd.etcd_options(std::clamp<Duration>(spec_.policy.lease / 4, 500ms, 5s)));
-  const std::string first = resolve_patiently(etcd.endpoints, spec_.policy.join_timeout, logs_)[0];
-  advertise_route_to(first);
+  store_ = connect_to_etcd(loop_, spec_);
+  const std::string first = find_store()[0];
   if (!net::is_loopback(first) && etcd.user.empty() &&
       (!etcd.tls || etcd.tls->certificate.empty())) {
     logs_.say(LogLevel::kWarning,
@@ -129,6 +141,26 @@ bool MeetingPoint::try_to_host(const std::vector<std::string>& addresses) {
   store_ = std::move(local);
   server_ = std::move(server);
   return true;
+}
+
+void revoke_left_lease(const JobSpec& spec, store::LeaseId lease) {
+  if (spec.store.kind != StoreSpec::Kind::kEtcd) return;
+  net::Loop loop;
+  const std::unique_ptr<store::Store> etcd = connect_to_etcd(loop, spec);
+  bool is_over = false;
+  net::Timer limit(loop);
+  limit.after(spec.policy.lease, [&] {
+    is_over = true;
+    loop.stop();
+  });
+  // After a request that is not answered, the next goes to another member.
+  for (std::size_t tries = 0; !is_over && tries < spec.store.endpoints.size(); ++tries) {
+    etcd->revoke(lease, [&](store::Outcome outcome) {
+      is_over |= outcome.kind != store::Outcome::Kind::kUnknown;
+      loop.stop();
+    });
+    loop.run();
+  }
 }
 
 }  // namespace convoy::launch

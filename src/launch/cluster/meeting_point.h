@@ -6,6 +6,14 @@
 
 namespace convoy::launch {
 
+struct Addresses {
+  std::vector<std::string> store;  ///< Where to look for it, or to host it.
+  std::string own;                 ///< What peers are told. Empty if there is no route.
+};
+
+/// From the addresses that the store's name resolves to, of which there is at least one.
+Addresses choose_addresses(const JobSpec& spec, std::vector<std::string> resolved);
+
 /// Opens the job's store, hosting it where that falls to this node, and finds the address that this
 /// node advertises.
 class MeetingPoint {
@@ -19,7 +27,8 @@ class MeetingPoint {
 
  private:
   void open_etcd();
-  void advertise_route_to(const std::string& store_address);
+  /// Settles `address_`, and returns the store's.
+  std::vector<std::string> find_store();
   bool try_to_host(const std::vector<std::string>& addresses);
 
   net::Loop& loop_;
@@ -31,5 +40,9 @@ class MeetingPoint {
   std::string address_;
   std::set<std::string> turned_away_;
 };
+
+/// Revokes the lease of a launcher that has died, on a loop of its own and within the lease time.
+/// The embedded store needs no telling, since it sees the launcher's connection close.
+void revoke_left_lease(const JobSpec& spec, store::LeaseId lease);
 
 }  // namespace convoy::launch

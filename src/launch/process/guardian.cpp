@@ -23,7 +23,7 @@ WireWriter order(Order kind) { return WireWriter().integer(static_cast<int>(kind
 
 }  // namespace
 
-Guardian::Guardian() {
+Guardian::Guardian(const Revoker& revoke) {
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, exits could not be waited for.
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   auto [ours, theirs] = local_socket_pair();
@@ -33,7 +33,7 @@ Guardian::Guardian() {
   if (pid_ == 0) {
     ours.reset();
     pipe.read.reset();
-    run_guardian(std::move(theirs), std::move(pipe.write));
+    run_guardian(std::move(theirs), std::move(pipe.write), revoke);
   }
   orders_ = std::move(ours);
   tidings_ = std::move(pipe.read);
@@ -86,6 +86,10 @@ bool Guardian::adopt(pid_t pid) { return ask(order(Order::kAdopt).integer(pid).b
 
 void Guardian::signal_workers(int signal) {
   if (!send_local(orders_.get(), order(Order::kSignal).integer(signal).bytes())) fail_gone();
+}
+
+void Guardian::entrust(std::int64_t lease) {
+  if (!send_local(orders_.get(), order(Order::kEntrust).integer(lease).bytes())) fail_gone();
 }
 
 void Guardian::stop_all(int signal, Duration grace, const std::vector<pid_t>& spared) {

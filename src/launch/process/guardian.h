@@ -21,7 +21,7 @@ Fd describe_start(const std::vector<std::string>& command, const Environment& en
 class Guardian {
  public:
   /// Forks. The process must not have other threads yet.
-  Guardian();
+  explicit Guardian(const Revoker& revoke);
   Guardian(const Guardian&) = delete;
   Guardian& operator=(const Guardian&) = delete;
   ~Guardian();
@@ -32,6 +32,9 @@ class Guardian {
   /// Treats an orphan among the descendants as a worker. False if it is not one that lives.
   bool adopt(pid_t pid);
   void signal_workers(int signal);
+  /// Has this lease revoked if the launcher dies, so that the other nodes need not wait for its
+  /// end. 0 takes that back.
+  void entrust(std::int64_t lease);
 
   /// Ends all descendants: `signal` now, SIGKILL after `grace`. A later call can shorten the grace.
   /// The process groups of the `spared` workers get `signal` only once those have ended.

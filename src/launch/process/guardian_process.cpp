@@ -79,7 +79,8 @@ class GuardianProcess {
     exits_.reset(::signalfd(-1, &child, SFD_CLOEXEC | SFD_NONBLOCK));
   }
 
-  void serve() {
+  /// Keeps `lease` up to date.
+  void serve(std::int64_t& lease) {
     while (true) {
       std::array<pollfd, 2> sources{{{orders_.get(), POLLIN, 0}, {exits_.get(), POLLIN, 0}}};
       // Nothing tells a subreaper that it has adopted a process, so a stop looks again and again.
@@ -87,7 +88,7 @@ class GuardianProcess {
       if (sources[0].revents != 0) {
         const auto order = receive_local(orders_.get());
         if (!order) return;
-        obey(*order);
+        obey(*order, lease);
       }
       const bool has_children = reap();
       if (stop_) pursue(*stop_, has_children);
@@ -103,11 +104,15 @@ class GuardianProcess {
     std::set<pid_t> spared;
   };
 
-  void obey(const LocalMessage& order) {
+  void obey(const LocalMessage& order, std::int64_t& lease) {
     WireReader reader(order.bytes);
     const auto kind = static_cast<Order>(reader.integer());
     if (kind == Order::kSpawn) return spawn(order);
     if (kind == Order::kAdopt) return adopt(static_cast<pid_t>(reader.integer()));
+    if (kind == Order::kEntrust) {
+      lease = reader.integer();
+      return;
+    }
     const auto signal = static_cast<int>(reader.integer());
     if (kind == Order::kSignal) {
       for (const pid_t worker : workers_)
@@ -196,9 +201,17 @@ class GuardianProcess {
   std::optional<Stop> stop_;
 };
 
+void whatever_fails(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const std::exception& error) {
+    write_all(STDERR_FILENO, concat("convoy: the guardian failed: ", error.what(), '\n'));
+  }
+}
+
 }  // namespace
 
-void run_guardian(Fd orders, Fd tidings) {
+void run_guardian(Fd orders, Fd tidings, const Revoker& revoke) {
   // Out of the way of whatever is aimed at the launcher: its process group, its name, any signal.
   ::setsid();
   ::prctl(PR_SET_NAME, "cvy-guardian");
@@ -206,12 +219,11 @@ void run_guardian(Fd orders, Fd tidings) {
   ::sigfillset(&all);
   ::sigprocmask(SIG_SETMASK, &all, nullptr);
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
-  try {
-    GuardianProcess(std::move(orders), std::move(tidings)).serve();
-  } catch (const std::exception& error) {
-    write_all(STDERR_FILENO, concat("convoy: the guardian failed: ", error.what(), '\n'));
-  }
+  std::int64_t lease = 0;
+  whatever_fails([&] { GuardianProcess(std::move(orders), std::move(tidings)).serve(lease); });
   kill_descendants();
+  // Only now, so that no new generation starts beside these workers.
+  if (lease != 0) whatever_fails([&] { revoke(lease); });
   ::_exit(0);
 }
 

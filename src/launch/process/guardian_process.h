@@ -3,6 +3,7 @@
 // The guardian's side, and the messages between it and the launcher.
 
 #include <cstdint>
+#include <functional>
 
 #include "base/fd.h"
 
@@ -12,6 +13,7 @@ enum class Order : std::uint8_t {
   kSpawn,   ///< With three descriptors: the description, stdout, stderr. Answered by pid or -errno.
   kAdopt,   ///< A process id. Answered by whether it is a child.
   kSignal,  ///< A signal for each worker's process group.
+  kEntrust,  ///< The launcher's lease, or 0.
   /// A signal, the nanoseconds until SIGKILL, and the workers whose groups get no signal while they
   /// live. Ends with a Tidings of pid 0.
   kStop,
@@ -25,7 +27,11 @@ struct Tidings {
   std::int64_t time = 0;  ///< Wall clock, in microseconds.
 };
 
-/// Serves orders until the launcher's end of `orders` closes, then kills all descendants and exits.
-[[noreturn]] void run_guardian(Fd orders, Fd tidings);
+/// Ends a lease whose launcher is gone. It runs in the guardian, and must have a deadline.
+using Revoker = std::function<void(std::int64_t lease)>;
+
+/// Serves orders until the launcher's end of `orders` closes. Then it kills all descendants,
+/// revokes the lease that it was entrusted with, and exits.
+[[noreturn]] void run_guardian(Fd orders, Fd tidings, const Revoker& revoke);
 
 }  // namespace convoy::launch
