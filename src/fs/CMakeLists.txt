@@ -3,8 +3,8 @@ convoy_require(HEADER curl/curl.h PACKAGE libcurl4-openssl-dev)
 
 # file_system.cpp is a source of libconvoy, whose link would drop it from an archive as unused.
 convoy_component(fs
-  SOURCES copy.cpp crew.cpp curl.cpp disk.cpp http_client.cpp local.cpp location.cpp retry.cpp
-          storage.cpp url.cpp
+  SOURCES copy.cpp curl.cpp disk.cpp http_client.cpp local.cpp location.cpp retry.cpp
+          storage.cpp task_group.cpp url.cpp
           hdfs/command.cpp hdfs/hadoop.cpp hdfs/shell.cpp hdfs/webhdfs.cpp
           s3/bucket.cpp s3/s3.cpp s3/settings.cpp s3/signature.cpp s3/upload.cpp s3/xml.cpp
   USES convoy_net)

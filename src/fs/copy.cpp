@@ -9,8 +9,8 @@
 #include <set>
 
 #include "base/error.h"
-#include "fs/crew.h"
 #include "fs/local.h"
+#include "fs/task_group.h"
 #include "fs/url.h"
 
 namespace convoy::fs {
@@ -108,15 +108,15 @@ void copy_children(const Place& from, const Place& to, const CopyOptions& option
   }
   if (entries.empty()) to.storage.make_directories(to.path);
 
-  Crew crew(options.width);
+  TaskGroup tasks(options.width);
   for (const Entry& entry : entries) {
     if (!entry.is_directory) {
-      crew.start([&] { copy_file(from.child(entry.path), to.child(entry.path)); });
+      tasks.start([&] { copy_file(from.child(entry.path), to.child(entry.path)); });
     } else if (!parents.contains(entry.path)) {  // The others come with their files.
-      crew.start([&] { to.storage.make_directories(join_path(to.path, entry.path)); });
+      tasks.start([&] { to.storage.make_directories(join_path(to.path, entry.path)); });
     }
   }
-  crew.finish();
+  tasks.finish();
 }
 
 }  // namespace

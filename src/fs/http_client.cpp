@@ -9,9 +9,9 @@
 
 #include "base/error.h"
 #include "base/interrupt.h"
-#include "fs/crew.h"
 #include "fs/curl.h"
 #include "fs/retry.h"
+#include "fs/task_group.h"
 #include "fs/url.h"
 #include "net/address.h"
 

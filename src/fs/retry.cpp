@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/interrupt.h"
-#include "fs/crew.h"
+#include "fs/task_group.h"
 
 namespace convoy::fs {
 namespace {

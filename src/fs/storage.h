@@ -95,7 +95,7 @@ struct Location {
   std::string path;  ///< As `storage` takes it. It ends in no '/', unless it is the root.
 };
 
-/// Opens a local path or a file://, hdfs://, webhdfs:// or s3:// URL, and contacts no service yet.
+/// Opens a local path or a file, hdfs, webhdfs, swebhdfs or s3 URL, and contacts no service yet.
 /// A URL is not percent-decoded. Programs, credentials and endpoints come from `environment`.
 /// `hdfs:///PATH` is on Hadoop's default name node, and `hdfs:PATH` in the user's home there.
 Location open_location(const std::string& url, const Environment& environment);

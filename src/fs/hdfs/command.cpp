@@ -13,8 +13,8 @@
 #include "base/error.h"
 #include "base/fd.h"
 #include "base/interrupt.h"
-#include "fs/crew.h"
 #include "fs/retry.h"
+#include "fs/task_group.h"
 
 namespace convoy::fs {
 namespace {

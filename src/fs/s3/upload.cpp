@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/system.h"
-#include "fs/crew.h"
+#include "fs/task_group.h"
 #include "fs/url.h"
 
 namespace convoy::fs {
@@ -65,16 +65,16 @@ void make_in_parts(Bucket& bucket, const std::string& key, std::uint64_t size,
   try {
     const std::uint64_t part = part_size(size);
     std::vector<std::string> tags((size + part - 1) / part);
-    Crew crew(std::max<std::uint64_t>(1, kPartsInFlight * kSmallestPart / part));
+    TaskGroup tasks(std::max<std::uint64_t>(1, kPartsInFlight * kSmallestPart / part));
     for (std::size_t index = 0; index < tags.size(); ++index) {
       const Range range{index * part, std::min(part, size - index * part)};
-      crew.start([&, index, send = prepare(range)] {
+      tasks.start([&, index, send = prepare(range)] {
         tags[index] = send({.method = "PUT",
                             .key = key,
                             .query = {{"partNumber", concat(index + 1)}, {"uploadId", id}}});
       });
     }
-    crew.finish();
+    tasks.finish();
     complete(bucket, key, id, mark, tags);
   } catch (...) {
     clean_up(bucket.timeout(), [&](Duration limit) {

@@ -1,4 +1,4 @@
-#include "fs/crew.h"
+#include "fs/task_group.h"
 
 #include <utility>
 
@@ -11,12 +11,12 @@ thread_local const std::atomic<bool>* own_cancellation = nullptr;
 thread_local bool is_cleaning_up = false;
 }  // namespace
 
-Crew::~Crew() {
+TaskGroup::~TaskGroup() {
   cancelled_ = true;
   tasks_.clear();  // The future of an asynchronous task joins its thread.
 }
 
-void Crew::start(std::function<void()> task) {
+void TaskGroup::start(std::function<void()> task) {
   tasks_.push_back(std::async(std::launch::async, [this, task = std::move(task)] {
     own_cancellation = &cancelled_;
     task();
@@ -24,9 +24,9 @@ void Crew::start(std::function<void()> task) {
   wait_for_fewer_than(width_);
 }
 
-void Crew::finish() { wait_for_fewer_than(1); }
+void TaskGroup::finish() { wait_for_fewer_than(1); }
 
-void Crew::wait_for_fewer_than(std::size_t count) {
+void TaskGroup::wait_for_fewer_than(std::size_t count) {
   while (true) {
     check_cancelled();
     for (auto task = tasks_.begin(); task != tasks_.end();) {

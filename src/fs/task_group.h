@@ -10,12 +10,12 @@ namespace convoy::fs {
 
 /// Runs a few tasks at a time, each on a thread. The first failure is thrown from `start` or
 /// `finish`. The destructor cancels the tasks that are left, and waits for them.
-class Crew {
+class TaskGroup {
  public:
-  explicit Crew(std::size_t width) : width_(width) {}
-  Crew(const Crew&) = delete;
-  Crew& operator=(const Crew&) = delete;
-  ~Crew();
+  explicit TaskGroup(std::size_t width) : width_(width) {}
+  TaskGroup(const TaskGroup&) = delete;
+  TaskGroup& operator=(const TaskGroup&) = delete;
+  ~TaskGroup();
 
   /// Returns when there is room for the next task.
   void start(std::function<void()> task);
@@ -29,7 +29,7 @@ class Crew {
   std::list<std::future<void>> tasks_;
 };
 
-/// `check_interrupt`, which also throws in a task that its crew has cancelled.
+/// `check_interrupt`, which also throws in a task that its group has cancelled.
 void check_cancelled();
 
 /// While it lives, `check_cancelled` does nothing on this thread, so that a clean-up can finish.
