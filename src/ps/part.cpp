@@ -1,8 +1,8 @@
 #include "ps/part.h"
 
+#include "checkpoint/contents.h"
 #include "checkpoint/json.h"
 #include "checkpoint/reading.h"
-#include "checkpoint/saver.h"
 
 namespace convoy::ps {
 namespace {

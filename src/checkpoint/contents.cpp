@@ -1,0 +1,77 @@
+#include "checkpoint/contents.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.h"
+
+namespace convoy::checkpoint {
+namespace {
+
+std::int64_t rows_of(const Piece& piece) {
+  return piece.box.shape.empty() ? 1 : piece.box.shape[0];
+}
+
+class LiveSource : public fs::Source {
+ public:
+  LiveSource(std::shared_ptr<const Layout> layout, std::shared_ptr<Contents> contents,
+             std::shared_ptr<std::atomic<bool>> moved_on)
+      : layout_(std::move(layout)),
+        contents_(std::move(contents)),
+        moved_on_(std::move(moved_on)) {}
+
+  [[nodiscard]] std::uint64_t size() const override { return layout_->header.file_size(); }
+
+  std::string_view read(std::uint64_t offset) override {
+    constexpr std::uint64_t kBlock = std::uint64_t{4} << 20;
+    const Header& header = layout_->header;
+    if (offset < header.size) return std::string_view(layout_->header_bytes).substr(offset);
+    const auto piece =
+        std::ranges::upper_bound(header.pieces, offset - header.size, {}, &Piece::begin) - 1;
+    const Layout::Origin origin = layout_->origins[piece - header.pieces.begin()];
+    const std::uint64_t inside = offset - header.size - piece->begin;
+    const std::uint64_t row_bytes = piece->bytes() / rows_of(*piece);
+    const auto row = static_cast<std::int64_t>(inside / row_bytes);
+    const auto rows = std::clamp<std::int64_t>(kBlock / row_bytes, 1, rows_of(*piece) - row);
+    block_.resize(rows * row_bytes);
+    contents_->copy(origin.tensor, origin.first_row + row, rows,
+                    reinterpret_cast<std::byte*>(block_.data()));
+    if (*moved_on_) fail(ErrorKind::kSystem, "the save was interrupted");
+    return std::string_view(block_).substr(inside % row_bytes);
+  }
+
+ private:
+  std::shared_ptr<const Layout> layout_;
+  std::shared_ptr<Contents> contents_;
+  std::shared_ptr<std::atomic<bool>> moved_on_;
+  std::string block_;
+};
+
+}  // namespace
+
+void copy_part(const Layout& layout, Contents& contents, std::byte* out) {
+  const Header& header = layout.header;
+  std::memcpy(out, layout.header_bytes.data(), header.size);
+  for (std::size_t index = 0; index < header.pieces.size(); ++index) {
+    const Piece& piece = header.pieces[index];
+    const auto [tensor, first_row] = layout.origins[index];
+    if (piece.bytes() > 0)
+      contents.copy(tensor, first_row, rows_of(piece), out + header.size + piece.begin);
+  }
+}
+
+std::unique_ptr<fs::Source> live_source(std::shared_ptr<const Layout> layout,
+                                        std::shared_ptr<Contents> contents,
+                                        std::shared_ptr<std::atomic<bool>> moved_on) {
+  return std::make_unique<LiveSource>(std::move(layout), std::move(contents), std::move(moved_on));
+}
+
+Manifest write_live_part(const Directory& directory, const Label& label,
+                         const std::shared_ptr<Contents>& contents) {
+  const auto layout =
+      std::make_shared<Layout>(plan_layout(contents->tensors, label.rank, label.world_size));
+  LiveSource source(layout, contents, std::make_shared<std::atomic<bool>>(false));
+  return write_part(directory, label, layout->header, source, false);
+}
+
+}  // namespace convoy::checkpoint
