@@ -9,8 +9,8 @@ from typing import Any
 
 from _common import describe_machine, print_table, run_ranks, verdict
 
-ROUNDS = 15
-STEPS = 20
+ROUNDS = 40
+STEPS = 10
 
 
 def worker() -> None:
@@ -57,7 +57,7 @@ def worker() -> None:
                 step()
             samples[name].append((time.perf_counter() - start) / STEPS * 1e3)
             job.barrier()
-    print(json.dumps({name: statistics.median(times) for name, times in samples.items()}))
+    print(json.dumps(samples))
 
 
 def main() -> None:
@@ -65,10 +65,11 @@ def main() -> None:
     times = json.loads(run_ranks(2, __file__, "worker").splitlines()[-1])
     targets = {"no communication": 0.85, "DDP on Gloo": 1.35}
     rows = []
-    for name, value in times.items():
-        ratio = value / times["Convoy"]
+    for name, values in times.items():
+        # Round by round, since the machine's speed drifts by more than the differences.
+        ratio = statistics.median(a / b for a, b in zip(values, times["Convoy"], strict=True))
         speed = verdict(ratio, targets[name]) if name in targets else f"{ratio:.2f}"
-        rows.append([name, f"{value:.1f}", speed])
+        rows.append([name, f"{statistics.median(values):.1f}", speed])
     print_table("One step on 2 ranks", ["", "ms", "Convoy's speed over it"], rows)
 
 
