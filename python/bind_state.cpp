@@ -106,6 +106,7 @@ void bind_checkpoints(py::module_& module) {
       .def("skipped", &EpochLoop::skipped, NoGil())
       .def_static("set_fetching", &EpochLoop::set_fetching)
       .def("finish_batch", &EpochLoop::finish_batch, py::arg("is_last") = false, NoGil())
+      .def("count_batch", &EpochLoop::count_batch)
       .def("prepare", &EpochLoop::prepare, NoGil())
       .def("close", &EpochLoop::close, NoGil())
       .def_property_readonly("epochs", &EpochLoop::epochs)

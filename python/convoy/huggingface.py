@@ -135,6 +135,7 @@ class _StandIn:
                 steps_trained_in_current_epoch=self._to_skip,
                 resume_from_checkpoint="",
             )
+            steps_before = state.global_step
             self._own_epoch(
                 epoch=epoch, num_update_steps_per_epoch=num_update_steps_per_epoch, **rest
             )
@@ -143,6 +144,8 @@ class _StandIn:
             if stops and core.batches + 1 < num_update_steps_per_epoch:
                 core.finish_batch(True)  # A higher max_steps goes on from here.
             else:
+                if state.global_step > steps_before:
+                    core.count_batch()
                 self._epoch = core.next_epoch(stops)
             unless_fine.pop_all()
 

@@ -85,6 +85,7 @@ def test_the_trainer_resumes_bit_for_bit_after_a_pre_emption_and_after_max_steps
         on_ranks(2, use_trainer, tmp_path, True, 7)
     assert on_ranks(2, use_trainer, tmp_path, True, None, 14)[0][1] == list(range(8, 15))
     assert on_ranks(2, use_trainer, tmp_path, True)[0] == (unbroken, [15])
+    assert max((tmp_path / "saved").glob("step-*")).name.startswith("step-00000015")
 
 
 def test_the_gpt2_example_learns_from_real_text(run, tmp_path):

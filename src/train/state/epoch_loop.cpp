@@ -216,10 +216,14 @@ void EpochLoop::skipped() {
   resume_.reset();
 }
 
-void EpochLoop::finish_batch(bool is_last) {
+void EpochLoop::count_batch() {
   ++batches_;
   ++all_batches_;
   events::own_ledger().finish_step();
+}
+
+void EpochLoop::finish_batch(bool is_last) {
+  count_batch();
   if (!checkpoints_) return;
   is_owed_ |= save_every_ && batches_ % *save_every_ == 0;
   Verdict verdict = agree(kAfterBatch, pass_interval_, front_.is_settled());

@@ -43,6 +43,8 @@ class EpochLoop {
   static void set_fetching(bool is_fetching);
   /// After the script has used a batch. May throw AgreedStop.
   void finish_batch(bool is_last = false);
+  /// In its place, for a batch that is only known to be over when its epoch is. It saves nothing.
+  void count_batch();
 
   /// Readies memory for the state as it is now.
   void prepare();
