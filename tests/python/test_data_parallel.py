@@ -162,7 +162,9 @@ def test_a_parameter_that_no_rank_used_keeps_no_gradient():
 
 def test_without_the_flag_every_rank_hears_which_parameter_had_no_gradient():
     for error, _, later in on_ranks(2, use_some, False):
-        assert "no gradient reached parameter 'parts.b' on rank 1, 'parts.c'" in str(error)
+        assert "no gradient reached parameter 'parts.b' on rank 1, 'parts.c' on any rank" in str(
+            error
+        )
         assert later == [1, 1, 1]
 
 

@@ -243,7 +243,8 @@ void Reducer::end_pass() {
   std::vector<std::string> unused;
   for (std::size_t i = 0; i < count; ++i) {
     if (usage[count + i] == 0) continue;
-    unused.push_back(concat('\'', trained_[i].name, "' on rank ", usage[count + i] - 1));
+    unused.push_back(concat('\'', trained_[i].name, "' on ",
+                            usage[i] == 0 ? "any rank" : concat("rank ", usage[count + i] - 1)));
   }
   if (unused.empty()) return;
   const std::size_t total = unused.size();
