@@ -132,11 +132,11 @@ constexpr std::array kFlags = std::to_array<Flag>({
   {"help-all", kSwitch, "", "General", "", "also the rarer flags of torchrun and Paddle"},
   {"print-completion", kValue, "", "", "SHELL", "a completion script for bash, zsh or tcsh"},
 
-  {"monitor-interval", kIdle, "PET_MONITOR_INTERVAL", "", "", "Convoy hears of an exit at once"},
-  {"start-method", kIdle, "PET_START_METHOD", "", "", "workers are always started by exec"},
-  {"enable-gpu-log", kIdle, "", "", "", "Convoy does not sample the GPUs' load"},
-  {"scale", kIdle, "", "", "", "it has none in Paddle either"},
-  {"force", kIdle, "", "", "", "it has none in Paddle either"},
+  {"monitor-interval", kIdle, "PET_MONITOR_INTERVAL", "", "SECONDS", "Convoy hears of an exit at once"},
+  {"start-method", kIdle, "PET_START_METHOD", "", "METHOD", "workers are always started by exec"},
+  {"enable-gpu-log", kIdle, "", "", "BOOL", "Convoy does not sample the GPUs' load"},
+  {"scale", kIdle, "", "", "N", "it has none in Paddle either"},
+  {"force", kIdle, "", "", "BOOL", "it has none in Paddle either"},
 
   {"auto-tuner-json", kRefused, "", "", "", "Paddle's search driver is Python code of its launcher"},
   {"heter-workers", kRefused, "", "", "", kNoHeter},
