@@ -11,6 +11,8 @@ convoy_component(ps
           protocol.cpp role.cpp router.cpp rows.cpp saves.cpp server.cpp service.cpp shelf.cpp
           spec.cpp table.cpp team.cpp
   USES convoy_checkpoint convoy_events ${CONVOY_hwy_LIBRARY})
+# Or else position-independent code could not inline what a lookup calls for every key.
+target_compile_options(convoy_ps PRIVATE -fno-semantic-interposition)
 # Highway includes this file in itself, so it is a unit of its own.
 target_sources(convoy_ps PRIVATE kernels.cpp)
 set_source_files_properties(kernels.cpp PROPERTIES

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "base/error.h"
 
@@ -14,6 +15,7 @@ namespace {
 
 constexpr std::size_t kChunkBytes = std::size_t{128} << 20;  ///< At most, and only once touched.
 constexpr std::size_t kMaxRows = 4'000'000'000;
+constexpr std::size_t kKeysAtOnce = 128;
 constexpr double kGrowth = 1.25;
 constexpr std::size_t kMaxLoadPercent = 90;
 constexpr std::size_t kIndexBytesForARow = 8;  ///< At most, but in a small table.
@@ -69,26 +71,45 @@ float* Rows::find(Key key) const {
   return probe(hash_of(key), [key](float* row) { return head_of(row).key() == key; });
 }
 
+void Rows::guess(Keys keys, float** rows) const {
+  static constexpr Bucket kEmpty{};
+  std::array<const Bucket*, kKeysAtOnce> homes;
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    const std::uint64_t hash = hash_of(keys[i]);
+    const Segment& segment = segments_[segment_of(hash)];
+    homes[i] = segment.buckets.empty() ? &kEmpty : &segment.buckets[segment.home_of(hash)];
+  }
+  // The misses overlap best in loops that do nothing else.
+  for (std::size_t i = 0; i < keys.size(); ++i) __builtin_prefetch(homes[i]);
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    const std::uint32_t slots = homes[i]->slots_with(tag_of(hash_of(keys[i])));
+    rows[i] = at(homes[i]->numbers[std::countr_zero(slots | 1U << (Bucket::kSlots - 1))]);
+  }
+  for (std::size_t i = 0; i < keys.size(); ++i) __builtin_prefetch(&head_of(rows[i]));
+}
+
 std::size_t Rows::find(Keys keys, std::vector<float*>& rows) const {
-  // Each key passes three stations, this many keys apart: its bucket is asked for, its row is asked
-  // for, and the key in that row is compared.
-  constexpr std::size_t kApart = 16;
-  rows.resize(keys.size());
+  rows.assign(keys.size(), nullptr);
+  if (size_ == 0) return keys.size();
+  std::vector<std::size_t> left;
+  for (std::size_t first = 0; first < keys.size(); first += kKeysAtOnce) {
+    const std::size_t end = std::min(first + kKeysAtOnce, keys.size());
+    guess(keys.subspan(first, end - first), &rows[first]);
+    for (std::size_t i = first; i < end; ++i) {
+      if (head_of(rows[i]).key() != keys[i]) left.push_back(i);
+    }
+  }
+  // Left are the missing, and about a tenth of the others. Their misses are overlapped too.
+  for (const std::size_t i : left) {
+    probe(hash_of(keys[i]), [](float* row) {
+      __builtin_prefetch(&head_of(row));
+      return false;
+    });
+  }
   std::size_t missing = 0;
-  for (std::size_t i = 0; i < keys.size() + 2 * kApart; ++i) {
-    if (i < keys.size()) {
-      const std::uint64_t hash = hash_of(keys[i]);
-      const Segment& segment = segments_[segment_of(hash)];
-      __builtin_prefetch(segment.buckets.data() + segment.home_of(hash));
-    }
-    if (const std::size_t j = i - kApart; j < keys.size()) {
-      rows[j] = probe(hash_of(keys[j]), [](float*) { return true; });
-      if (rows[j] != nullptr) __builtin_prefetch(&head_of(rows[j]));
-    }
-    if (const std::size_t k = i - 2 * kApart; k < keys.size()) {
-      if (rows[k] != nullptr && head_of(rows[k]).key() != keys[k]) rows[k] = find(keys[k]);
-      if (rows[k] == nullptr) ++missing;
-    }
+  for (const std::size_t i : left) {
+    rows[i] = find(keys[i]);
+    if (rows[i] == nullptr) ++missing;
   }
   return missing;
 }

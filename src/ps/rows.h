@@ -93,6 +93,8 @@ class Rows {
   /// The first row with this hash that `matches`.
   template <typename Matches>
   float* probe(std::uint64_t hash, const Matches& matches) const;
+  /// Gives each of a few keys some row, most likely its own, and asks for that row's memory.
+  void guess(Keys keys, float** rows) const;
   [[nodiscard]] std::uint64_t hash_of_row(std::size_t number) const;
   /// Grows a segment, if it must in order to hold `count` rows.
   void make_room(std::size_t segment_number, std::size_t count);
