@@ -64,6 +64,12 @@ void bind_front(py::module_& module) {
       .def_readwrite("flush", &Front::flush);
 }
 
+std::shared_ptr<Checkpoints> released_without_gil(const std::shared_ptr<Checkpoints>& checkpoints) {
+  using Held = std::shared_ptr<Checkpoints>;
+  return {std::shared_ptr<Held>(new Held(checkpoints), DeleteWithoutGil<Held>()),
+          checkpoints.get()};
+}
+
 void bind_checkpoints(py::module_& module) {
   py::class_<SavePolicy>(module, "SavePolicy")
       .def(py::init([](std::string directory, std::optional<double> interval,
@@ -77,9 +83,8 @@ void bind_checkpoints(py::module_& module) {
   py::class_<Checkpoints, std::shared_ptr<Checkpoints>>(module, "Checkpoints")
       .def(py::init([](const std::string& url, int keep, std::optional<std::uint64_t> limit,
                        const std::optional<GroupPtr>& group) {
-        return std::shared_ptr<Checkpoints>(
-            new Checkpoints(url, {keep, limit}, group.value_or(GroupPtr())),
-            DeleteWithoutGil<Checkpoints>());
+        return released_without_gil(std::make_shared<Checkpoints>(
+            url, CheckpointOptions{keep, limit}, group.value_or(GroupPtr())));
       }))
       .def_property_readonly("url", &Checkpoints::url)
       .def("prepare", &Checkpoints::prepare, NoGil())
@@ -93,7 +98,11 @@ void bind_checkpoints(py::module_& module) {
             return loaded.id ? std::optional(loaded.id->step) : std::nullopt;
           },
           NoGil());
-  module.def("checkpoints_for", checkpoints_for);
+  module.def("checkpoints_for", [](const SavePolicy& policy, const GroupPtr& group,
+                                   const std::shared_ptr<Checkpoints>& last) {
+    const std::shared_ptr<Checkpoints> next = checkpoints_for(policy, group, last);
+    return next && next != last ? released_without_gil(next) : next;
+  });
   py::class_<EpochLoop, Owner<EpochLoop>>(module, "EpochLoop")
       .def(py::init([](std::int64_t index, std::int64_t epochs, std::optional<double> interval,
                        at::Device device, const SavePolicy& policy,
