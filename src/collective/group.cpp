@@ -7,8 +7,7 @@
 //                                    member's next back, so it crosses between cores half as often
 //   reduce_by_owner     2 (N-1) n/N  in two steps a chunk
 //   a SharedBuffer      (N-1) n/N    in two steps in all, and writes as much; nothing is staged,
-//   and a
-//                                    member whose core has nothing else to do takes a larger share
+//                                    and a member whose core is free takes a larger share
 //
 // Inputs are always combined in member order, so all four give the same bits.
 

@@ -41,11 +41,11 @@ class Registration {
   [[nodiscard]] bool is_registered() const { return revision_ != 0; }
   [[nodiscard]] TimePoint last_contact() const { return last_contact_; }
 
-  /// Whether the store has answered this node without a gap for a whole lease. Only then does
-  /// another node's missing record mean more than that the store was away.
+  /// Whether another node's missing record means more than that the store was away. It does not
+  /// for a lease time after a gap in the store's answers, or after a newcomer's start.
   bool trusts_absence(Alarm& alarm) const;
 
-  /// No roster is older than this node, so no outage before its start can matter.
+  /// The roster is empty or was made with this node, so no outage before its start can matter.
   void note_present_from_the_start() { newcomer_until_ = {}; }
 
  private:

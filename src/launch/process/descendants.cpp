@@ -33,18 +33,19 @@ std::vector<pid_t> children() {
   return found;
 }
 
-void kill_descendants() {
+bool kill_descendants() {
   for (const TimePoint deadline = Clock::now() + 10s; Clock::now() < deadline;) {
     pid_t reaped = 0;
     while ((reaped = ::waitpid(-1, nullptr, WNOHANG)) > 0) {
     }
-    if (reaped < 0) return;
+    if (reaped < 0) return true;
     for (const pid_t child : children()) {
       ::kill(-child, SIGKILL);
       ::kill(child, SIGKILL);
     }
     std::this_thread::sleep_for(1ms);
   }
+  return false;
 }
 
 Condition condition_of(pid_t pid) {

@@ -12,8 +12,8 @@ namespace convoy::launch {
 std::vector<pid_t> children();
 
 /// For a subreaper: kills and reaps children until none is left, which takes in every descendant.
-/// Gives up after 10 s on any that the kernel cannot end.
-void kill_descendants();
+/// Gives up after 10 s on any that the kernel cannot end, and then returns false.
+bool kill_descendants();
 
 enum class Condition : std::uint8_t {
   kAlive,

@@ -221,9 +221,8 @@ void run_guardian(Fd orders, Fd tidings, const Revoker& revoke) {
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   std::int64_t lease = 0;
   whatever_fails([&] { GuardianProcess(std::move(orders), std::move(tidings)).serve(lease); });
-  kill_descendants();
-  // Only now, so that no new generation starts beside these workers.
-  if (lease != 0) whatever_fails([&] { revoke(lease); });
+  // In this order, so that no new generation starts beside these workers.
+  if (kill_descendants() && lease != 0) whatever_fails([&] { revoke(lease); });
   ::_exit(0);
 }
 
