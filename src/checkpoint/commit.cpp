@@ -5,44 +5,60 @@
 
 #include "base/checksum.h"
 #include "base/error.h"
+#include "checkpoint/finite.h"
+#include "checkpoint/reading.h"
 
 namespace convoy::checkpoint {
 namespace {
 
-std::uint64_t checksum_of_range(fs::Source& source, std::uint64_t offset, std::uint64_t length) {
+/// Sets the checksum and `is_finite` of a piece whose bytes begin at `offset`.
+void inspect(fs::Source& source, std::uint64_t offset, Piece& piece) {
+  constexpr std::uint64_t kCachedBytes = std::uint64_t{128} << 10;  // Both passes read one block.
   Checksum checksum;
-  while (length > 0) {
-    const std::string_view bytes = source.read(offset).substr(0, length);
+  for (std::uint64_t left = piece.bytes(); left > 0;) {
+    const std::string_view bytes = source.read(offset).substr(0, std::min(left, kCachedBytes));
     checksum.add(bytes);
+    piece.is_finite = piece.is_finite && is_finite(piece.dtype, bytes);
     offset += bytes.size();
-    length -= bytes.size();
+    left -= bytes.size();
   }
-  return checksum.value();
+  piece.checksum = checksum.value();
 }
 
 /// Deleting is no part of a save: what stays is deleted after the next.
-void try_to_erase(const Directory& directory, const Listing& listing, const std::vector<Id>& ids,
-                  const Notes& notes) {
+void try_to_erase(const Notes& notes, const std::function<void()>& erase) {
   try {
-    directory.erase(listing, ids);
+    erase();
   } catch (const Error& error) {
     notes(concat("warning: an old checkpoint stays for now: ", error.what()));
   }
 }
 
-void commit(const Directory& directory, const Listing& listing, const Label& label,
-            std::vector<Manifest> receipts, const std::set<Id>& damaged, const Notes& notes) {
+Retention commit(const Directory& directory, const Listing& listing, const Label& label,
+                 std::vector<Manifest> receipts, const std::set<Id>& damaged, const Notes& notes) {
   const auto folder = listing.folders.find(label.id);
   for (int rank = 0; rank < label.world_size; ++rank) {
     if (folder != listing.folders.end() && folder->second.contains(part_name(rank))) continue;
     fail(ErrorKind::kSystem, "rank ", rank, " wrote its part, but this node does not see it. All ",
          "nodes need the same checkpoint directory, on shared storage");
   }
+  const Reading whole(merge_receipts(std::move(receipts)));
+  try {
+    whole.check_coverage();
+  } catch (const Damage& damage) {
+    fail_invalid("no restart could load it, since ", damage.what(),
+                 ". All ranks that hold a part of a tensor must save it together");
+  }
   const std::string path = directory.path_of(label.id.name(), kManifestName);
-  if (!directory.storage().publish(path, encode_manifest(merge_receipts(std::move(receipts))))) {
+  if (!directory.storage().publish(path, encode_manifest(whole.manifest()))) {
     fail(ErrorKind::kSystem, path, " was written by another job");
   }
-  try_to_erase(directory, listing, surplus(listing, label.id, label.keep, damaged), notes);
+  Retention retention;
+  try_to_erase(notes, [&] {
+    retention = plan_retention(directory, listing, label.id, whole.manifest(), label.keep, damaged);
+    directory.erase(listing, retention.to_delete);
+  });
+  return retention;
 }
 
 /// On a full disk, the parts of a failed save would take the room that the next one needs.
@@ -50,7 +66,7 @@ void take_back(const Directory& directory, const Id& id, const Notes& notes) {
   try {
     const Listing listing = directory.list();
     if (listing.folders.contains(id) && !listing.is_committed(id)) {
-      try_to_erase(directory, listing, {id}, notes);
+      try_to_erase(notes, [&] { directory.erase(listing, {id}); });
     }
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the save's own error is the news.
   }
@@ -77,21 +93,20 @@ Manifest write_part(const Directory& directory, const Label& label, const Header
   Manifest receipt = receipt_for(label, header);
   auto summed = std::async(is_in_memory ? std::launch::async : std::launch::deferred, [&] {
     Part& part = receipt.parts[0];
-    part.header_checksum = checksum_of_range(source, 0, header.size);
-    for (Piece& piece : part.pieces) {
-      piece.checksum = checksum_of_range(source, header.size + piece.begin, piece.bytes());
-    }
+    part.header_checksum = checksum_of(source.read(0).substr(0, header.size));
+    for (Piece& piece : part.pieces) inspect(source, header.size + piece.begin, piece);
   });
   directory.storage().write(directory.path_of(label.id.name(), part_name(label.rank)), source);
   summed.get();
   return receipt;
 }
 
-void store_together(Peers& peers, const Directory& directory, const Label& label,
-                    const Header& header, fs::Source& source, bool is_in_memory,
-                    const std::set<Id>& damaged, const Notes& notes) {
+Retention store_together(Peers& peers, const Directory& directory, const Label& label,
+                         const Header& header, fs::Source& source, bool is_in_memory,
+                         const std::set<Id>& damaged, const Notes& notes) {
   try {
     std::string receipt;
+    Retention retention;
     peers.together([&] {
       receipt = encode_manifest(write_part(directory, label, header, source, is_in_memory));
       return "";
@@ -103,9 +118,10 @@ void store_together(Peers& peers, const Directory& directory, const Label& label
       std::ranges::transform(texts, std::back_inserter(receipts), decode_manifest);
       const Listing listing = directory.list();
       check_claim(directory, listing, label.id.claim);
-      commit(directory, listing, label, std::move(receipts), damaged, notes);
+      retention = commit(directory, listing, label, std::move(receipts), damaged, notes);
       return "";
     });
+    return retention;
   } catch (const Error& error) {
     // After the loss of a peer, the launchers finish this very checkpoint.
     const bool is_local_fault =

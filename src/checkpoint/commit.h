@@ -5,6 +5,7 @@
 #include "checkpoint/claim.h"
 #include "checkpoint/header.h"
 #include "checkpoint/peers.h"
+#include "checkpoint/retention.h"
 #include "checkpoint/snapshot.h"
 
 namespace convoy::checkpoint {
@@ -12,16 +13,17 @@ namespace convoy::checkpoint {
 /// A part's receipt, without checksums.
 Manifest receipt_for(const Label& label, const Header& header);
 
-/// Stores one part, and returns its receipt. `source` may be read from two threads if
-/// `is_in_memory`.
+/// Stores one part, and returns its receipt. `source` returns the header in one read, and never a
+/// part of an element. It may be read from two threads if `is_in_memory`.
 Manifest write_part(const Directory& directory, const Label& label, const Header& header,
                     fs::Source& source, bool is_in_memory);
 
 /// Stores each rank's part, and then rank 0 commits the checkpoint and deletes what is surplus.
 /// Throws on all ranks or on none. `source` may be read from two threads if `is_in_memory`.
-void store_together(Peers& peers, const Directory& directory, const Label& label,
-                    const Header& header, fs::Source& source, bool is_in_memory,
-                    const std::set<Id>& damaged, const Notes& notes);
+/// Rank 0 gets what retention has found.
+Retention store_together(Peers& peers, const Directory& directory, const Label& label,
+                         const Header& header, fs::Source& source, bool is_in_memory,
+                         const std::set<Id>& damaged, const Notes& notes);
 
 enum class Salvage : std::uint8_t {
   kCommitted,

@@ -3,14 +3,15 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/checksum.h"
 #include "base/error.h"
 
 namespace convoy::checkpoint {
 namespace {
 
-std::int64_t rows_of(const Piece& piece) {
-  return piece.box.shape.empty() ? 1 : piece.box.shape[0];
-}
+constexpr std::uint64_t kBlock = std::uint64_t{4} << 20;
+
+std::int64_t rows_of(const Box& box) { return box.shape.empty() ? 1 : box.shape[0]; }
 
 class LiveSource : public fs::Source {
  public:
@@ -23,16 +24,15 @@ class LiveSource : public fs::Source {
   [[nodiscard]] std::uint64_t size() const override { return layout_->header.file_size(); }
 
   std::string_view read(std::uint64_t offset) override {
-    constexpr std::uint64_t kBlock = std::uint64_t{4} << 20;
     const Header& header = layout_->header;
     if (offset < header.size) return std::string_view(layout_->header_bytes).substr(offset);
     const auto piece =
         std::ranges::upper_bound(header.pieces, offset - header.size, {}, &Piece::begin) - 1;
     const Layout::Origin origin = layout_->origins[piece - header.pieces.begin()];
     const std::uint64_t inside = offset - header.size - piece->begin;
-    const std::uint64_t row_bytes = piece->bytes() / rows_of(*piece);
+    const std::uint64_t row_bytes = piece->bytes() / rows_of(piece->box);
     const auto row = static_cast<std::int64_t>(inside / row_bytes);
-    const auto rows = std::clamp<std::int64_t>(kBlock / row_bytes, 1, rows_of(*piece) - row);
+    const auto rows = std::clamp<std::int64_t>(kBlock / row_bytes, 1, rows_of(piece->box) - row);
     block_.resize(rows * row_bytes);
     contents_->copy(origin.tensor, origin.first_row + row, rows,
                     reinterpret_cast<std::byte*>(block_.data()));
@@ -49,6 +49,22 @@ class LiveSource : public fs::Source {
 
 }  // namespace
 
+std::uint64_t Contents::checksum(std::size_t tensor) {
+  const Box& box = tensors[tensor].box;
+  const std::uint64_t bytes = volume_of(box.shape) * size_of(tensors[tensor].dtype);
+  Checksum sum;
+  std::string block;
+  for (std::int64_t row = 0; bytes > 0 && row < rows_of(box);) {
+    const std::uint64_t row_bytes = bytes / rows_of(box);
+    const auto rows = std::clamp<std::int64_t>(kBlock / row_bytes, 1, rows_of(box) - row);
+    block.resize(rows * row_bytes);
+    copy(tensor, row, rows, reinterpret_cast<std::byte*>(block.data()));
+    sum.add(block);
+    row += rows;
+  }
+  return sum.value();
+}
+
 void copy_part(const Layout& layout, Contents& contents, std::byte* out) {
   const Header& header = layout.header;
   std::memcpy(out, layout.header_bytes.data(), header.size);
@@ -56,7 +72,7 @@ void copy_part(const Layout& layout, Contents& contents, std::byte* out) {
     const Piece& piece = header.pieces[index];
     const auto [tensor, first_row] = layout.origins[index];
     if (piece.bytes() > 0)
-      contents.copy(tensor, first_row, rows_of(piece), out + header.size + piece.begin);
+      contents.copy(tensor, first_row, rows_of(piece.box), out + header.size + piece.begin);
   }
 }
 

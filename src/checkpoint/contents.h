@@ -18,6 +18,13 @@ class Contents {
   virtual void copy(std::size_t tensor, std::int64_t first_row, std::int64_t rows,
                     std::byte* out) = 0;
 
+  /// Of the elements that `copy` would give.
+  virtual std::uint64_t checksum(std::size_t tensor);
+  /// Of a few of those elements, which depend only on the tensor's shape and on `seed`.
+  virtual std::uint64_t sample_checksum(std::size_t tensor, std::uint64_t /*seed*/) {
+    return checksum(tensor);
+  }
+
   Values values;
   std::vector<TensorInfo> tensors;
   /// Stores a part of the state that lives elsewhere. A save calls it with its step, on all ranks,

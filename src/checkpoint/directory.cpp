@@ -1,8 +1,10 @@
 #include "checkpoint/directory.h"
 
 #include <algorithm>
+#include <filesystem>
 
 #include "base/error.h"
+#include "base/memory.h"
 #include "fs/local.h"
 
 namespace convoy::checkpoint {
@@ -18,7 +20,21 @@ std::string padded(std::int64_t number, std::size_t digits) {
   return std::string(digits - std::min(digits, text.size()), '0') + text;
 }
 
-bool is_ours(std::string file) {
+/// Notes the checkpoints that an entry of a local directory is a link for, or a link into.
+void note_link(const std::filesystem::path& directory, const std::string& name,
+               std::set<Id>& linked) {
+  std::error_code ignored;
+  if (!std::filesystem::is_symlink(directory / name, ignored)) return;
+  const std::filesystem::path target =
+      std::filesystem::relative(directory / name, directory, ignored);
+  for (const std::string& folder : {name, target.empty() ? "" : target.begin()->string()}) {
+    if (const std::optional<Id> id = Id::parse(folder)) linked.insert(*id);
+  }
+}
+
+}  // namespace
+
+bool is_checkpoint_file(std::string file) {
   // `hadoop fs -put` writes under this name first.
   if (file.ends_with("._COPYING_")) file.resize(file.rfind('.'));
   if (file == kManifestName || fs::is_temporary_name(file)) return true;
@@ -26,8 +42,6 @@ bool is_ours(std::string file) {
   const auto rank = parse_integer(file.substr(kPartPrefix.size(), kRankDigits)).value_or(0);
   return file == part_name(static_cast<int>(rank)) || file == receipt_name(static_cast<int>(rank));
 }
-
-}  // namespace
 
 std::string Id::name() const {
   return concat(kStepPrefix, padded(step, kStepDigits), '.', claim, '.', sequence);
@@ -91,6 +105,7 @@ Listing Directory::list() const {
   for (const fs::Entry& entry : storage().list(location_.path, !local)) {
     const std::size_t slash = entry.path.find('/');
     const std::string folder = entry.path.substr(0, slash);
+    if (local) note_link(location_.path, entry.path, listing.linked);
     if (slash != std::string::npos) {
       note(folder, entry.path.substr(slash + 1));
     } else if (entry.is_directory && (folder == kClaimsFolder || Id::parse(folder))) {
@@ -103,12 +118,17 @@ Listing Directory::list() const {
 }
 
 Manifest Directory::read_manifest(const Id& id, const std::string& file) const {
+  const std::string path = path_of(id.name(), file);
+  const std::optional<fs::Entry> entry = storage().stat(path);
+  if (entry && entry->size > kMaxManifestBytes) {
+    throw Damage(concat(file, " has ", size_text(entry->size), ", and the limit for a manifest is ",
+                        size_text(kMaxManifestBytes)));
+  }
   std::string text;
-  if (!storage().read(path_of(id.name(), file), {0, kMaxManifestBytes + 1},
-                      [&](std::string_view more) { text += more; })) {
+  if (!entry ||
+      !storage().read(path, {0, entry->size}, [&](std::string_view more) { text += more; })) {
     throw Damage(file + " is missing");
   }
-  if (text.size() > kMaxManifestBytes) throw Damage(file + " is larger than a manifest can be");
   Manifest manifest = decode_manifest(text);
   if (manifest.step != id.step) throw Damage(concat(file, " is that of step ", manifest.step));
   return manifest;
@@ -119,31 +139,16 @@ void Directory::erase(const Listing& listing, const std::vector<Id>& ids) const 
   std::vector<std::string> others;
   std::vector<std::string> folders;
   for (const Id& id : ids) {
+    if (listing.linked.contains(id)) continue;
     folders.push_back(path_of(id.name(), ""));
     for (const std::string& file : listing.folders.at(id)) {
-      if (is_ours(file))
+      if (is_checkpoint_file(file))
         (file == kManifestName ? manifests : others).push_back(path_of(id.name(), file));
     }
   }
   if (!manifests.empty()) storage().remove(manifests);
   if (!others.empty()) storage().remove(others);
   if (!folders.empty()) storage().remove_if_empty(folders);
-}
-
-std::vector<Id> surplus(const Listing& listing, const Id& good, int keep,
-                        const std::set<Id>& damaged) {
-  std::vector<Id> ids;
-  int kept = 1;
-  for (auto folder = listing.folders.rbegin(); folder != listing.folders.rend(); ++folder) {
-    const auto& [id, files] = *folder;
-    if (id >= good) continue;
-    if (listing.is_committed(id) && kept < keep) {
-      if (!damaged.contains(id)) ++kept;
-    } else if (files.empty() || std::ranges::any_of(files, is_ours)) {
-      ids.push_back(id);
-    }
-  }
-  return ids;
 }
 
 }  // namespace convoy::checkpoint

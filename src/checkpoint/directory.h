@@ -24,11 +24,15 @@ inline constexpr const char* kManifestName = "manifest.json";
 inline constexpr const char* kClaimsFolder = ".convoy";
 std::string part_name(int rank);
 std::string receipt_name(int rank);
+/// Whether a file in a checkpoint's folder has a name that Convoy gives to files.
+bool is_checkpoint_file(std::string file);
 
 /// What a directory held at one time.
 struct Listing {
   std::map<Id, std::set<std::string>> folders;  ///< With their files.
   std::vector<std::string> claim_files;
+  /// Folders that are symbolic links, or that a link beside them leads into. They are the user's.
+  std::set<Id> linked;
 
   [[nodiscard]] bool is_committed(const Id& id) const;
   /// The newest first.
@@ -52,17 +56,12 @@ class Directory {
   [[nodiscard]] Manifest read_manifest(const Id& id, const std::string& file = kManifestName) const;
 
   /// Deletes the files that Convoy wrote there, the manifests first, so that a crash leaves no
-  /// checkpoint that seems damaged.
+  /// checkpoint that seems damaged. It leaves linked folders alone.
   void erase(const Listing& listing, const std::vector<Id>& ids) const;
 
  private:
   fs::Location location_;
   std::string url_;
 };
-
-/// What retention deletes: all that is older than the last `keep` checkpoints up to `good`, which
-/// is known to be whole, and the unfinished ones before `good`. A damaged one does not count.
-std::vector<Id> surplus(const Listing& listing, const Id& good, int keep,
-                        const std::set<Id>& damaged);
 
 }  // namespace convoy::checkpoint

@@ -15,9 +15,9 @@ class ModelSource : public fs::Source {
  public:
   using Progress = std::function<void(std::uint64_t, std::uint64_t)>;
 
-  ModelSource(const Reading& reading, const std::string& key, Progress progress)
+  ModelSource(const Reading& reading, const ModelEntries& entries, Progress progress)
       : reading_(reading), progress_(std::move(progress)) {
-    for (const auto& [path, reference] : tensors_under(reading.manifest().state, key)) {
+    for (const auto& [path, reference] : entries.tensors) {
       const std::string name = replace_all(path, "_orig_mod.", "");  // Of torch.compile's wrappers.
       const Piece& piece = reading.about(stored_as_[name] = reading.resolve(reference, 0));
       header_.pieces.push_back({name, piece.dtype, piece.whole, Box::all_of(piece.whole)});
@@ -65,12 +65,35 @@ class ModelSource : public fs::Source {
   std::vector<Memory> window_;
 };
 
+std::vector<std::string> export_warnings(const Reading& reading, const ModelEntries& entries) {
+  std::vector<std::string> as_bytes;
+  std::vector<std::string> differing;
+  for (const auto& [key, name] : entries.tensors) {
+    if (!is_safetensors_type(reading.about(reading.resolve(name, 0)).dtype))
+      as_bytes.push_back(concat('"', key, '"'));
+    if (reading.has_own_values(name)) differing.push_back(concat('"', key, '"'));
+  }
+  std::vector<std::string> warnings;
+  const auto warn = [&](const std::vector<std::string>& keys, const char* fault) {
+    if (keys.empty()) return;
+    warnings.push_back(
+        concat(fault, keys[0], keys.size() > 1 ? concat(" and ", keys.size() - 1, " more") : ""));
+  };
+  warn(entries.others, "the file lacks what is no dense tensor: ");
+  warn(as_bytes, "the file has plain bytes where safetensors lacks the type: ");
+  warn(differing, "the file has rank 0's values where each rank saved its own: ");
+  return warnings;
+}
+
 }  // namespace
 
-void export_model(const Reading& reading, const std::string& key, const fs::Location& file,
-                  const std::function<void(std::uint64_t, std::uint64_t)>& progress) {
-  ModelSource source(reading, key, progress);
+std::vector<std::string> export_model(
+    const Reading& reading, const std::string& key, const fs::Location& file,
+    const std::function<void(std::uint64_t, std::uint64_t)>& progress) {
+  const ModelEntries entries = entries_under(reading.manifest().state, key);
+  ModelSource source(reading, entries, progress);
   file.storage->write(file.path, source);
+  return export_warnings(reading, entries);
 }
 
 }  // namespace convoy::checkpoint

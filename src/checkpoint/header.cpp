@@ -17,6 +17,7 @@ constexpr std::size_t kAlignment = 64;
 constexpr const char* kMetadata = "__metadata__";
 constexpr const char* kBoxes = "convoy.boxes";
 constexpr const char* kTies = "convoy.ties";
+constexpr const char* kTypes = "convoy.types";
 
 /// Metadata is text, so structured values are JSON inside JSON.
 Json inner_json(const Json& header, const char* key) {
@@ -25,8 +26,12 @@ Json inner_json(const Json& header, const char* key) {
                    [](Json value) { return value; });
 }
 
-Piece read_piece(const std::string& name, const Json& entry, const Json& boxes) {
+Piece read_piece(const std::string& name, const Json& entry, const Json& boxes, const Json& types) {
   Piece piece{.name = name, .dtype = entry.at("dtype"), .whole = shape_of(entry.at("shape"))};
+  if (types.contains(name) && !piece.whole.empty()) {
+    piece.dtype = types.at(name);
+    piece.whole.pop_back();
+  }
   piece.box = Box::all_of(piece.whole);
   if (boxes.contains(name)) {
     piece.whole = shape_of(boxes.at(name).at("whole"));
@@ -51,14 +56,22 @@ void pack(std::vector<Piece>& pieces) {
 std::string encode_header(const std::vector<Piece>& packed, const Ties& ties) {
   Json header{{kMetadata, {{"format", "pt"}}}};
   Json boxes;
+  Json types;
   for (const Piece& piece : packed) {
-    header[piece.name] = {{"dtype", piece.dtype},
-                          {"shape", piece.box.shape},
-                          {"data_offsets", {piece.begin, piece.begin + piece.bytes()}}};
+    Json& entry =
+        header[piece.name] = {{"dtype", piece.dtype},
+                              {"shape", piece.box.shape},
+                              {"data_offsets", {piece.begin, piece.begin + piece.bytes()}}};
+    if (!is_safetensors_type(piece.dtype)) {  // Other readers see each element as a row of bytes.
+      types[piece.name] = piece.dtype;
+      entry["dtype"] = "U8";
+      entry["shape"].push_back(size_of(piece.dtype));
+    }
     if (piece.box.shape == piece.whole) continue;
     boxes[piece.name] = {{"whole", piece.whole}, {"offsets", piece.box.offsets}};
   }
   if (!boxes.is_null()) header[kMetadata][kBoxes] = text_of(boxes);
+  if (!types.is_null()) header[kMetadata][kTypes] = text_of(types);
   if (!ties.empty()) header[kMetadata][kTies] = text_of(ties);
 
   std::string bytes = std::string(kLengthBytes, '\0') + text_of(header);
@@ -80,8 +93,9 @@ Header decode_header(std::string_view file) {
   return read_json(file.substr(kLengthBytes, length), "the header", [&](const Json& json) {
     Header header{.ties = inner_json(json, kTies), .size = kLengthBytes + length};
     const Json boxes = inner_json(json, kBoxes);
+    const Json types = inner_json(json, kTypes);
     for (const auto& [name, entry] : json.get_ref<const Json::object_t&>()) {
-      if (name != kMetadata) header.pieces.push_back(read_piece(name, entry, boxes));
+      if (name != kMetadata) header.pieces.push_back(read_piece(name, entry, boxes, types));
     }
     std::ranges::stable_sort(header.pieces, {},
                              [](const Piece& p) { return std::pair(p.begin, p.bytes()); });

@@ -50,21 +50,16 @@ class Planner {
   bool place_at_once(std::size_t index) {
     const TensorInfo& tensor = tensors_[index];
     const bool own = tensor.sharing == Sharing::kOwn;
-    const bool shard = tensor.sharing == Sharing::kShard || tensor.sharing == Sharing::kShardCopy;
-    if (!own) {
-      layout_.common += concat('\'', tensor.name, "' as ", shard ? "a shard of " : "", tensor.dtype,
-                               ' ', shape_text(tensor.whole),
-                               tensor.tied_to.empty() ? "" : " tied to ", tensor.tied_to, '\n');
-    }
     if (!tensor.tied_to.empty()) {
       if (own || rank_ == 0) layout_.header.ties.emplace(tensor.name, tensor.tied_to);
-    } else if (own || tensor.sharing == Sharing::kShard) {
-      take(index, tensor.name, tensor.box);
-    } else if (!shard && bytes_of(index) > kSmall) {
-      return false;
-    } else if (!shard && (rank_ == 0 || tensor.sharing == Sharing::kBuffer)) {
-      take(index, rank_ == 0 ? tensor.name : own_name(tensor.name, rank_), tensor.box);
+      return true;
     }
+    const bool is_whole = !own && !is_shard(tensor.sharing);
+    if (is_whole && !tensor.ranks_differ && bytes_of(index) > kSmall) return false;
+    if (own || tensor.sharing == Sharing::kShard || (is_whole && rank_ == 0))
+      take(index, tensor.name, tensor.box);
+    if (tensor.keeps_own || (rank_ != 0 && is_kept_for_each_rank(tensor)))
+      take(index, own_name(tensor.name, rank_), tensor.box);
     return true;
   }
 
@@ -98,6 +93,27 @@ class Planner {
 };
 
 }  // namespace
+
+bool is_shard(Sharing sharing) {
+  return sharing == Sharing::kShard || sharing == Sharing::kShardCopy ||
+         sharing == Sharing::kShardElsewhere;
+}
+
+bool is_kept_for_each_rank(const TensorInfo& tensor) {
+  return tensor.sharing == Sharing::kBuffer &&
+         volume_of(tensor.whole) * size_of(tensor.dtype) <= kSmall;
+}
+
+std::string describe_structure(const std::vector<TensorInfo>& tensors) {
+  std::string lines;
+  for (const TensorInfo& tensor : tensors) {
+    if (tensor.sharing == Sharing::kOwn || is_further_box(tensor.name)) continue;
+    lines += concat('\'', tensor.name, "' as ", is_shard(tensor.sharing) ? "a shard of " : "",
+                    tensor.dtype, ' ', shape_text(tensor.whole),
+                    tensor.tied_to.empty() ? "" : " tied to ", tensor.tied_to, '\n');
+  }
+  return lines;
+}
 
 Layout plan_layout(const std::vector<TensorInfo>& tensors, int rank, int world_size) {
   return Planner(tensors, rank, world_size).plan();

@@ -38,6 +38,7 @@ Json to_json(const Part& part) {
                                            {"dtype", piece.dtype},
                                            {"shape", piece.box.shape},
                                            {"checksum", checksum_text(piece.checksum)}});
+    if (!piece.is_finite) entry["finite"] = false;
     if (piece.box.shape == piece.whole) continue;
     entry["whole"] = piece.whole;
     entry["offsets"] = piece.box.offsets;
@@ -62,7 +63,8 @@ Part read_part(const Json& json, int world_size) {
                 .dtype = entry.at("dtype"),
                 .whole = shape_of(entry.at("shape")),
                 .begin = end,
-                .checksum = checksum_in(entry.at("checksum"))};
+                .checksum = checksum_in(entry.at("checksum")),
+                .is_finite = entry.value("finite", true)};
     piece.box = Box::all_of(piece.whole);
     if (entry.contains("whole")) {
       piece.whole = shape_of(entry.at("whole"));
@@ -93,13 +95,22 @@ const Json* pairs_of(const Json& node) {
 void find_tensor_dicts(const Json& node, const std::string& path,
                        std::map<std::string, const Json*>& found) {
   const Json* pairs = pairs_of(node);
-  if (pairs == nullptr) return;
+  // Such a dict holds the parts of one tensor, as of a sparse one.
+  if (pairs == nullptr || node.value("kind", "").ends_with("_tensor")) return;
   for (const Json& pair : *pairs) {
     if (!pair.at(0).is_string()) continue;
     if (pair.at(1).contains("tensor")) found.emplace(path, pairs);
     const auto& key = pair.at(0).get_ref<const std::string&>();
     find_tensor_dicts(pair.at(1), path.empty() ? key : concat(path, '.', key), found);
   }
+}
+
+void find_tensor_names(const Json& node, std::vector<std::string>& names) {
+  for (const char* tag : {"tensor", "numpy", "numpy_scalar", "bytes"}) {
+    if (node.contains(tag)) return names.push_back(node.at(tag));
+  }
+  if (!node.is_structured()) return;
+  for (const Json& inner : node) find_tensor_names(inner, names);
 }
 
 }  // namespace
@@ -114,7 +125,7 @@ std::string encode_manifest(const Manifest& manifest) {
   Json parts = Json::array();
   for (const Part& part : manifest.parts) parts.push_back(to_json(part));
   const Json json{{"format", kFormat},
-                  {"version", kFormatVersion},
+                  {"version", manifest.version},
                   {"step", manifest.step},
                   {"time", manifest.time},
                   {"world_size", manifest.world_size},
@@ -138,7 +149,8 @@ Manifest decode_manifest(std::string_view text) {
   }
   return read_json(text, "the manifest", [](const Json& json) {
     if (json.at("format") != kFormat) throw Damage("the manifest is not one of Convoy's");
-    if (const auto version = bounded(json, "version", 1, INT32_MAX); version > kFormatVersion) {
+    const auto version = static_cast<int>(bounded(json, "version", 1, INT32_MAX));
+    if (version > kFormatVersion) {
       fail(ErrorKind::kMismatch, "the checkpoint has format ", version,
            ", and this Convoy reads up to ", kFormatVersion, ". Upgrade Convoy");
     }
@@ -147,7 +159,8 @@ Manifest decode_manifest(std::string_view text) {
                       .world_size = static_cast<int>(bounded(json, "world_size", 1, kMaxParts)),
                       .state = text_of(json.at("state")),
                       .position = text_of(json.at("position")),
-                      .ties = json.at("ties")};
+                      .ties = json.at("ties"),
+                      .version = version};
     for (const Json& part : json.at("parts").get_ref<const Json::array_t&>()) {
       manifest.parts.push_back(read_part(part, manifest.world_size));
     }
@@ -164,8 +177,15 @@ Manifest merge_receipts(std::vector<Manifest> receipts) {
   return whole;
 }
 
-std::vector<std::pair<std::string, std::string>> tensors_under(const std::string& state,
-                                                               const std::string& path) {
+std::vector<std::string> tensors_named_in(const std::string& node) {
+  return read_json(node, "the state", [](const Json& json) {
+    std::vector<std::string> names;
+    find_tensor_names(json, names);
+    return names;
+  });
+}
+
+ModelEntries entries_under(const std::string& state, const std::string& path) {
   return read_json(state, "the state", [&](const Json& json) {
     std::map<std::string, const Json*> dicts;
     find_tensor_dicts(json, "", dicts);
@@ -178,13 +198,14 @@ std::vector<std::pair<std::string, std::string>> tensors_under(const std::string
       fail_invalid("the checkpoint has no model named '", path.empty() ? "model" : path, "'. ",
                    paths.empty() ? "It holds none" : "Give --key, one of " + join(paths, ", "));
     }
-    std::vector<std::pair<std::string, std::string>> tensors;
+    ModelEntries entries;
     for (const Json& pair : *chosen->second) {
-      if (pair.at(0).is_string() && pair.at(1).contains("tensor")) {
-        tensors.emplace_back(pair.at(0), pair.at(1).at("tensor"));
-      }
+      if (pair.at(0).is_string() && pair.at(1).contains("tensor"))
+        entries.tensors.emplace_back(pair.at(0), pair.at(1).at("tensor"));
+      else
+        entries.others.push_back(text_of(pair.at(0)));
     }
-    return tensors;
+    return entries;
   });
 }
 

@@ -8,7 +8,7 @@
 
 namespace convoy::checkpoint {
 
-inline constexpr int kFormatVersion = 1;
+inline constexpr int kFormatVersion = 2;
 inline constexpr std::size_t kMaxManifestBytes = std::size_t{256} << 20;
 inline constexpr int kMaxParts = 99'999;
 
@@ -37,6 +37,7 @@ struct Manifest {
   std::string position = "null";
   Ties ties;
   std::vector<Part> parts;
+  int version = kFormatVersion;  ///< Of the file that it was read from.
 
   [[nodiscard]] std::uint64_t bytes() const;
 };
@@ -49,9 +50,16 @@ Manifest decode_manifest(std::string_view text);
 /// The manifest of which these are the receipts, by rank.
 Manifest merge_receipts(std::vector<Manifest> receipts);
 
-/// The tensors of a dict in a manifest's `state`, from key to stored name. Dots in `path` lead into
-/// inner dicts. Throws, naming the choices, if there is no such dict.
-std::vector<std::pair<std::string, std::string>> tensors_under(const std::string& state,
-                                                               const std::string& path);
+/// The names of the tensors in a manifest's `state`, or in a part of it.
+std::vector<std::string> tensors_named_in(const std::string& node);
+
+struct ModelEntries {
+  std::vector<std::pair<std::string, std::string>> tensors;  ///< From key to stored name.
+  std::vector<std::string> others;                           ///< The keys of all else.
+};
+
+/// The entries of a dict in a manifest's `state`. Dots in `path` lead into inner dicts. Throws,
+/// naming the choices, if there is no such dict.
+ModelEntries entries_under(const std::string& state, const std::string& path);
 
 }  // namespace convoy::checkpoint

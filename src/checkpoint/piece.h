@@ -32,6 +32,7 @@ struct Piece {
   Box box;
   std::uint64_t begin = 0;  ///< From the end of the part's header.
   std::uint64_t checksum = 0;
+  bool is_finite = true;  ///< Found out together with the checksum.
 
   [[nodiscard]] std::uint64_t bytes() const;
   bool operator==(const Piece&) const = default;
@@ -48,10 +49,22 @@ class Damage : public Error {
 
 /// 0 for a type that is unknown.
 std::size_t size_of(const std::string& dtype);
+/// Whether the type is one that safetensors has a name for.
+bool is_safetensors_type(const std::string& dtype);
 std::uint64_t volume_of(const Shape& shape);
 
 /// Empty in some dimension if the boxes do not meet.
 Box overlap_of(const Box& a, const Box& b);
+
+/// Whether the boxes hold each element of a tensor of the shape `whole` exactly once.
+bool tile(std::vector<Box> boxes, const Shape& whole);
+
+/// A rank may hold several boxes of one tensor, and the names in its file must differ. This is the
+/// name of the box with that index, which for the first is the tensor's.
+std::string box_name(const std::string& tensor, std::size_t index);
+/// The name of the tensor that a piece is a box of.
+std::string tensor_name_of(std::string piece);
+bool is_further_box(const std::string& piece);
 
 /// "[3, 4]".
 std::string shape_text(const Shape& shape);

@@ -102,6 +102,8 @@ Reading::Reading(const std::vector<Image>& images) {
   index();
 }
 
+Reading::Reading(Manifest manifest) : manifest_(std::move(manifest)) { index(); }
+
 void Reading::index() {
   if (std::ssize(manifest_.parts) != manifest_.world_size)
     throw Damage("the manifest lacks a part");
@@ -109,13 +111,42 @@ void Reading::index() {
     if (std::cmp_not_equal(manifest_.parts[part].rank, part))
       throw Damage("the parts are out of order");
     for (const Piece& piece : manifest_.parts[part].pieces) {
-      std::vector<Place>& places = places_[piece.name];
+      std::vector<Place>& places = places_[tensor_name_of(piece.name)];
       places.push_back({part, &piece});
       if (piece.dtype != places[0].piece->dtype || piece.whole != places[0].piece->whole) {
         throw Damage("the parts disagree on " + quoted_name(piece));
       }
     }
   }
+  if (manifest_.version > 1) return;
+  // In format 1, every replica of a device mesh stored its shards. Equal copies count as one.
+  for (auto& [name, places] : places_) {
+    std::set<std::tuple<Shape, Shape, std::uint64_t>> seen;
+    std::erase_if(places, [&](const Place& place) {
+      const Piece& piece = *place.piece;
+      return !seen.emplace(piece.box.offsets, piece.box.shape, piece.checksum).second;
+    });
+  }
+}
+
+void Reading::check_coverage() const {
+  for (const std::string& name : tensors_named_in(manifest_.state))
+    std::ignore = places_of(resolve(name, 0));
+  for (const auto& [name, places] : places_) {
+    if (name.find('@') != std::string::npos) continue;  // A rank's own may be only its shard.
+    std::vector<Box> boxes;
+    boxes.reserve(places.size());
+    for (const Place& place : places) boxes.push_back(place.piece->box);
+    if (!tile(std::move(boxes), places[0].piece->whole))
+      throw Damage(concat("the shards of the tensor '", name, "' overlap or leave a gap"));
+  }
+}
+
+bool Reading::has_own_values(const std::string& name) const {
+  const auto tie = manifest_.ties.find(name);
+  const std::string prefix = (tie == manifest_.ties.end() ? name : tie->second) + '@';
+  const auto next = places_.lower_bound(prefix);
+  return next != places_.end() && next->first.starts_with(prefix);
 }
 
 std::string Reading::resolve(const std::string& name, int rank) const {
@@ -245,6 +276,10 @@ Memory Reading::assemble(const Request& request, const Fetched& fetched) const {
     if (volume > 0) pieces.push_back(piece);
     covered += volume;
   }
+  if (covered < volume_of(box.shape) && request.name.find('@') != std::string::npos) {
+    fail(ErrorKind::kMismatch, "the checkpoint has only the shard of '", request.name,
+         "' that the rank held then, and now it needs another. Shard the tensor as at the save");
+  }
   if (covered != volume_of(box.shape))
     throw Damage("the parts do not make up " + quoted_name(first));
   if (pieces.size() == 1 && pieces[0]->box == box) return fetched.at(pieces[0]);
@@ -257,6 +292,7 @@ Memory Reading::assemble(const Request& request, const Fetched& fetched) const {
 }
 
 void Reading::verify(const std::function<void(std::uint64_t)>& progress) const {
+  check_coverage();
   for (const Part& part : manifest_.parts) {
     // Stretch 0 is the header, and stretch i is piece i - 1.
     std::size_t stretch = 0;

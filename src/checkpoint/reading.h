@@ -16,6 +16,8 @@ class Reading {
   Reading(const Directory& directory, const Id& id, const std::vector<Image>& images = {});
   /// From memory alone: all parts, by rank.
   explicit Reading(const std::vector<Image>& images);
+  /// For `check_coverage` and the manifest's facts alone: it can read no bytes.
+  explicit Reading(Manifest manifest);
   Reading(const Reading&) = delete;
   Reading& operator=(const Reading&) = delete;
 
@@ -25,6 +27,9 @@ class Reading {
   /// The name under which `rank` finds a tensor: that of its tie, or of the rank's own value.
   [[nodiscard]] std::string resolve(const std::string& name, int rank) const;
 
+  /// Whether some rank has stored a value of its own beside the tensor's common one.
+  [[nodiscard]] bool has_own_values(const std::string& name) const;
+
   /// Any piece of a tensor, for its type and its whole shape.
   [[nodiscard]] const Piece& about(const std::string& name) const;
   [[nodiscard]] std::vector<std::string> names() const;
@@ -33,7 +38,11 @@ class Reading {
   /// snapshot itself, so copy what is to be kept or changed.
   [[nodiscard]] std::vector<Memory> fetch(const std::vector<Request>& requests) const;
 
-  /// Checks every byte in bounded memory, and tells `progress` of each few that it has read.
+  /// Checks that the state names only tensors that are there, and that their shards make them up.
+  void check_coverage() const;
+
+  /// Checks that, and then every byte in bounded memory, and tells `progress` of each few that it
+  /// has read.
   void verify(const std::function<void(std::uint64_t)>& progress) const;
 
  private:

@@ -20,6 +20,22 @@ void retire(std::optional<Snapshot> snapshot) {
   retired = std::move(snapshot);
 }
 
+/// "'a'", or "'a' and 2 more tensors".
+std::string first_and_count(const std::vector<std::string>& names) {
+  return concat('\'', names[0], '\'',
+                names.size() > 1 ? " and " + counted(std::ssize(names) - 1, "more tensor") : "");
+}
+
+/// A manifest is written later and on another thread, too late to refuse the state at its save.
+void check_fits_manifest(const Values& values) {
+  if (const std::size_t bytes = values.state.size() + values.own.size();
+      bytes > kMaxManifestBytes) {
+    fail_invalid("cannot save: the state's plain values take ", size_text(bytes),
+                 ", and the limit is ", size_text(kMaxManifestBytes),
+                 ". Keep long lists of numbers in tensors");
+  }
+}
+
 }  // namespace
 
 Saver::Saver(Directory directory, SaverOptions options, std::shared_ptr<Peers> callers,
@@ -65,9 +81,9 @@ Saver::~Saver() {
 }
 
 void Saver::follow_layout(const std::vector<TensorInfo>& tensors) {
-  if (layout_ && tensors == tensors_) return;
+  if (layout_ && tensors == *tensors_) return;
   layout_ = std::make_shared<Layout>(plan_layout(tensors, callers_->rank(), callers_->size()));
-  tensors_ = tensors;
+  tensors_ = std::make_shared<std::vector<TensorInfo>>(tensors);
 }
 
 void Saver::prepare(const std::vector<TensorInfo>& tensors, std::uint64_t more) {
@@ -82,17 +98,20 @@ void Saver::prepare(const std::vector<TensorInfo>& tensors, std::uint64_t more) 
 
 void Saver::save(std::int64_t step, const std::function<std::shared_ptr<Contents>()>& capture) {
   std::shared_ptr<Contents> contents;
-  check_alike(callers_->together([&] {
+  std::string structure;
+  const std::vector<std::string> summaries = callers_->together([&] {
     rethrow_failure();
     if (step < 0) fail_invalid("a checkpoint's step must be 0 or more, not ", step);
     contents = capture();
+    check_fits_manifest(contents->values);
     if (contents->before_save) contents->before_save(step);
-    follow_layout(contents->tensors);
-    return concat(step, ' ', checksum_text(checksum_of(layout_->common)));
-  }));
+    if (callers_->size() > 1) structure = describe_structure(contents->tensors);
+    return concat(step, ' ', checksum_text(checksum_of(structure)));
+  });
+  check_alike(summaries, structure);
+  if (callers_->size() > 1) compare_ranks(*contents, checksum_of(structure));
   last_ = {last_.claim, last_.sequence + 1, step};
   auto task = std::make_unique<Task>();
-  task->layout = layout_;
   task->label = {directory_.url(),    options_.run,     last_,
                  callers_->rank(),    callers_->size(), options_.keep,
                  wall_microseconds(), contents->values};
@@ -101,6 +120,9 @@ void Saver::save(std::int64_t step, const std::function<std::shared_ptr<Contents
   // The other ranks' threads wait for this number, so even a task that has failed is handed over.
   std::exception_ptr failure;
   try {
+    follow_layout(contents->tensors);
+    task->layout = layout_;
+    task->tensors = tensors_;
     fill(*task, contents);
   } catch (...) {
     failure = std::current_exception();
@@ -122,7 +144,15 @@ void Saver::save(std::int64_t step, const std::function<std::shared_ptr<Contents
   }
 }
 
-void Saver::check_alike(const std::vector<std::string>& summaries) {
+void Saver::compare_ranks(Contents& contents, std::uint64_t structure) {
+  const std::vector<std::string> names = comparison_.run(*callers_, contents, structure);
+  if (names.empty() || callers_->rank() != 0 || std::exchange(told_of_differences_, true)) return;
+  options_.notes(concat("the ranks hold different values of ", first_and_count(names),
+                        ", so each saves its own. If they should be equal, the ranks have drifted "
+                        "apart. Otherwise put them in a PerRank"));
+}
+
+void Saver::check_alike(const std::vector<std::string>& summaries, const std::string& structure) {
   const auto other =
       std::ranges::find_if(summaries, [&](auto& text) { return text != summaries[0]; });
   if (other == summaries.end()) return;
@@ -135,13 +165,14 @@ void Saver::check_alike(const std::vector<std::string>& summaries) {
          " step ", step_in(*other));
   }
   const bool is_compared = callers_->rank() == 0 || callers_->rank() == rank;
-  const std::vector<std::string> lists = callers_->gather(is_compared ? layout_->common : "");
+  const std::vector<std::string> lists = callers_->gather(is_compared ? structure : "");
   const std::vector<std::string> first = split(lists[0], '\n');
   const std::vector<std::string> second = split(lists[rank], '\n');
   const auto [a, b] = std::ranges::mismatch(first, second);
   fail(ErrorKind::kMismatch, "the ranks save different states: rank 0 has ",
        a == first.end() ? "nothing more" : *a, " where rank ", rank, " has ",
-       b == second.end() ? "nothing more" : *b, ". Put what differs between ranks in a PerRank");
+       b == second.end() ? "nothing more" : *b,
+       ". Put what differs between ranks in a PerRank, as in track(model=convoy.PerRank(model))");
 }
 
 void Saver::fill(Task& task, const std::shared_ptr<Contents>& contents) {
@@ -257,11 +288,33 @@ void Saver::store(Task& task) {
       fail(ErrorKind::kSystem, "the state of step ", task.label.id.step, " could not be copied");
     return "";
   });
-  store_together(*writers_, directory_, task.label, task.layout->header, *task.source,
-                 task.snapshot != nullptr, damaged_, options_.notes);
+  const Retention retention =
+      store_together(*writers_, directory_, task.label, task.layout->header, *task.source,
+                     task.snapshot != nullptr, damaged_, options_.notes);
   if (task.snapshot != nullptr) task.snapshot->mark_stored();
   last_stored_slot_ = task.slot;
+  warn_of_non_finite(task, retention);
   options_.on_stored(task.label, Clock::now() - start);
+}
+
+/// Buffers and scalars that were never finite are masks and best losses, and need no warning.
+void Saver::warn_of_non_finite(const Task& task, const Retention& retention) {
+  if (retention.not_finite.empty()) return;
+  std::vector<std::string> names;
+  std::optional<Id> last_good;
+  for (const TensorInfo& tensor : *task.tensors) {
+    const auto found = retention.not_finite.find(tensor.name.substr(0, tensor.name.find('@')));
+    if (found == retention.not_finite.end() || is_further_box(tensor.name)) continue;
+    const std::optional<Id> finite_in = found->second;
+    if (finite_in || (tensor.sharing != Sharing::kBuffer && !tensor.whole.empty()))
+      names.push_back(found->first);
+    if (finite_in) last_good = std::min(last_good.value_or(*finite_in), *finite_in);
+  }
+  if (names.empty() || (!last_good && std::exchange(told_of_non_finite_, true))) return;
+  options_.notes(concat("warning: the checkpoint of step ", task.label.id.step,
+                        " has a NaN or an infinity in ", first_and_count(names), ". ",
+                        last_good ? last_good->name() + " is the last without, and stays"
+                                  : "No earlier one is without"));
 }
 
 }  // namespace convoy::checkpoint

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/contents.h"
+#include "checkpoint/comparison.h"
 #include "checkpoint/slots.h"
 
 namespace convoy::checkpoint {
@@ -54,18 +54,21 @@ class Saver {
   struct Task {
     Label label;
     std::shared_ptr<const Layout> layout;
+    std::shared_ptr<const std::vector<TensorInfo>> tensors;
     std::optional<std::size_t> slot;
     Snapshot* snapshot = nullptr;
     std::unique_ptr<fs::Source> source;
   };
 
   void follow_layout(const std::vector<TensorInfo>& tensors);
-  void check_alike(const std::vector<std::string>& summaries);
+  void check_alike(const std::vector<std::string>& summaries, const std::string& structure);
+  void compare_ranks(Contents& contents, std::uint64_t structure);
   void fill(Task& task, const std::shared_ptr<Contents>& contents);
   void rethrow_failure();
   void wait_until(std::unique_lock<std::mutex>& lock, const std::function<bool()>& condition);
   void write_in_turn();
   void store(Task& task);
+  void warn_of_non_finite(const Task& task, const Retention& retention);
 
   Directory directory_;
   SaverOptions options_;
@@ -75,7 +78,10 @@ class Saver {
   std::set<Id> damaged_;
   std::optional<std::size_t> last_stored_slot_;  ///< The thread's, until it has ended.
   Id last_;
-  std::vector<TensorInfo> tensors_;
+  RankComparison comparison_;
+  bool told_of_differences_ = false;
+  bool told_of_non_finite_ = false;  ///< The thread's.
+  std::shared_ptr<const std::vector<TensorInfo>> tensors_;
   std::shared_ptr<const Layout> layout_;
   Slots slots_;
   std::array<bool, 2> announced_{};

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "checkpoint/export.h"
 #include "checkpoint/loader.h"
+#include "checkpoint/retention.h"
 #include "cli/arguments.h"
 #include "cli/meter.h"
 #include "ps/lineage.h"
@@ -45,8 +46,12 @@ std::string time_text(std::int64_t microseconds) {
 }
 
 std::string summary_of(const Id& id, const Manifest& manifest) {
+  const bool is_finite = std::ranges::all_of(manifest.parts, [](const checkpoint::Part& part) {
+    return std::ranges::all_of(part.pieces, &checkpoint::Piece::is_finite);
+  });
   return concat(id.name(), "  step ", id.step, "  ", time_text(manifest.time), "  ",
-                size_text(manifest.bytes()), "  ", counted(manifest.world_size, "rank"));
+                size_text(manifest.bytes()), "  ", counted(manifest.world_size, "rank"),
+                is_finite ? "" : "  has NaN or infinity");
 }
 
 class Inspection {
@@ -107,13 +112,22 @@ class Inspection {
     const std::vector<Id> ids = chosen();
     const auto good = std::ranges::find_if(ids, [this](const Id& id) { return is_whole(id); });
     if (good == ids.end()) fail(ErrorKind::kSystem, "no checkpoint is whole, so none is deleted");
-    if (ps::is_save_of_tables(directory_.read_manifest(*good)))
+    const Manifest newest = directory_.read_manifest(*good);
+    if (ps::is_save_of_tables(newest))
       fail_invalid("saves of tables build on each other, and their job deletes the old ones");
-    const auto surplus = checkpoint::surplus(
-        listing_, *good, static_cast<int>(std::min<std::int64_t>(*keep, INT32_MAX)), {});
-    if (!arguments_.has("dry-run")) directory_.erase(listing_, surplus);
-    for (const Id& id : surplus)
+    const checkpoint::Retention retention =
+        plan_retention(directory_, listing_, *good, newest,
+                       static_cast<int>(std::min<std::int64_t>(*keep, INT32_MAX)), {});
+    if (!arguments_.has("dry-run")) directory_.erase(listing_, retention.to_delete);
+    for (const Id& id : retention.to_delete)
       print_line((arguments_.has("dry-run") ? "would delete " : "deleted ") + id.name());
+    std::set<Id> told;
+    for (const auto& [name, id] : retention.not_finite) {
+      if (id && told.insert(*id).second)
+        print_line(concat("kept ", id->name(), ", the last in which '", name, "' is finite"));
+    }
+    for (const Id& id : listing_.linked)
+      print_line(concat("kept ", id.name(), ", which is linked"));
     return 0;
   }
 
@@ -125,10 +139,17 @@ class Inspection {
     checkpoint::Peers alone;
     const auto loaded = load_newest(alone, directory_, options, [&](const Reading& reading) {
       Meter meter("exporting");
-      checkpoint::export_model(
+      std::vector<std::string> warnings = checkpoint::export_model(
           reading, arguments_.text("key").value_or(""), file,
           [&](std::uint64_t bytes, std::uint64_t total) { meter.show(bytes, total); });
-      return [] {};
+      if (const std::optional<Id> tables = ps::save_named_by(reading)) {
+        warnings.push_back(concat("the file lacks the parameter servers' tables. They are in ",
+                                  directory_.path_of(ps::kTablesFolder, tables->name()),
+                                  " and the saves that it builds on"));
+      }
+      return [warnings] {
+        for (const std::string& warning : warnings) complain("warning: " + warning);
+      };
     });
     if (!loaded.id) fail(ErrorKind::kSystem, directory_.url(), " has no checkpoint");
     print_line(concat("wrote step ", loaded.id->step, " to ", output));

@@ -52,7 +52,8 @@ void read_manifest(const std::string& rest) {
       decode_manifest(concat(R"({"checksum":")", checksum_text(checksum_of(rest)), "\",", rest));
   if (encode_manifest(decode_manifest(encode_manifest(manifest))) != encode_manifest(manifest))
     std::abort();
-  tensors_under(manifest.state, "");
+  tensors_named_in(manifest.state);
+  entries_under(manifest.state, "");
 }
 
 /// What the header claims must lie inside the file: ASan sees every read.
@@ -68,6 +69,7 @@ void read_part(const std::string& json) {
   const Reading reading({Image{{}, Memory(bytes, bytes->data()), size}});
   for (const std::string& name : reading.names()) {
     const Piece& piece = reading.about(name);
+    tile({piece.box, piece.box}, piece.whole);
     const Memory memory = reading.fetch({{name, piece.box}})[0];
     checksum_of({reinterpret_cast<const char*>(memory.get()), piece.bytes()});
   }
