@@ -7,6 +7,7 @@
 namespace convoy::train {
 namespace {
 
+using checkpoint::Comparison;
 using checkpoint::Shape;
 using checkpoint::Sharing;
 using Wanted = std::vector<std::pair<std::string, std::optional<std::pair<Shape, Shape>>>>;
@@ -30,18 +31,42 @@ void bind_front(py::module_& module) {
       .value("BUFFER", Sharing::kBuffer)
       .value("OWN", Sharing::kOwn)
       .value("SHARD", Sharing::kShard)
-      .value("SHARD_COPY", Sharing::kShardCopy);
+      .value("SHARD_COPY", Sharing::kShardCopy)
+      .value("SHARD_ELSEWHERE", Sharing::kShardElsewhere);
+  py::enum_<Comparison>(module, "Comparison")
+      .value("NONE", Comparison::kNone)
+      .value("CHECKSUM", Comparison::kChecksum)
+      .value("ALWAYS_DIFFERS", Comparison::kAlwaysDiffers);
   py::class_<Captured>(module, "Captured")
       .def("add", &Captured::add)
+      .def("add_shard",
+           [](Captured& self, const std::string& path, const at::Tensor& local, Sharing sharing,
+              Comparison comparison, const Shape& whole,
+              const std::vector<std::tuple<Shape, Shape, Shape>>& boxes) {
+             std::vector<Captured::LocalBox> held;
+             held.reserve(boxes.size());
+             for (const auto& [offsets, shape, local_offsets] : boxes)
+               held.push_back({{offsets, shape}, local_offsets});
+             return self.add_shard(path, local, sharing, comparison, whole, held);
+           })
+      .def_property_readonly(
+          "is_last_a_shard",
+          [](const Captured& self) { return is_shard(self.tensors.back().sharing); })
       .def("set_values", [](Captured& self, std::string state, std::string own) {
         self.values.state = std::move(state);
         self.values.own = std::move(own);
       });
   py::class_<Stored>(module, "Stored")
-      .def_property_readonly("state", [](const Stored& self) { return self.manifest().state; })
+      .def_property_readonly("version", [](const Stored& self) { return self.manifest().version; })
+      .def_property_readonly("rank", &Stored::rank)
+      .def_property_readonly("has_other_rank_count", &Stored::has_other_rank_count)
+      .def_property_readonly("state", &Stored::state)
       .def_property_readonly("own", &Stored::own)
       .def("resolve", &Stored::resolve)
       .def("shape_of", &Stored::shape_of)
+      .def("type_of", &Stored::type_of)
+      .def("cannot_reshard", &Stored::cannot_reshard)
+      .def("note_unsharable", &Stored::note_unsharable)
       .def("check_fits", &Stored::check_fits)
       .def(
           "fetch",
@@ -128,6 +153,7 @@ void bind_checkpoints(py::module_& module) {
       .def(py::init<>())
       .def("note_update", &AccumulationWatch::note_update)
       .def("is_settled", &AccumulationWatch::is_settled);
+  module.def("notify", notify);
   module.def("catchable_signal", catchable_signal);
 }
 

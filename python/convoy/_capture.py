@@ -2,120 +2,250 @@
 
 import json
 import math
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from . import _native
-from ._native import Sharing
+from ._baseline import Baseline
+from ._capture_tensors import TensorEncoder, refuse
+from ._native import Comparison, Sharing
+from ._optimizer_parts import inner_optimizers, saved_form_of
 from ._per_rank import PerRank
+from ._sharded import layout_of
 from ._state_kinds import (
-    MAPPINGS,
     OWN_KEY,
+    PLAIN_TYPES,
     is_distributed,
     is_stateful,
     is_under_a_strategy,
     join,
-    local_box,
     numpy,
-    unwrap,
+    parameters_of,
+    stepper_of,
 )
+from ._tensor_kinds import is_dense, tensor_kind_of
+from ._value_kinds import Kind, class_name, kind_of
+from ._wrappers import bare_key, named_parameters, submodules, unwrap
 
 _MAX_DEPTH = 64
 
 
-def capture(state: Mapping[str, Any], captured: _native.Captured) -> None:
-    encoder = _Encoder(captured)
-    tree = encoder.encode(dict(state), "", Sharing.REPLICATED, 0)
+def capture(
+    state: Mapping[str, Any], captured: _native.Captured, baseline: Baseline, *, is_tracked: bool
+) -> None:
+    encoder = _Encoder(captured, baseline, is_tracked)
+    tree = encoder.encode(dict(state), "", _Place())
+    encoder.finish()
     captured.set_values(json.dumps(tree), json.dumps(encoder.own))
 
 
-def _refuse(path: str, why: str) -> NoReturn:
-    raise ValueError(f"cannot save '{path}': {why}")
+class _Place(NamedTuple):
+    """What a value inherits from those that hold it."""
+
+    sharing: Sharing = Sharing.REPLICATED
+    comparison: Comparison = Comparison.CHECKSUM
+    depth: int = 0
+    is_in_object: bool = False
+    """Whether it is part of some object's state dict."""
 
 
 class _Encoder:
-    def __init__(self, captured: _native.Captured) -> None:
+    def __init__(self, captured: _native.Captured, baseline: Baseline, is_tracked: bool) -> None:
         self.own: dict[str, Any] = {}
-        self._captured = captured
+        self._tensors = TensorEncoder(captured)
+        self._baseline = baseline
+        self._is_tracked = is_tracked
+        self._parameter_paths: dict[int, str] = {}
+        self._optimizers: list[tuple[torch.optim.Optimizer, dict[str, Any], str, _Place]] = []
+        self._rebuilt: set[type] = set()
 
-    def encode(self, value: Any, path: str, sharing: Sharing, depth: int) -> Any:
-        if isinstance(value, torch.Tensor):
-            return {"tensor": self._add(value, path, sharing)}
-        if value is None or type(value) in (bool, int, float, str):
+    def encode(self, value: Any, path: str, place: _Place) -> Any:
+        if type(value) in PLAIN_TYPES:
             return _encode_plain(value, path)
-        if depth > _MAX_DEPTH:
-            _refuse(path, f"it is nested more than {_MAX_DEPTH} deep, or holds itself")
+        if isinstance(value, torch.Tensor):
+            return self._encode_tensor(value, path, place)
+        if place.depth > _MAX_DEPTH:
+            refuse(path, f"it is nested more than {_MAX_DEPTH} deep, or holds itself")
+        place = place._replace(depth=place.depth + 1)
         if isinstance(value, PerRank):
-            return self._encode_own(value.value, path, sharing, depth + 1)
-        if isinstance(value, nn.Module):
-            return self._encode_module(unwrap(value), path, sharing, depth + 1)
-        if isinstance(value, torch.optim.Optimizer) and is_under_a_strategy(value):
-            _refuse(path, "it lacks its strategy's state. Give the DistributedOptimizer instead")
+            return self._encode_own(value.value, path, place)
         if is_stateful(value):
-            return self.encode(value.state_dict(), path, sharing, depth + 1)
+            return self._encode_object(value, path, place)
+        if isinstance(value, torch.Generator):
+            return self._tensors.encode(value.get_state(), path, *_as_buffer(place)[:2])
+        if type(value) is bytes or _is_numpy_data(value):
+            return self._tensors.encode_buffer(value, path, place.sharing, place.comparison)
+        if (kind := kind_of(value)) is not None:
+            return self._encode_kind(kind, value, path, place)
+        if not isinstance(value, dict | list | tuple):
+            refuse(
+                path,
+                f"a checkpoint holds no {type(value).__name__}, and nothing is pickled. Give it "
+                "state_dict and load_state_dict, or keep what it is made from",
+            )
+        return self._encode_container(value, path, place)
+
+    def finish(self) -> None:
+        """Names each optimizer's parameters, now that all modules are known."""
+        for optimizer, node, path, place in self._optimizers:
+            parameters = parameters_of(optimizer)
+            node["parameters"] = [self._parameter_paths.get(id(p)) for p in parameters]
+            if any(map(is_distributed, parameters)):
+                node["layouts"] = [is_distributed(p) and layout_of(p, path) for p in parameters]
+            # Master weights or a learned temperature may be in no tracked module.
+            for index, p in enumerate(parameters if self._is_tracked else ()):
+                if id(p) not in self._parameter_paths and not self._tensors.has_memory_of(p):
+                    weights = self.encode(p, join(path, f"weights.{index}"), place)
+                    node.setdefault("weights", []).append([index, weights])
+        self._tensors.link_views()
+        if self._is_tracked and (unsaved := self._baseline.take_unsaved_changes()):
+            more = f" and {len(unsaved) - 1} more attributes have" if unsaved[1:] else " has"
+            _native.notify(
+                f"warning: '{unsaved[0]}'{more} changed in training, and no state_dict holds "
+                "that, so a resume starts from the first value. Unless that is right, keep it in "
+                "a buffer, in the optimizer's state or in a tracked dict"
+            )
+
+    def _encode_container(self, value: Any, path: str, place: _Place) -> Any:
         if isinstance(value, dict):
-            tag = next(tag for tag, kind in MAPPINGS.items() if isinstance(value, kind))
-            return {tag: [self._pair(k, v, path, sharing, depth + 1) for k, v in value.items()]}
-        if isinstance(value, list | tuple):
-            items = [self.encode(v, join(path, i), sharing, depth + 1) for i, v in enumerate(value)]
-            return items if isinstance(value, list) else {"tuple": items}
-        return self._encode_buffer(value, path, sharing)
+            is_ordered = isinstance(value, OrderedDict)
+            tag = "counter" if type(value) is Counter else "ordered_dict" if is_ordered else "dict"
+            return {tag: [self._pair(key, item, path, place) for key, item in value.items()]}
+        items = [self.encode(item, join(path, index), place) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else {"tuple": items}
 
-    def _pair(self, key: Any, value: Any, path: str, sharing: Sharing, depth: int) -> list[Any]:
-        encode = self._encode_own if key == OWN_KEY else self.encode
-        return [_encode_key(key, path), encode(value, join(path, key), sharing, depth)]
+    def _pair(self, key: Any, value: Any, path: str, place: _Place) -> list[Any]:
+        encode = self._encode_own if type(key) is str and key == OWN_KEY else self.encode
+        return [_encode_key(key, path), encode(value, join(path, key), place)]
 
-    def _encode_own(self, value: Any, path: str, sharing: Sharing, depth: int) -> Any:
-        node = self.encode(value, path, Sharing.OWN, depth)
-        if sharing == Sharing.OWN:
+    def _encode_own(self, value: Any, path: str, place: _Place) -> Any:
+        node = self.encode(value, path, place._replace(sharing=Sharing.OWN))
+        if place.sharing == Sharing.OWN:
             return node
         while path in self.own:
             path += "#"
         self.own[path] = node
         return {"per_rank": path}
 
-    def _encode_module(self, module: nn.Module, path: str, sharing: Sharing, depth: int) -> Any:
-        buffers = {name for name, _ in module.named_buffers(remove_duplicate=False)}
-        of_buffer = Sharing.OWN if sharing == Sharing.OWN else Sharing.BUFFER
+    def _encode_kind(self, kind: Kind, value: Any, path: str, place: _Place) -> Any:
+        try:
+            parts = kind.split(value)
+            if kind.names_class and type(value) not in self._rebuilt:
+                kind.build(type(value), parts)
+                self._rebuilt.add(type(value))
+        except Exception as error:
+            refuse(path, f"a load could not make this {type(value).__name__} again: {error}")
+        return _with_kind(self._encode_container(parts, path, place), kind, value)
+
+    def _encode_tensor(self, tensor: torch.Tensor, path: str, place: _Place) -> Any:
+        if is_dense(tensor) or is_distributed(tensor):
+            node = self._tensors.encode(tensor, path, place.sharing, place.comparison)
+        elif nn.parameter.is_lazy(tensor):
+            return None  # It has no shape before the first forward pass, and a load leaves it so.
+        elif (kind := tensor_kind_of(tensor)) is not None:
+            inside = place._replace(depth=place.depth + 1, is_in_object=True)
+            node = self._encode_kind(kind, tensor, path, inside)
+        else:
+            refuse(path, f"a checkpoint holds no {type(tensor).__name__} of {tensor.layout}")
+        if isinstance(tensor, nn.Parameter):
+            node["parameter"] = True
+        if tensor.requires_grad and tensor.is_leaf:
+            node["requires_grad"] = True
+        if not place.is_in_object and (change := self._baseline.change_in_container(path, tensor)):
+            node["change"] = change
+        return node
+
+    def _encode_object(self, value: Any, path: str, place: _Place) -> Any:
+        inside = place._replace(is_in_object=True)
+        if isinstance(value, nn.Module):
+            node = self._encode_module(unwrap(value), path, inside)
+        elif isinstance(value, torch.optim.Optimizer):
+            node = self._encode_optimizer(value, path, inside)
+        else:
+            node = self.encode(value.state_dict(), path, inside)
+        if self._is_tracked and not place.is_in_object:
+            # After state_dict(), since only then has FSDP put its shards back into the module.
+            fault = self._baseline.fault_of_object(path, value)
+            if fault is not None:
+                refuse(path, fault)
+        return node
+
+    def _encode_module(self, module: nn.Module, path: str, place: _Place) -> Any:
+        entries = module.state_dict()
+        parts = list(submodules(module))
+        buffers: set[str] = set()
+        reshaped = []
+        for name, part in parts:
+            buffers.update(bare_key(join(name, key), ("module",)) for key in part._buffers)
+            for key, tensor in (*part._parameters.items(), *part._buffers.items()):
+                if tensor is not None and self._baseline.is_reshaped(part, key, tensor):
+                    reshaped.append(join(name, key))
         pairs = [
-            self._pair(key, value, path, of_buffer if key in buffers else sharing, depth)
-            for key, value in module.state_dict().items()
+            self._pair(
+                key,
+                value,
+                path,
+                _as_buffer(place) if bare_key(key, ("module",)) in buffers else place,
+            )
+            for key, value in entries.items()
         ]
-        return {"ordered_dict": pairs}
+        parameters = named_parameters(module)
+        for name, parameter in parameters.items():
+            self._parameter_paths.setdefault(id(parameter), join(path, name))
+        node = {
+            "ordered_dict": pairs,
+            "frozen": [name for name, p in parameters.items() if not p.requires_grad],
+        }
+        if reshaped:
+            node["reshaped"] = reshaped
+        if self._is_tracked:
+            modes = {name: part.training for name, part in parts}
+            node["training"] = {
+                name: mode
+                for name, mode in modes.items()
+                if not name or mode != modes[name.rpartition(".")[0]]
+            }
+        return node
 
-    def _encode_buffer(self, value: Any, path: str, sharing: Sharing) -> Any:
-        if isinstance(value, torch.Generator):
-            own = Sharing.OWN if sharing == Sharing.OWN else Sharing.BUFFER
-            return {"tensor": self._add(value.get_state(), path, own)}
-        if isinstance(value, bytes):
-            data = torch.frombuffer(bytearray(value) + b"\0", dtype=torch.uint8)[:-1]
-            return {"bytes": self._add(data, path, sharing)}
-        np = numpy()
-        if np is None or not (type(value) is np.ndarray or isinstance(value, np.generic)):
-            _refuse(path, f"a checkpoint holds no {type(value).__name__}, and nothing is pickled")
-        if value.dtype.kind not in "biufc" or value.dtype.char in "gG":
-            _refuse(path, f"a checkpoint holds no NumPy values of type {value.dtype}")
-        array = np.require(value, value.dtype.newbyteorder("="), ["C", "W", "A"])
-        if min(array.strides, default=0) < 0:
-            array = array.copy()
-        tag = "numpy" if isinstance(value, np.ndarray) else "numpy_scalar"
-        return {tag: self._add(torch.from_numpy(array), path, sharing)}
+    def _encode_optimizer(self, optimizer: torch.optim.Optimizer, path: str, place: _Place) -> Any:
+        if is_under_a_strategy(optimizer):
+            refuse(path, "it lacks its strategy's state. Give the DistributedOptimizer instead")
+        form = saved_form_of(optimizer)
+        state = form.state_dict()
+        # A strategy that has state for each rank stores what differs by itself.
+        is_settled = stepper_of(optimizer) is not None and OWN_KEY in state
+        node = self.encode(
+            state, path, place._replace(comparison=Comparison.NONE) if is_settled else place
+        )
+        if not isinstance(node, dict):
+            return node
+        if inner := inner_optimizers(optimizer):
+            node["inner"] = self.encode(inner, join(path, "inner"), place)
+        if form is optimizer and hasattr(optimizer, "param_groups"):
+            self._optimizers.append((optimizer, node, path, place))
+        return node
 
-    def _add(self, tensor: Any, path: str, sharing: Sharing) -> str:
-        if type(tensor) in (torch.Tensor, nn.Parameter):
-            return self._captured.add(path, tensor, sharing, (), ())
-        if not is_distributed(tensor):
-            _refuse(path, f"a checkpoint holds no tensor of the class {type(tensor).__name__}")
-        if sharing == Sharing.OWN:
-            _refuse(path, "a DTensor cannot be in a PerRank")
-        offsets, _ = local_box(tensor, path)
-        places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
-        is_copy = any(placement.is_replicate() and index > 0 for placement, index in places)
-        sharing = Sharing.SHARD_COPY if is_copy else Sharing.SHARD
-        return self._captured.add(path, tensor._local_tensor, sharing, tensor.shape, offsets)
+
+def _as_buffer(place: _Place) -> _Place:
+    return place if place.sharing == Sharing.OWN else place._replace(sharing=Sharing.BUFFER)
+
+
+def _is_numpy_data(value: Any) -> bool:
+    np = numpy()
+    if np is None or isinstance(value, str):
+        return False
+    return type(value) is np.ndarray or isinstance(value, np.generic)
+
+
+def _with_kind(node: dict[str, Any], kind: Kind, value: Any) -> dict[str, Any]:
+    node["kind"] = kind.name
+    if kind.names_class:
+        node["class"] = class_name(type(value))
+    return node
 
 
 def _encode_plain(value: Any, path: str) -> Any:
@@ -127,13 +257,25 @@ def _encode_plain(value: Any, path: str) -> Any:
         try:
             value.encode()
         except UnicodeEncodeError:
-            _refuse(path, "the string is not valid Unicode. Keep it as bytes")
+            refuse(path, "the string is not valid Unicode. Keep it as bytes")
     return value
 
 
 def _encode_key(key: Any, path: str) -> Any:
+    """A load needs the keys before it reads any tensor, so they are all in the JSON."""
+    if type(key) in PLAIN_TYPES:
+        return _encode_plain(key, path)
+    if type(key) is bytes:
+        return {"hex": key.hex()}
+    if _is_numpy_data(key) and key.dtype.kind in "biuf" and key.dtype.itemsize <= 8:
+        return {"numpy_key": [key.dtype.str, _encode_plain(key.item(), path)]}
     if type(key) is tuple:
         return {"tuple": [_encode_key(part, path) for part in key]}
-    if key is not None and type(key) not in (bool, int, float, str):
-        _refuse(join(path, key), f"a key cannot be a {type(key).__name__}")
-    return _encode_plain(key, path)
+    kind = kind_of(key)
+    if kind is None or (kind.assign and hash(key) == object.__hash__(key)):  # Known by identity.
+        refuse(path, f"a key cannot be a {type(key).__name__}. Use its name or its index")
+    parts = kind.split(key)
+    if not isinstance(parts, dict):
+        return _with_kind(_encode_key(parts, path), kind, key)
+    pairs = [[_encode_key(name, path), _encode_key(part, path)] for name, part in parts.items()]
+    return _with_kind({"dict": pairs}, kind, key)

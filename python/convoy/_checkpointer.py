@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from . import _native
+from ._baseline import Baseline
 from ._front import front_of
 from ._job import default_group
 from ._state_kinds import check_names
@@ -17,8 +18,9 @@ class Checkpointer:
     """Saves a state for the price of a copy in memory, and loads the newest that is whole.
 
     A state is a dict of tensors, plain values, and objects with ``state_dict`` and
-    ``load_state_dict``. It is taken to be equal on all ranks, apart from DTensors and what is in a
-    :class:`PerRank`. All ranks call ``save``, ``load`` and ``prepare`` together.
+    ``load_state_dict``. What the ranks have alike is written once, and what differs for each rank.
+    Where their keys or shapes differ, it must be in a :class:`PerRank`. All ranks call ``save``,
+    ``load`` and ``prepare`` together.
 
     Args:
         directory: A local path, or an s3://, hdfs:// or webhdfs:// URL.
@@ -41,13 +43,14 @@ class Checkpointer:
         if process_group is None and (dist.is_initialized() or _native.Placement().world_size > 1):
             process_group = default_group()
         self._core = _native.Checkpoints(os.fspath(directory), keep, memory_limit, process_group)
+        self._baseline = Baseline()
         weakref.finalize(self, self._core.close)  # Also when the program ends.
 
     def save(self, step: int, state: MutableMapping[str, Any]) -> None:
         """Returns once the state is copied. Also raises if an earlier save could not be stored."""
         if isinstance(step, bool) or not hasattr(step, "__index__"):
             raise ValueError(f"the step must be a whole number, not {step!r}")
-        self._core.save(step.__index__(), _front(state))
+        self._core.save(step.__index__(), self._front(state))
 
     def wait(self) -> None:
         """Returns once the last save is committed, or raises why it is not."""
@@ -59,14 +62,14 @@ class Checkpointer:
         Tensors and objects are filled in place, and plain values are replaced. An empty ``state``
         gets all that was saved. On a mismatch this raises, and has changed nothing.
         """
-        return self._core.load(_front(state), step)
+        return self._core.load(self._front(state), step)
 
     def prepare(self, state: MutableMapping[str, Any]) -> None:
         """Readies memory in the background, so that the first save is as quick as the later ones.
 
         Call it once the optimizer has made its first step, and so has its state.
         """
-        self._core.prepare(_front(state))
+        self._core.prepare(self._front(state))
 
     def close(self) -> None:
         """Waits, and leaves the directory to other jobs."""
@@ -84,9 +87,8 @@ class Checkpointer:
     def __repr__(self) -> str:
         return f"Checkpointer({self._core.url!r})"
 
-
-def _front(state: MutableMapping[str, Any]) -> _native.Front:
-    if not isinstance(state, MutableMapping):
-        raise ValueError(f"the state must be a dict, not {type(state).__name__}")
-    check_names(state)
-    return front_of(state, is_tracked=False)
+    def _front(self, state: MutableMapping[str, Any]) -> _native.Front:
+        if not isinstance(state, MutableMapping):
+            raise ValueError(f"the state must be a dict, not {type(state).__name__}")
+        check_names(state)
+        return front_of(state, self._baseline, is_tracked=False)

@@ -56,7 +56,8 @@ class EpochRun:
         _, optimizers, self._distributed = tracked.trainables()
         self._watches = {optimizer: _native.AccumulationWatch() for optimizer in optimizers}
         self._unprepared = set(self._watches)
-        front = front_of({**tracked, "convoy.passes": PerRank(passes)}, is_tracked=True)
+        state = {**tracked, "convoy.passes": PerRank(passes)}
+        front = front_of(state, tracked.baseline, is_tracked=True)
         front.is_settled = self._is_settled
         front.flush = self._flush
         self.core = start(front)

@@ -6,14 +6,19 @@ from collections.abc import MutableMapping
 from typing import Any
 
 from . import _native
+from ._baseline import Baseline
 from ._capture import capture
 from ._restore import stage
 from ._state_kinds import numpy
 
 
-def front_of(state: MutableMapping[str, Any], *, is_tracked: bool) -> _native.Front:
+def front_of(
+    state: MutableMapping[str, Any], baseline: Baseline, *, is_tracked: bool
+) -> _native.Front:
+    """A loop makes its front once, before it loads. A Checkpointer makes one for each call."""
+    baseline.note_start_of_loop(state) if is_tracked else baseline.note_modules(state)
     front = _native.Front()
-    front.capture = lambda captured: capture(state, captured)
+    front.capture = lambda captured: capture(state, captured, baseline, is_tracked=is_tracked)
     front.stage = lambda stored: stage(state, stored, is_tracked=is_tracked)
     front.get_random = _get_random
     front.set_random = _set_random

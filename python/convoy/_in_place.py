@@ -4,25 +4,65 @@ from typing import Any
 
 import torch
 
+from ._errors import MismatchError
 from ._per_rank import PerRank
-from ._state_kinds import is_stateful
+from ._sharded import local_tensor
+from ._state_kinds import is_distributed, is_stateful
+from ._value_kinds import KINDS, is_same, kind_of
+from ._walk import members_of, walk
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16}
 
 
 def is_fixed(value: Any) -> bool:
     """Whether others may hold on to something in ``value``, which must then be filled in place."""
-    if isinstance(value, torch.Tensor | torch.Generator | PerRank) or is_stateful(value):
-        return True
-    inner = value.values() if isinstance(value, dict) else value
-    return isinstance(value, dict | list | tuple) and any(map(is_fixed, inner))
+    return any(isinstance(v, torch.Tensor) or _is_object(v) for _, v in walk({"": value}))
+
+
+def holds_objects(value: Any) -> bool:
+    """Whether something in ``value`` has a state dict, or is trained."""
+    return any(
+        v.requires_grad and v.is_leaf if isinstance(v, torch.Tensor) else _is_object(v)
+        for _, v in walk({"": value})
+    )
+
+
+def _is_object(value: Any) -> bool:
+    return isinstance(value, torch.Generator | PerRank) or is_stateful(value)
 
 
 def copy_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    expanded = tuple(0 if stride == 0 else slice(None) for stride in target.stride())
-    if 0 in expanded and target.numel() > 0:
-        target[expanded].copy_(source[expanded])
-    else:
-        target.copy_(source)
+    to, values = (local_tensor(t) if is_distributed(t) else t for t in (target, source))
+    if to.numel() == 0:
+        return target
+    if to.dtype == values.dtype and to.itemsize in _INTEGERS and not to.is_neg():
+        # Torch cannot copy all of its small types between different strides.
+        to, values = (t.detach().view(_INTEGERS[to.itemsize]) for t in (to, values))
+    expanded = tuple(0 if stride == 0 else slice(None) for stride in to.stride())
+    to[expanded].copy_(values[expanded])
     return target
+
+
+def set_attributes_anyway(target: Any, value: Any, name: str) -> None:
+    """For a tracked object that has not taken its loaded ``value``, such as a frozen dataclass."""
+    own, loaded = dict(members_of(target)), dict(members_of(value))
+    if (
+        isinstance(target, dict)
+        and isinstance(value, dict)
+        and is_same(*map(_pairs, (own, loaded)))
+    ):
+        return
+    if type(target) is not type(value) or kind_of(target) is not KINDS["record"]:
+        raise MismatchError(
+            f"the tracked '{name}' is read-only, or of another kind, type or shape than in the "
+            "checkpoint, so it cannot be filled in place. Keep it in a dict, and track that"
+        )
+    for key, member in loaded.items():
+        object.__setattr__(target, key, member)
+
+
+def _pairs(mapping: dict[Any, Any]) -> tuple[Any, ...]:
+    return tuple(mapping.items())
 
 
 def replace(target: Any, value: Any, filled: set[int]) -> Any:
@@ -33,19 +73,15 @@ def replace(target: Any, value: Any, filled: set[int]) -> Any:
     if target is value or target is None or id(target) in filled:
         return value
     if isinstance(target, dict) and isinstance(value, dict):
-        items = [(key, replace(target.get(key), item, filled)) for key, item in value.items()]
         target.clear()
-        for key, item in items:
+        for key, item in value.items():
             target[key] = item
         if type(target) is dict and type(value) is not dict:  # A placeholder for a Counter.
             return type(value)(target)
-    elif isinstance(target, list | tuple) and isinstance(value, list | tuple):
-        own = dict(enumerate(target))
-        parts = [replace(own.get(index), item, filled) for index, item in enumerate(value)]
-        if isinstance(target, tuple) or isinstance(value, tuple):
-            is_named = hasattr(target, "_make") and len(target) == len(parts)
-            return type(target)(*parts) if is_named else tuple(parts)
-        target[:] = parts
+    elif hasattr(target, "_make") and isinstance(value, tuple) and len(target) == len(value):
+        return target._make(value)  # Format 1 has a named tuple as a plain one.
+    elif isinstance(target, list) and isinstance(value, list):
+        target[:] = value
     elif _is_same_array(target, value):
         target[...] = value
     else:

@@ -223,7 +223,7 @@ class Job:
         def start(parameters: list[torch.Tensor], buffers: Any) -> _native.StepLoop:
             index = self._begin_loop()
             self._lobby = self._lobby or _native.Lobby(default_group(), self._device, self._timeout)
-            front = front_of(self._tracked, is_tracked=True)
+            front = front_of(self._tracked, self._tracked.baseline, is_tracked=True)
             settings = (index, plan, epochs, threads, save_interval, self._device)
             return _native.StepLoop(
                 *settings, self._lobby, self._policy, front, parameters, buffers, seed_python

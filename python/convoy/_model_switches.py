@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from . import _native
 from ._data_parallel import DataParallel
-from ._state_kinds import unwrap
+from ._wrappers import unwrap
 
 
 def _root_of(model: nn.Module) -> nn.Module:

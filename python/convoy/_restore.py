@@ -6,40 +6,40 @@ value for that place: the present object, filled, or else a new one.
 
 import copy
 import json
-from collections import OrderedDict
-from collections.abc import Callable, MutableMapping
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
 
 import torch
 from torch import nn
 
 from . import _native
 from ._errors import MismatchError
-from ._in_place import copy_into, is_fixed, replace
-from ._per_rank import PerRank
-from ._state_kinds import (
-    MAPPINGS,
-    RESERVED_PREFIX,
-    SHARD_KEY,
-    is_distributed,
-    is_stateful,
-    join,
-    local_box,
-    parameters_of,
-    stepper_of,
-    unwrap,
+from ._exact_load import exact_optimizer_loads
+from ._in_place import copy_into, holds_objects, is_fixed, replace, set_attributes_anyway
+from ._nodes import (
+    BUFFER_TAGS,
+    Action,
+    builder_for,
+    check_keys,
+    fact_of,
+    holds_tensors,
+    items_of,
+    kind_in,
+    pairs_of,
+    parts_of,
+    plain_value,
+    refuse_other_kind,
+    tag_of,
 )
-
-Action = Callable[[], Any]
-_Box = tuple[list[int], list[int]]
-
-
-class _Rows(NamedTuple):
-    """A guide for some rows of a tensor that is like ``whole``."""
-
-    whole: torch.Tensor
-    first: int
-    length: int
+from ._per_rank import PerRank
+from ._restore_module import fill_module
+from ._restore_optimizer import fill_optimizer
+from ._restore_tensors import ParameterGuide, Place, Role, TensorReader, as_saved
+from ._state_kinds import MAPPINGS, RESERVED_PREFIX, is_distributed, is_stateful, join
+from ._tensor_kinds import is_dense, tensor_kind_of
+from ._value_kinds import Kind, class_name, kind_of
+from ._walk import members_of, walk
+from ._wrappers import named_parameters, rename_keys, unwrap
 
 
 def stage(
@@ -47,87 +47,82 @@ def stage(
 ) -> Callable[[], None]:
     """Returns what fills ``state``. Entries that only the checkpoint has are added if they are
     plain values or ``state`` is empty; objects among them are otherwise passed over or refused."""
-    restorer = _Restorer(stored, may_grow=is_tracked)
-    nodes = _pairs(json.loads(stored.state)) or {}
-    actions = {}
+    nodes = pairs_of(json.loads(stored.state)) or {}
     for key in state:
         if key not in nodes and not str(key).startswith(RESERVED_PREFIX):
             raise MismatchError(f"the checkpoint has no '{key}'")
-    for key, node in nodes.items():
+    restorer = Restorer(state, stored, is_tracked)
+    actions = {}
+    # Modules come first, since an optimizer's state depends on what becomes of its parameters.
+    for key, node in sorted(nodes.items(), key=lambda pair: _holds_optimizer(state.get(pair[0]))):
         if key not in state:
             if str(key).startswith(RESERVED_PREFIX):
                 continue
-            if is_tracked or (state and _tag(node) == "tensor"):
+            if is_tracked or (state and tag_of(node) == "tensor"):
                 raise MismatchError(f"the checkpoint has '{key}', but the state does not")
-            if state and _holds_tensors(node):
+            if state and holds_tensors(node):
                 continue
-        actions[key] = restorer.fill(state.get(key), node, str(key))
-    restorer.read()
+        place = Place(resumes=is_tracked)
+        actions[key] = restorer.fill(state.get(key), node, str(key), place, must_stay=is_tracked)
+    restorer.tensors.read()
 
     def apply() -> None:
-        with torch.no_grad():
+        with torch.no_grad(), exact_optimizer_loads(restorer.tensors):
             restorer.load_unchecked()
-            for key, action in actions.items():
-                state[key] = action()
+            for key in (key for key in nodes if key in actions):
+                value = actions[key]()
+                if not is_tracked:
+                    state[key] = value
+                elif value is not state[key]:
+                    set_attributes_anyway(state[key], value, key)
             for action in restorer.last:
                 action()
 
     return apply
 
 
-def _tag(node: Any) -> str | None:
-    return next(iter(node)) if isinstance(node, dict) else None
+def _holds_optimizer(value: Any) -> bool:
+    return any(isinstance(inner, torch.optim.Optimizer) for _, inner in walk({"": value}))
 
 
-def _plain(node: Any) -> Any:
-    tag = _tag(node)
-    if tag == "tuple":
-        return tuple(map(_plain, node[tag]))
-    return float(node[tag]) if tag == "float" else int(node[tag], 16) if tag == "int" else node
+class Restorer:
+    """The loops' state is *tracked*: its containers may gain, lose and replace tensors. A
+    Checkpointer's is a template, whose tensors the checkpoint must match."""
 
-
-def _pairs(node: Any) -> dict[Any, Any] | None:
-    tag = _tag(node)
-    return {_plain(key): value for key, value in node[tag]} if tag in MAPPINGS else None
-
-
-def _items(node: Any) -> list[Any] | None:
-    return node if isinstance(node, list) else node["tuple"] if _tag(node) == "tuple" else None
-
-
-def _holds_tensors(node: Any) -> bool:
-    inner = (_pairs(node) or {}).values() or _items(node) or ()
-    return _tag(node) in ("tensor", "per_rank") or any(map(_holds_tensors, inner))
-
-
-def _other_kind(path: str, kind: str) -> NoReturn:
-    raise MismatchError(f"'{path}' is {kind}, but in the checkpoint it is not")
-
-
-def _check_keys(own: Any, stored: Any, path: str) -> None:
-    for key in own:
-        if key not in stored:
-            raise MismatchError(f"the checkpoint has no '{join(path, key)}'")
-    for key in stored:
-        if key not in own:
-            raise MismatchError(f"the checkpoint has '{join(path, key)}', but the state does not")
-
-
-class _Restorer:
-    def __init__(self, stored: _native.Stored, *, may_grow: bool) -> None:
-        """With ``may_grow``, a plain container gets the tensors that only the checkpoint has."""
-        self._stored = stored
-        self._may_grow = may_grow
-        self._filled: set[int] = set()
-        self._own = None if stored.own is None else json.loads(stored.own)
-        self._wanted: list[tuple[str, _Box | None]] = []
-        self._views: list[torch.Tensor] = []
-        self._copies: dict[str, torch.Tensor] = {}
-        self._unchecked: list[tuple[Any, Any, Action]] = []
+    def __init__(self, state: Mapping[str, Any], stored: _native.Stored, is_tracked: bool) -> None:
+        self.is_tracked = is_tracked
+        self.tensors = TensorReader(stored)
         self.last: list[Action] = []
+        self.parameters: dict[str, torch.Tensor] = {}
+        """Those of the state's modules, by path."""
+        self.reshaped_parameters: set[int] = set()
+        self.resumes_training = is_tracked
+        """Otherwise only weights are loaded, and the script decides what is frozen."""
+        self._own = None if stored.own is None else json.loads(stored.own)
+        self._filled: set[int] = set()
+        self._present: dict[int, tuple[Any, Any]] = {}
+        self._unchecked: list[tuple[Any, Any, Action]] = []
+        for path, value in walk(state):
+            self._survey(path, value)
 
-    def read(self) -> None:
-        self._views = self._stored.fetch(self._wanted)
+    def _survey(self, path: str, value: Any) -> None:
+        inner = [value]
+        if isinstance(value, torch.optim.Optimizer):
+            self.resumes_training = True
+            inner = [p for group in getattr(value, "param_groups", ()) for p in group["params"]]
+        elif is_stateful(value):
+            inner = [member for _, member in walk({"": self.present_state(value)})]
+        if isinstance(value, nn.Module):
+            self.parameters.update((join(path, n), p) for n, p in named_parameters(value).items())
+        meshes = (tensor.device_mesh for tensor in inner if is_distributed(tensor))
+        self.tensors.meshes.update((id(mesh), mesh) for mesh in meshes)
+
+    def present_state(self, owner: Any) -> Any:
+        """An object's state dict, which may be costly or a collective, and so is taken once."""
+        if id(owner) not in self._present:
+            bare = unwrap(owner) if isinstance(owner, nn.Module) else owner
+            self._present[id(owner)] = owner, bare.state_dict()
+        return self._present[id(owner)][1]
 
     def load_unchecked(self) -> None:
         """Objects of unknown classes can still refuse their state, so they come first.
@@ -144,37 +139,82 @@ class _Restorer:
                 target.load_state_dict(present)
             raise
 
-    def fill(self, target: Any, node: Any, path: str) -> Action:
-        if isinstance(target, PerRank) or _tag(node) == "per_rank":
-            return self._fill_own(target, node, path)
+    def fill(
+        self, target: Any, node: Any, path: str, place: Place, *, must_stay: bool = False
+    ) -> Action:
+        """With ``must_stay``, the script has no other way to the value than through ``target``."""
+        if isinstance(target, PerRank) or tag_of(node) == "per_rank":
+            return self._fill_own(target, node, path, place)
         if isinstance(target, torch.Tensor):
-            source = self._view_for(target, node, path)
-            return lambda: copy_into(target, source())
+            return self._fill_tensor(target, node, path, place, must_stay)
         if isinstance(target, torch.Generator):
-            state = self._view_for(target.get_state(), node, path)
+            own = place.with_role(Role.BUFFER)
+            state = self.tensors.source_for(target.get_state(), node, path, own, is_live=False)
             return lambda: target.set_state(state().clone())
         if isinstance(target, nn.Module):
-            return self._fill_module(target, node, path)
+            return fill_module(self, target, node, path, place)
         if isinstance(target, torch.optim.Optimizer):
-            return self._fill_optimizer(target, node, path)
+            return fill_optimizer(self, target, node, path, place)
         if is_stateful(target):
-            present = target.state_dict()
-            self._unchecked.append((target, present, self.create(node, present, path)))
+            present = self.present_state(target)
+            action = self.create(node, present, path, place._replace(resumes=True))
+            self._unchecked.append((target, present, action))
             return lambda: target
-        if is_fixed(target):
-            return self._fill_container(target, node, path)
-        created = self.create(node, None, path)
+        if (kind := kind_in(node)) is not None and not kind.name.endswith("_tensor"):
+            return self._fill_kind(kind, target, node, path, place)
+        is_container = pairs_of(node) is not None or items_of(node) is not None
+        if is_container and kind is None and isinstance(target, dict | list | tuple):
+            return self._fill_container(target, node, path, place)
+        if self._must_match(target):
+            refuse_other_kind(path, f"a {type(target).__name__}")
+        created = self.create(node, None, path, place)
         return lambda: replace(target, created(), self._filled)
 
-    def _fill_own(self, target: Any, node: Any, path: str) -> Action:
-        if _tag(node) == "per_rank":
+    def _must_match(self, value: Any) -> bool:
+        """Whether it is an error if the checkpoint has nothing for the value."""
+        return holds_objects(value) if self.is_tracked else is_fixed(value)
+
+    def _fill_tensor(self, target: Any, node: Any, path: str, place: Place, stays: bool) -> Action:
+        change = fact_of(node, "change") if self.is_tracked else None
+        is_tensor = tag_of(node) == "tensor" or fact_of(node, "kind", "").endswith("_tensor")
+        is_simple = (is_dense(target) or is_distributed(target)) and tag_of(node) == "tensor"
+        can_go = not stays and not target.requires_grad
+        if change == "replaced" and not stays:
+            return self.create(node, target, path, place)
+        if not is_tensor and not (can_go and self.is_tracked):
+            refuse_other_kind(path, "a tensor")
+        if not is_tensor or (can_go and not is_simple):
+            return self.create(node, None, path, place)
+        if is_simple and (change is None or is_distributed(target)):
+            source = self.tensors.source_for(target, node, path, place, is_live=True)
+            take = copy_into
+        else:
+            source, take = self.create(node, target, path, place), _take_over
+
+        def action() -> Any:
+            take(target, source())
+            if self.is_tracked and self.tensors.stored.version > 1 and target.is_leaf:
+                target.requires_grad = fact_of(node, "requires_grad", False)
+            return target
+
+        return action
+
+    def _fill_own(self, target: Any, node: Any, path: str, place: Place) -> Action:
+        if isinstance(target, PerRank):
+            place = place._replace(role=Role.PER_RANK)
+        if tag_of(node) == "per_rank":
+            trains = any(
+                isinstance(v, nn.Module | torch.optim.Optimizer) for _, v in walk({"": target})
+            )
+            if trains and self.tensors.stored.has_other_rank_count:
+                self.tensors.stored.note_unsharable(path, False)
             if self._own is None:
                 return lambda: target
             node = self._own[node["per_rank"]]
         if target is not None and not isinstance(target, PerRank):
-            return self.fill(target, node, path)
+            return self.fill(target, node, path, place)
         box = PerRank(None) if target is None else target
-        inner = self.fill(box.value, node, path)
+        inner = self.fill(box.value, node, path, place)
 
         def action() -> Any:
             box.value = inner()
@@ -182,173 +222,128 @@ class _Restorer:
 
         return action
 
-    def _fill_container(self, target: Any, node: Any, path: str) -> Action:
-        if isinstance(target, dict):
-            pairs = _pairs(node)
-            if pairs is None:
-                _other_kind(path, "a dict")
-            fixed = [key for key, value in target.items() if is_fixed(value) or key in pairs]
-            required = [
-                k
-                for k, v in pairs.items()
-                if k in target or (_holds_tensors(v) and not self._may_grow)
-            ]
-            _check_keys(fixed, required, path)
-            actions = {k: self.fill(target.get(k), v, join(path, k)) for k, v in pairs.items()}
-            return lambda: replace(
-                target, {key: action() for key, action in actions.items()}, self._filled
-            )
-        items = _items(node)
-        if items is None:
-            _other_kind(path, "a sequence")
-        count = min(len(items), len(target)) if self._may_grow else len(items)
-        _check_keys(range(len(target)), range(count), path)
-        own = dict(enumerate(target))
-        parts = [self.fill(own.get(i), item, join(path, i)) for i, item in enumerate(items)]
-        return lambda: replace(target, [action() for action in parts], self._filled)
+    def _fill_kind(self, kind: Kind, target: Any, node: Any, path: str, place: Place) -> Action:
+        is_same_class = node.get("class") in (None, class_name(type(target)))
+        if not (is_same_class and kind_of(target) is kind):
+            # A plain container may stand in for one of a subclass, and its members are filled.
+            is_stand_in = isinstance(target, dict if pairs_of(node) is not None else list | tuple)
+            if not is_stand_in and self._must_match(target):
+                refuse_other_kind(path, f"a {type(target).__name__}")
+            parts = self.fill(target if is_stand_in else None, parts_of(node), path, place)
+            build = builder_for(node, None, path)
+            return lambda: build(parts())
+        parts = self.fill(kind.split(target), parts_of(node), path, place)
 
-    def _fill_module(self, target: nn.Module, node: Any, path: str) -> Action:
-        module = unwrap(target)
-        present = module.state_dict()
-        pairs = _pairs(node)
-        if pairs is None:
-            _other_kind(path, "a module")
-        _check_keys(present, pairs, path)
-        actions = {}
-        for key, value in present.items():
-            # Lazy modules and observers take their shapes from what they load.
-            is_shaped = isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
-            if is_shaped and value.numel() > 0 and not key.endswith("_extra_state"):
-                if value.is_meta:
-                    raise ValueError(f"'{join(path, key)}' is on the meta device. Use to_empty()")
-                actions[key] = self._view_for(value, pairs[key], join(path, key))
-            else:
-                actions[key] = self.create(pairs[key], None, join(path, key))
-
-        def action() -> nn.Module:
-            loaded: Any = OrderedDict((key, make()) for key, make in actions.items())
-            loaded._metadata = getattr(present, "_metadata", None)
-            module.load_state_dict(loaded)
+        def action() -> Any:
+            new = parts()
+            if id(target) in self._filled or not kind.assign or kind.assign(target, new) is False:
+                return kind.build(type(target), new)
+            self._filled.add(id(target))
             return target
 
         return action
 
-    def _fill_optimizer(self, target: torch.optim.Optimizer, node: Any, path: str) -> Action:
-        pairs = _pairs(node) or {}
-        states, groups = _pairs(pairs.get("state")), _items(pairs.get("param_groups"))
-        if states is None or groups is None:
-            _other_kind(path, "an optimizer")
-        _check_groups(target, [_pairs(group) or {} for group in groups], path)
+    def _fill_container(self, target: Any, node: Any, path: str, place: Place) -> Action:
+        pairs, items = pairs_of(node), items_of(node) or []
+        if isinstance(target, dict) != (pairs is not None):
+            if self._must_match(target):
+                refuse_other_kind(path, "a dict" if pairs is None else "a sequence")
+            return self.create(node, None, path, place)
+        own = dict(members_of(target))
+        stored = dict(enumerate(items)) if pairs is None else pairs
+        if is_fixed(target):
+            stored = rename_keys(stored, own)
+            # A module's state dict shares its memory with the module.
+            is_strict = hasattr(target, "_metadata")
+            needed = [k for k in own if k in stored or is_strict or self._must_match(own[k])]
+            given = [
+                k
+                for k, v in stored.items()
+                if k in own or ((pairs is None or holds_tensors(v)) and not self.is_tracked)
+            ]
+            check_keys(needed, given, path)
+        actions = {k: self.fill(own.get(k), v, join(path, k), place) for k, v in stored.items()}
+        make = _container_maker(node)
+        return lambda: replace(target, make(actions), self._filled)
 
-        # A fresh optimizer has no state to go by, so each parameter stands for its own.
-        parameters = parameters_of(target)
-        is_torch = type(getattr(target, "optimizer", target)).__module__.startswith("torch.optim")
-        stepper = stepper_of(target)
-        guides: dict[Any, dict[Any, Any]] = {}
-        for index, state in states.items():
-            guides[index] = {}
-            for key, value in (_pairs(state) or {}).items():
-                if _tag(value) != "tensor" or index not in range(len(parameters)):
-                    continue
-                shape, parameter = self._stored.shape_of(value["tensor"]), parameters[index]
-                is_alike = shape == list(parameter.shape) and key != "step"
-                if is_alike or (is_torch and key in _SHAPED_LIKE_THE_PARAMETER):
-                    rows = stepper and stepper.own_rows(index)
-                    guides[index][key] = _Rows(parameter, *rows) if rows else parameter
-        created = self.create(node, {"state": guides}, path)
-        if stepper is not None:
-            stepper.check_loadable(self.create(pairs.get("strategy"), None, path)() or {})
+    def create(self, node: Any, guide: Any, path: str, place: Place) -> Action:
+        """A new value for an object's ``load_state_dict``, or for a place that has none.
 
-        def load() -> None:
-            state = created()
-            state.pop(SHARD_KEY, None)  # This rank's rows have been read, whoever saved them.
-            target.load_state_dict(state)
-
-        self.last.append(load)  # A strategy may put this rank's own weights over the model's.
-        return lambda: target
-
-    def create(self, node: Any, guide: Any, path: str) -> Action:
-        """A new value. A tensor at the same place in ``guide`` gives the shape and the sharding."""
-        tag = _tag(node)
+        ``guide`` stands in the same place now. It shows tensors' devices and sharding.
+        """
+        tag = tag_of(node)
+        present = guide.present if isinstance(guide, ParameterGuide) else guide
+        if is_stateful(present) and tag is not None:
+            return self.fill(present, node, path, place)
         if tag == "per_rank":
-            return self._fill_own(copy.copy(guide), node, path)
-        if tag in ("tensor", "bytes", "numpy", "numpy_scalar"):
-            return self._create_buffer(tag, node, guide, path)
-        if (pairs := _pairs(node)) is not None:
-            guides = guide if isinstance(guide, dict) else {}
-            actions = {k: self.create(v, guides.get(k), join(path, k)) for k, v in pairs.items()}
-            return lambda: MAPPINGS[str(tag)]({key: action() for key, action in actions.items()})
-        if (items := _items(node)) is not None:
-            guides = dict(enumerate(guide)) if isinstance(guide, list | tuple) else {}
-            parts = [self.create(v, guides.get(i), join(path, i)) for i, v in enumerate(items)]
-            return lambda: (tuple if tag else list)(action() for action in parts)
-        return lambda: _plain(node)
+            if self._own is None:
+                return lambda: guide
+            is_boxed = guide is None or isinstance(guide, PerRank)
+            inner = getattr(guide, "value", None) if is_boxed else guide
+            own = self.create(self._own[node["per_rank"]], inner, path, place)
+            return lambda: PerRank(own()) if is_boxed else own()
+        if isinstance(present, PerRank):
+            boxed = self.create(node, present.value, path, place._replace(role=Role.PER_RANK))
+            return lambda: PerRank(boxed())
+        if isinstance(present, torch.Generator) and tag == "tensor":
+            return self.fill(present, node, path, place)
+        if tag in BUFFER_TAGS:
+            return self.tensors.create(node, guide, path, place)
+        if (kind := kind_in(node)) is not None:
+            return self._create_kind(kind, node, present, path, place)
+        pairs, items = pairs_of(node), items_of(node)
+        if pairs is None and items is None:
+            return lambda: plain_value(node)
+        guides = dict(members_of(present))
+        stored = dict(enumerate(items or ())) if pairs is None else rename_keys(pairs, guides)
+        actions = {}
+        for key, value in stored.items():
+            inner = guides.get(key)
+            if isinstance(guide, ParameterGuide):
+                inner = guide._replace(present=inner)
+            actions[key] = self.create(value, inner, join(path, key), place)
+        make = _container_maker(node)
+        return lambda: _with_metadata(make(actions), present)
 
-    def _create_buffer(self, tag: str, node: Any, guide: Any, path: str) -> Action:
-        if tag == "tensor" and isinstance(guide, torch.Tensor) and guide.numel() > 0:
-            view = self._view_for(guide, node, path, any_type=True)
-            return lambda: view().to(guide.device, copy=True)
-        if isinstance(guide, _Rows):
-            shape = list(guide.whole.shape)
-            self._stored.check_fits(node[tag], path, shape, None)
-            box = ([guide.first] + [0] * len(shape[1:]), [guide.length, *shape[1:]])
-            view = self._want(node[tag], box)
-            return lambda: view().to(guide.whole.device, copy=True)
-        name = self._stored.resolve(node[tag])
-        view = self._want(name, None)
-        if tag == "bytes":
-            return lambda: _bytes_of(view())
-        if tag == "tensor":  # Tensors that were tied are one again.
-            return lambda: (
-                self._copies[name]
-                if name in self._copies
-                else self._copies.setdefault(name, view().clone())
-            )
-        return lambda: view().numpy().copy() if tag == "numpy" else view().numpy().copy()[()]
-
-    def _view_for(self, like: Any, node: Any, path: str, *, any_type: bool = False) -> Action:
-        """The stored tensor, over the checkpoint's memory and sharded as ``like`` is."""
-        if _tag(node) != "tensor":
-            _other_kind(path, "a tensor")
-        self._stored.check_fits(node["tensor"], path, like.shape, None if any_type else like.dtype)
-        if not is_distributed(like):
-            return self._want(node["tensor"], None)
-        shard = self._want(node["tensor"], local_box(like, path))
-        from torch.distributed.tensor import DTensor
-
-        return lambda: DTensor.from_local(
-            shard().to(like.device),
-            like.device_mesh,
-            like.placements,
-            shape=like.shape,
-            stride=like.stride(),
+    def _create_kind(self, kind: Kind, node: Any, present: Any, path: str, place: Place) -> Action:
+        is_tensor = isinstance(present, torch.Tensor)
+        is_alike = kind is (
+            tensor_kind_of(present) if is_tensor and not is_dense(present) else kind_of(present)
         )
+        build = builder_for(node, present, path)
+        parts = self.create(parts_of(node), kind.split(present) if is_alike else None, path, place)
+        if kind.name.endswith("_tensor"):
+            return lambda: as_saved(build(parts()), node)
 
-    def _want(self, name: str, box: _Box | None) -> Action:
-        index = len(self._wanted)
-        self._wanted.append((name, box))
-        return lambda: self._views[index]
+        def action() -> Any:
+            value = build(parts())
+            if is_alike and hasattr(present, "default_factory"):  # A function is not stored.
+                value.default_factory = present.default_factory
+            return value
 
-
-_SHAPED_LIKE_THE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum", "prev", "ax")
-
-
-def _check_groups(target: torch.optim.Optimizer, groups: list[dict[Any, Any]], path: str) -> None:
-    own = [len(group["params"]) for group in target.param_groups]
-    stored = [len(group.get("params", ())) for group in groups]
-    if own != stored:
-        raise MismatchError(
-            f"the optimizer '{path}' has groups of {own} parameters, but in the checkpoint {stored}"
-        )
-    for setting in ("betas", "momentum", "alpha", "lr_decay", "rho"):
-        if setting in target.defaults and setting not in groups[0]:
-            raise MismatchError(
-                f"the optimizer '{path}' is of another kind than in the checkpoint, "
-                f"which has no '{setting}'"
-            )
+        return action
 
 
-def _bytes_of(tensor: torch.Tensor) -> bytes:
-    data = bytearray(tensor.numel() + 1)
-    torch.frombuffer(data, dtype=torch.uint8)[:-1].copy_(tensor)
-    return bytes(data[:-1])
+def _container_maker(node: Any) -> Callable[[dict[Any, Action]], Any]:
+    if (tag := tag_of(node)) in MAPPINGS:
+        return lambda actions: MAPPINGS[str(tag)]({key: make() for key, make in actions.items()})
+    return lambda actions: (tuple if tag else list)(make() for make in actions.values())
+
+
+def _with_metadata(state: Any, present: Any) -> Any:
+    """A module's ``load_state_dict`` reads its submodules' versions there."""
+    if isinstance(present, MAPPINGS["ordered_dict"]) and type(state) is type(present):
+        vars(state).update(vars(present))
+    return state
+
+
+def _take_over(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Gives a tensor another shape, type or layout, and leaves it the same Python object."""
+    if is_dense(target) and is_dense(source):
+        target.grad = None
+        target.data = source.detach()
+    elif target.layout in (torch.strided, torch.jagged, torch.sparse_coo):
+        target.copy_(source)
+    else:
+        target.resize_as_sparse_(source).copy_(source)
+    return target

@@ -1,14 +1,16 @@
 """The objects that a job saves by itself."""
 
-from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from ._baseline import Baseline
 from ._per_rank import PerRank
 from ._state_kinds import check_names, is_stateful, stepper_of
+from ._value_kinds import kind_of
+from ._walk import walk
 
 
 class Trainables(NamedTuple):
@@ -19,13 +21,14 @@ class Trainables(NamedTuple):
 
 
 class Tracked(dict[str, Any]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.baseline = Baseline()
+
     def add(self, objects: Mapping[str, Any]) -> None:
         check_names(objects)
         for name, value in objects.items():
-            can_be_filled = isinstance(
-                value, torch.Tensor | torch.Generator | PerRank | dict | list
-            )
-            if not (can_be_filled or is_stateful(value) or type(value).__name__ == "ndarray"):
+            if not _can_be_filled(value):
                 raise ValueError(
                     f"cannot track '{name}': a resume could not fill a {type(value).__name__} in "
                     "place. Keep it in a dict, or give it state_dict and load_state_dict"
@@ -33,20 +36,20 @@ class Tracked(dict[str, Any]):
         self.update(objects)
 
     def trainables(self) -> Trainables:
-        """At any depth. A container may be long, or hold itself."""
-        found, pending, seen = Trainables([], [], []), deque(self.values()), set()
-        while pending:
-            value = pending.popleft()
+        """At any depth."""
+        found = Trainables([], [], [])
+        for _, value in walk(self):
             if isinstance(value, nn.Module):
                 found.modules.append(value)
             elif isinstance(value, torch.optim.Optimizer):
                 found.optimizers.append(getattr(value, "optimizer", value))
                 if stepper_of(value) is not None:
                     found.distributed_optimizers.append(value)
-            elif isinstance(value, PerRank | dict | list | tuple) and id(value) not in seen:
-                seen.add(id(value))
-                if isinstance(value, PerRank):
-                    pending.append(value.value)
-                else:
-                    pending += value.values() if isinstance(value, dict) else value
         return found
+
+
+def _can_be_filled(value: Any) -> bool:
+    if isinstance(value, torch.Tensor | torch.Generator | PerRank | dict | list):
+        return True
+    kind = kind_of(value)
+    return is_stateful(value) or type(value).__name__ == "ndarray" or bool(kind and kind.assign)

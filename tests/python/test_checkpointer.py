@@ -108,7 +108,7 @@ def test_the_files_are_plain_safetensors_and_json(tmp_path):
     tensors = load_file(folder / "part-00000.safetensors")
     assert torch.equal(tensors["model.0.weight"], state["model"][0].weight)
     manifest = json.loads((folder / "manifest.json").read_text())
-    assert (manifest["version"], manifest["step"]) == (1, 1)
+    assert (manifest["version"], manifest["step"]) == (2, 1)
     assert manifest["parts"][0]["size"] == (folder / "part-00000.safetensors").stat().st_size
 
 
@@ -122,13 +122,13 @@ def holding_itself():
     ("value", "why"),
     [
         (object(), "no object"),
-        ({1, 2}, "no set"),
+        (len, "no builtin_function"),
         (np.array(["text"]), "NumPy values of type"),
-        (torch.eye(2).to_sparse(), "dense"),
-        (torch.zeros(1, dtype=torch.complex128), "no type"),
+        (torch.eye(2).to_mkldnn(), "no Tensor of torch._mkldnn"),
+        (torch.empty(1, dtype=torch.uint4), "no type"),
         (torch.zeros(1, device="meta"), "no values"),
         ("\ud800", "Unicode"),
-        ({frozenset(): 1}, "a key"),
+        ({torch.zeros(1): 1}, "a key"),
         (holding_itself(), "holds itself"),
     ],
     ids=range(9),
@@ -199,9 +199,9 @@ def test_a_later_format_stops_the_load(tmp_path):
     store(tmp_path, 1, {"x": 1})
     store(tmp_path, 2, {"x": 2})
     path = max(tmp_path.glob("step-*")) / "manifest.json"
-    rest = path.read_text().split(",", 1)[1].replace('"version":1', '"version":2')
+    rest = path.read_text().split(",", 1)[1].replace('"version":2', '"version":3')
     path.write_text(f'{{"checksum":"{xxhash.xxh3_64_hexdigest(rest.encode())}",{rest}')
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
         load_all(tmp_path)
 
 

@@ -14,52 +14,53 @@
 namespace convoy::train {
 namespace {
 
+using checkpoint::Comparison;
 using checkpoint::Shape;
 using checkpoint::Sharing;
 
-constexpr std::array<std::pair<at::ScalarType, std::string_view>, 16> kTypes{
-    {{at::kFloat, "F32"},
-     {at::kBFloat16, "BF16"},
-     {at::kHalf, "F16"},
-     {at::kDouble, "F64"},
-     {at::kLong, "I64"},
-     {at::kInt, "I32"},
-     {at::kShort, "I16"},
-     {at::kChar, "I8"},
-     {at::kUInt64, "U64"},
-     {at::kUInt32, "U32"},
-     {at::kUInt16, "U16"},
-     {at::kByte, "U8"},
-     {at::kBool, "BOOL"},
-     {at::kComplexFloat, "C64"},
-     {at::kFloat8_e4m3fn, "F8_E4M3"},
-     {at::kFloat8_e5m2, "F8_E5M2"}}};
+constexpr std::int64_t kSampleElements = 1024;
 
-at::ScalarType type_named(const std::string& name) {
-  return std::ranges::find(kTypes, name, [](const auto& entry) { return entry.second; })->first;
+/// The same memory as a type that torch can copy with any strides, which some 8-bit types are not.
+at::Tensor as_copyable(const at::Tensor& tensor) {
+  if (tensor.is_conj() || tensor.is_neg() || tensor.element_size() > 2) return tensor;
+  return tensor.view(tensor.element_size() == 1 ? at::kByte : at::kShort);
+}
+
+std::uint64_t checksum_of_elements(const at::Tensor& tensor) {
+  const at::Tensor packed = tensor.resolve_conj().resolve_neg().contiguous().cpu();
+  return checksum_of({static_cast<const char*>(packed.const_data_ptr()), packed.nbytes()});
 }
 
 }  // namespace
 
 std::string Captured::add(const std::string& path, const at::Tensor& tensor, Sharing sharing,
-                          const Shape& whole, const Shape& offsets) {
-  const auto refuse = [&](const auto&... why) {
-    fail_invalid("cannot save '", path, "': ", why...);
-  };
-  if (!tensor.defined() || tensor.is_meta()) refuse("the tensor has no values");
+                          Comparison comparison) {
+  if (!tensor.defined() || tensor.is_meta())
+    fail_invalid("cannot save '", path, "': the tensor has no values");
   if (tensor.layout() != at::kStrided || tensor.is_nested())
-    refuse("only dense tensors can be stored");
-  const auto* type = std::ranges::find(kTypes, tensor.scalar_type(),
-                                       [](const auto& entry) { return entry.first; });
-  if (type == kTypes.end()) refuse("safetensors has no type ", c10::toString(tensor.scalar_type()));
+    fail_invalid("cannot save '", path, "': only dense tensors can be stored. Keep its parts");
+  // What Convoy itself adds to a state is the same on all ranks, or else only rank 0's counts.
+  if (sharing == Sharing::kOwn || path.starts_with("convoy.")) comparison = Comparison::kNone;
 
-  if (const auto other = sharing == Sharing::kReplicated ? StandIns::of(tensor) : std::nullopt) {
-    if (other->whole_rows == 0) return add(path, other->values, sharing);
-    Shape all = tensor.sizes().vec();
-    Shape first(all.size());
-    all[0] = other->whole_rows;
-    first[0] = other->first_row;
-    return add(path, other->values, Sharing::kShard, all, first);
+  const auto other = sharing == Sharing::kReplicated ? StandIns::of(tensor) : std::nullopt;
+  const at::Tensor& values = other ? other->values : tensor;
+  Shape whole = values.sizes().vec();
+  LocalBox held{checkpoint::Box::all_of(whole), Shape(whole.size())};
+  if (!other || other->whole_rows == 0)
+    return add_shard(path, values, sharing, comparison, whole, {held});
+  whole[0] = other->whole_rows;
+  held.box.offsets[0] = other->first_row;
+  return add_shard(path, values, Sharing::kShard, Comparison::kNone, whole, {held});
+}
+
+std::string Captured::add_shard(const std::string& path, const at::Tensor& local, Sharing sharing,
+                                Comparison comparison, const Shape& whole,
+                                const std::vector<LocalBox>& boxes) {
+  const std::optional<std::string> type = stored_name_of(local.scalar_type());
+  if (local.is_meta()) fail_invalid("cannot save '", path, "': the tensor has no values");
+  if (!type) {
+    fail_invalid("cannot save '", path, "': a checkpoint has no type ",
+                 c10::toString(local.scalar_type()));
   }
 
   // '@' is kept for a rank's own values, which other ranks cannot see when they choose names.
@@ -70,26 +71,28 @@ std::string Captured::add(const std::string& path, const at::Tensor& tensor, Sha
   std::string stem = plain;
   for (int copy = 2; !names_.insert(stem).second; ++copy) stem = concat(plain, '#', copy);
 
-  const Shape shape = tensor.sizes().vec();
-  const bool is_shard = sharing == Sharing::kShard || sharing == Sharing::kShardCopy;
-  checkpoint::TensorInfo info{
-      named(stem), std::string(type->second), is_shard ? whole : shape,
-      is_shard ? checkpoint::Box{offsets, shape} : checkpoint::Box::all_of(shape), sharing};
   const int flavour =
-      static_cast<int>(sharing) * 4 + (tensor.is_conj() ? 2 : 0) + (tensor.is_neg() ? 1 : 0);
-  const Identity identity{tensor.storage().unsafeGetStorageImpl(),
-                          tensor.storage_offset(),
-                          tensor.scalar_type(),
-                          info.whole,
-                          tensor.strides().vec(),
+      static_cast<int>(sharing) * 4 + (local.is_conj() ? 2 : 0) + (local.is_neg() ? 1 : 0);
+  const Identity identity{local.storage().unsafeGetStorageImpl(),
+                          local.storage_offset(),
+                          local.scalar_type(),
+                          whole,
+                          local.strides().vec(),
                           flavour};
-  if (const auto [first, is_new] = known_.emplace(identity, info.name); !is_new)
-    info.tied_to = first->second;
-  if (!tensor.is_cpu())
-    streams_.emplace(tensor.device().index(),
-                     at::accelerator::getCurrentStream(tensor.device().index()));
-  sources_.push_back(tensor.requires_grad() ? tensor.detach() : tensor);
-  return tensors.emplace_back(std::move(info)).name;
+  const auto [first, is_new] = known_.emplace(identity, named(stem));
+  if (!local.is_cpu())
+    streams_.emplace(local.device().index(),
+                     at::accelerator::getCurrentStream(local.device().index()));
+  for (std::size_t index = 0; index < (is_new ? boxes.size() : 1); ++index) {
+    const auto& [box, local_offsets] = boxes.at(index);
+    at::Tensor source = as_copyable(local.requires_grad() ? local.detach() : local);
+    for (std::size_t d = 0; boxes.size() > 1 && d < whole.size(); ++d)
+      source = source.narrow(static_cast<std::int64_t>(d), local_offsets[d], box.shape[d]);
+    sources_.push_back(std::move(source));
+    tensors.push_back({named(checkpoint::box_name(stem, index)), *type, whole, box, sharing,
+                       is_new ? "" : first->second, comparison});
+  }
+  return named(stem);
 }
 
 void Captured::copy(std::size_t tensor, std::int64_t first_row, std::int64_t rows, std::byte* out) {
@@ -127,53 +130,31 @@ void Captured::copy_from_accelerator(const at::Tensor& source, std::byte* out) {
   }
 }
 
+std::uint64_t Captured::checksum(std::size_t tensor) {
+  const at::Tensor& source = sources_[tensor];
+  const bool is_packed = source.is_cpu() && source.is_contiguous();
+  return is_packed ? checksum_of_elements(source) : Contents::checksum(tensor);
+}
+
+/// Takes every n-th index along each dimension, from a start that moves with the seed.
+std::uint64_t Captured::sample_checksum(std::size_t tensor, std::uint64_t seed) {
+  at::Tensor sample = sources_[tensor];
+  while (sample.numel() > kSampleElements) {
+    const auto longest = std::ranges::max_element(sample.sizes()) - sample.sizes().begin();
+    const std::int64_t step = std::clamp<std::int64_t>(sample.numel() / kSampleElements, 2, 17);
+    const auto start = static_cast<std::int64_t>(seed % std::min(step, sample.size(longest)));
+    sample = sample.slice(longest, start, std::nullopt, step);
+  }
+  return checksum_of_elements(sample);
+}
+
 std::uint64_t Captured::checksum() {
   Checksum sum;
   for (std::size_t index = 0; index < sources_.size(); ++index) {
-    if (tensors[index].sharing == Sharing::kOwn || !tensors[index].tied_to.empty()) continue;
-    const at::Tensor packed = sources_[index].cpu().contiguous();
-    if (packed.numel() > 0)
-      sum.add({static_cast<const char*>(packed.const_data_ptr()), packed.nbytes()});
+    if (tensors[index].sharing != Sharing::kOwn && tensors[index].tied_to.empty())
+      sum.add(checksum_text(checksum(index)));
   }
   return sum.value();
-}
-
-std::optional<std::string> Stored::own() const {
-  return rank_ < manifest().world_size ? std::optional(manifest().parts[rank_].own) : std::nullopt;
-}
-
-Shape Stored::shape_of(const std::string& name) const {
-  return reading_.about(resolve(name)).whole;
-}
-
-void check_fits(const std::string& path, const Shape& shape, at::ScalarType type,
-                const Shape& stored_shape, at::ScalarType stored_type) {
-  const bool converts =
-      stored_type == type || (at::isFloatingType(stored_type) && at::isFloatingType(type));
-  if (stored_shape == shape && converts) return;
-  fail(ErrorKind::kMismatch, "the tensor '", path, "' is ", c10::toString(type), ' ',
-       checkpoint::shape_text(shape), ", but in the checkpoint ", c10::toString(stored_type), ' ',
-       checkpoint::shape_text(stored_shape));
-}
-
-void Stored::check_fits(const std::string& name, const std::string& path, const Shape& shape,
-                        std::optional<at::ScalarType> type) const {
-  const checkpoint::Piece& piece = reading_.about(resolve(name));
-  train::check_fits(path, shape, type.value_or(type_named(piece.dtype)), piece.whole,
-                    type_named(piece.dtype));
-}
-
-std::vector<at::Tensor> Stored::fetch(std::vector<checkpoint::Request> requests) const {
-  for (checkpoint::Request& request : requests) request.name = resolve(request.name);
-  const std::vector<Memory> memories = reading_.fetch(requests);
-  std::vector<at::Tensor> fetched;
-  for (std::size_t index = 0; index < requests.size(); ++index) {
-    const checkpoint::Piece& piece = reading_.about(requests[index].name);
-    fetched.push_back(at::from_blob(
-        memories[index].get(), requests[index].box ? requests[index].box->shape : piece.whole,
-        [held = memories[index]](void*) {}, type_named(piece.dtype)));
-  }
-  return fetched;
 }
 
 }  // namespace convoy::train

@@ -1,12 +1,13 @@
 #pragma once
 
-// Between torch's tensors and a checkpoint's bytes. The two languages' fronts stand on this.
+// From torch's tensors to a checkpoint's bytes. The two languages' fronts stand on this.
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/Stream.h>
 
 #include "checkpoint/loader.h"
 #include "checkpoint/saver.h"
+#include "train/state/stored.h"
 
 namespace convoy::train {
 
@@ -15,12 +16,24 @@ class Captured : public checkpoint::Contents {
  public:
   explicit Captured(int rank) : rank_(rank) {}
 
+  /// One box of a sharded tensor, and where it begins in the rank's local tensor.
+  struct LocalBox {
+    checkpoint::Box box;
+    checkpoint::Shape local_offsets;
+  };
+
   /// Returns the name that the tensor gets: its path, made unique. Throws, naming the path, if it
-  /// cannot be stored. A shard comes with the whole tensor's shape and its own offsets.
+  /// cannot be stored.
   std::string add(const std::string& path, const at::Tensor& tensor, checkpoint::Sharing sharing,
-                  const checkpoint::Shape& whole = {}, const checkpoint::Shape& offsets = {});
+                  checkpoint::Comparison comparison = checkpoint::Comparison::kChecksum);
+  /// The same for what this rank holds of a tensor of the shape `whole`: at least one box.
+  std::string add_shard(const std::string& path, const at::Tensor& local,
+                        checkpoint::Sharing sharing, checkpoint::Comparison comparison,
+                        const checkpoint::Shape& whole, const std::vector<LocalBox>& boxes);
 
   void copy(std::size_t tensor, std::int64_t first_row, std::int64_t rows, std::byte* out) override;
+  std::uint64_t checksum(std::size_t tensor) override;
+  std::uint64_t sample_checksum(std::size_t tensor, std::uint64_t seed) override;
 
   /// Of the tensors that all ranks should have alike.
   std::uint64_t checksum();
@@ -39,40 +52,6 @@ class Captured : public checkpoint::Contents {
   std::map<Identity, std::string> known_;
   std::map<c10::DeviceIndex, c10::Stream> streams_;  ///< Those on which the tensors were made.
 };
-
-/// What one rank sees of a checkpoint. It must not outlive the Reading; its tensors may.
-class Stored {
- public:
-  Stored(const checkpoint::Reading& reading, int rank) : reading_(reading), rank_(rank) {}
-
-  [[nodiscard]] const checkpoint::Manifest& manifest() const { return reading_.manifest(); }
-  [[nodiscard]] const checkpoint::Reading& reading() const { return reading_; }
-  [[nodiscard]] int rank() const { return rank_; }
-
-  /// This rank's own values. Nothing if the checkpoint has fewer ranks.
-  [[nodiscard]] std::optional<std::string> own() const;
-
-  /// Equal for tensors that were tied.
-  [[nodiscard]] std::string resolve(const std::string& name) const {
-    return reading_.resolve(name, rank_);
-  }
-  [[nodiscard]] checkpoint::Shape shape_of(const std::string& name) const;
-
-  /// Throws, naming the path, unless the stored tensor can be copied into one like this.
-  void check_fits(const std::string& name, const std::string& path, const checkpoint::Shape& shape,
-                  std::optional<at::ScalarType> type) const;
-
-  /// CPU tensors over the checkpoint's own memory: copy what is to be kept.
-  [[nodiscard]] std::vector<at::Tensor> fetch(std::vector<checkpoint::Request> requests) const;
-
- private:
-  const checkpoint::Reading& reading_;
-  int rank_;
-};
-
-/// Throws, naming the path, unless the shapes are equal and the types are or both are floating.
-void check_fits(const std::string& path, const checkpoint::Shape& shape, at::ScalarType type,
-                const checkpoint::Shape& stored_shape, at::ScalarType stored_type);
 
 /// How the core reaches a state that a front holds.
 struct Front {

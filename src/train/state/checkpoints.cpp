@@ -75,7 +75,7 @@ checkpoint::Loaded Checkpoints::load(const Front& front, std::optional<std::int6
   checkpoint::Loaded loaded =
       load_newest(peers(), directory_, options, [&](const checkpoint::Reading& reading) {
         position = reading.manifest().position;
-        const Stored stored(reading, peers().rank());
+        const Stored stored(reading, peers().rank(), peers().size());
         return front.stage(&stored);
       });
   damaged_.insert(loaded.damaged.begin(), loaded.damaged.end());

@@ -2,12 +2,18 @@
 
 #include "train/state/cpp_state.h"
 
+#include <ATen/ops/empty_strided.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/nn/module.h>
+#include <torch/optim/optimizer.h>
+
 #include <cmath>
 
 #include "base/error.h"
 #include "checkpoint/json.h"
 #include "train/state/accumulation_watch.h"
 #include "train/state/cpp_optimizer_state.h"
+#include "train/state/cpp_parameters.h"
 #include "train/strategy/stepper.h"
 
 namespace convoy::train {
@@ -41,10 +47,12 @@ class Encoder {
     if (value.isInt()) return value.toInt();
     if (value.isDouble()) return encode_real(value.toDouble());
     if (value.isString()) return encode_text(value.toStringRef(), path);
-    if (value.isTensor())
-      return {{"tensor", captured_.add(path, value.toTensor(), sharing_of(value.toTensor()))}};
+    if (value.isTensor()) return encode_tensor(value.toTensor(), path);
     Json items = Json::array();
     if (value.isGenericDict()) {
+      // A strategy that has state for each rank stores what differs by itself.
+      if (depth == 0 && entry_.stepper != nullptr && value.toGenericDict().contains(kOwnKey))
+        comparison_ = checkpoint::Comparison::kNone;
       for (const auto& item : value.toGenericDict()) {
         if (!item.key().isString() && !item.key().isInt())
           fail_invalid("cannot save '", path, "': a key is a ", item.key().tagKind());
@@ -67,6 +75,15 @@ class Encoder {
   }
 
  private:
+  Json encode_tensor(const at::Tensor& tensor, const std::string& path) {
+    Json node{{"tensor", captured_.add(path, tensor, sharing_of(tensor), comparison_)}};
+    if (!is_shard(captured_.tensors.back().sharing) &&
+        tensor.strides() != at::IntArrayRef(c10::contiguous_strides(tensor.sizes()))) {
+      node["strides"] = tensor.strides().vec();
+    }
+    return node;
+  }
+
   static Json encode_real(double value) {
     if (std::isfinite(value)) return value;
     return {{"float", std::isnan(value) ? "nan" : value > 0 ? "inf" : "-inf"}};
@@ -98,19 +115,41 @@ class Encoder {
   const detail::StateEntry& entry_;
   Json& own_;
   bool is_in_own_ = false;
+  checkpoint::Comparison comparison_ = checkpoint::Comparison::kChecksum;
   std::set<const void*> buffers_ = find_buffers();
 };
 
 void find_tensors(const Json& node, std::vector<checkpoint::Request>& requests) {
-  for (const char* tag : {"tensor", "numpy", "numpy_scalar", "bytes"}) {
-    if (node.contains(tag)) return void(requests.push_back({node.at(tag)}));
-  }
-  if (!node.is_structured()) return;
-  for (const Json& inner : node) find_tensors(inner, requests);
+  for (std::string& name : checkpoint::tensors_named_in(checkpoint::text_of(node)))
+    requests.push_back({std::move(name)});
 }
 
-/// What only Python has comes as its nearest kin: arrays and bytes as tensors.
-IValue decode(const Json& node, const std::map<std::string, at::Tensor>& tensors) {
+/// The tensors of one entry, over the checkpoint's memory.
+struct Fetched {
+  std::map<std::string, at::Tensor> tensors;
+  bool are_kept = false;  ///< Then each is copied, with the strides that it had.
+
+  [[nodiscard]] at::Tensor take(const Json& node, const std::string& name) const {
+    const at::Tensor& packed = tensors.at(name);
+    if (!are_kept) return packed;
+    if (!node.contains("strides")) return packed.clone();
+    const at::Tensor copy = at::empty_strided(
+        packed.sizes(), checkpoint::shape_of(node.at("strides")), packed.options());
+    // An expanded dimension has one place for all its elements, and copy_ refuses to write that.
+    at::Tensor to = copy;
+    at::Tensor from = packed;
+    for (std::int64_t d = 0; d < copy.dim(); ++d) {
+      if (copy.stride(d) == 0)
+        std::tie(to, from) = std::pair(to.slice(d, 0, 1), from.slice(d, 0, 1));
+    }
+    to.copy_(from);
+    return copy;
+  }
+};
+
+/// What only Python has comes as its nearest kin: arrays and bytes as tensors, and other objects
+/// as the dicts or tuples of their parts.
+IValue decode(const Json& node, const Fetched& tensors) {
   if (node.is_null()) return {};
   if (node.is_boolean()) return node.get<bool>();
   if (node.is_number_integer()) return node.get<std::int64_t>();
@@ -121,14 +160,17 @@ IValue decode(const Json& node, const std::map<std::string, at::Tensor>& tensors
     for (const Json& item : node) list.push_back(decode(item, tensors));
     return list;
   }
-  if (node.size() != 1) throw checkpoint::Damage("the state has a value of no known kind");
-  const std::string& tag = node.begin().key();
-  const Json& content = node.begin().value();
+  constexpr std::array kTags{"tensor", "numpy",        "numpy_scalar", "bytes", "float",
+                             "int",    "ordered_dict", "counter",      "dict",  "tuple"};
+  const auto* found = std::ranges::find_if(kTags, [&](auto tag) { return node.contains(tag); });
+  if (found == kTags.end()) throw checkpoint::Damage("the state has a value of no known kind");
+  const std::string tag = *found;
+  const Json& content = node.at(tag);
   if (tag == "float") return std::strtod(content.get<std::string>().c_str(), nullptr);
   if (tag == "tuple") return c10::ivalue::Tuple::create(decode(content, tensors).toListRef().vec());
   if (tag == "int")
     fail(ErrorKind::kMismatch, "C++ cannot load the value ", checkpoint::text_of(node));
-  if (content.is_string()) return tensors.at(content);
+  if (content.is_string()) return tensors.take(node, content);
   c10::impl::GenericDict dict = make_dict();
   for (const Json& pair : content)
     dict.insert(decode(pair.at(0), tensors), decode(pair.at(1), tensors));
@@ -150,6 +192,7 @@ void capture(const State& state, Captured& captured) {
     Encoder encoder(captured, entry, own);
     Json node = entry.is_per_rank ? encoder.encode_own(entry.get(), name, 0)
                                   : encoder.encode(entry.get(), name, 0);
+    describe_parameters(state, entry, entry.is_per_rank ? own.at(name) : node);
     pairs.push_back(Json::array({name, std::move(node)}));
     if (entry.optimizer != nullptr) captured.bytes_to_come += state_bytes_to_come(*entry.optimizer);
   }
@@ -197,7 +240,7 @@ std::map<std::string, Json> nodes_for(const State& state, const Stored& stored, 
   const auto as_is = [](Json value) { return value; };
   const Json own = checkpoint::read_json(stored.own().value_or("null"), "a rank's values", as_is);
   std::map<std::string, Json> nodes;
-  checkpoint::read_json(stored.manifest().state, "the state", [&](const Json& root) {
+  checkpoint::read_json(stored.state(), "the state", [&](const Json& root) {
     for (const Json& pair : root.at("dict")) {
       if (pair.at(0).is_string()) nodes[pair.at(0)] = pair.at(1);
     }
@@ -216,41 +259,85 @@ std::map<std::string, Json> nodes_for(const State& state, const Stored& stored, 
   return wanted;
 }
 
+void check_rank_count(const detail::StateEntry& entry, const Json& node, const Stored& stored) {
+  if (!stored.has_other_rank_count()) return;
+  std::vector<checkpoint::Request> requests;
+  if (entry.module == nullptr) {
+    find_tensors(node, requests);
+  } else if (node.is_object()) {  // Any rank's buffers will do.
+    const auto parameters = entry.module->named_parameters();
+    for (const Json& pair : node.value("dict", node.value("ordered_dict", Json::array()))) {
+      if (parameters.contains(pair.at(0))) find_tensors(pair.at(1), requests);
+    }
+  }
+  const bool is_trained = entry.module != nullptr || entry.optimizer != nullptr;
+  for (const checkpoint::Request& request : requests) {
+    if (!stored.cannot_reshard(request.name)) continue;
+    stored.note_unsharable(
+        request.name,
+        !entry.is_per_rank && (is_trained || stored.shape_of(request.name).size() > 1));
+  }
+}
+
+/// Throws unless the entry can take the value. It changes nothing.
+void check_entry(const State& state, const std::string& name, const Json& node,
+                 const IValue& value) {
+  const detail::StateEntry& entry = state.at(name).entry();
+  std::size_t added = entry.optimizer != nullptr && entry.stepper == nullptr
+                          ? add_later_groups(state, *entry.optimizer, node)
+                          : 0;
+  const auto take_back = c10::make_scope_exit([&] {
+    for (; added > 0; --added) entry.optimizer->param_groups().pop_back();
+  });
+  try {
+    if (entry.check) entry.check(value, name);
+  } catch (const c10::Error& error) {
+    fail(ErrorKind::kMismatch, "the checkpoint's '", name,
+         "' is of another kind: ", error.what_without_backtrace());
+  }
+}
+
 std::function<void()> stage(const State& state, const Stored& stored, Extras extras) {
-  std::vector<std::pair<const detail::StateEntry*, IValue>> values;
+  struct Staged {
+    const detail::StateEntry* entry;
+    Json node;
+    IValue value;
+  };
   const std::map<std::string, Json> nodes = nodes_for(state, stored, extras);
   std::vector<checkpoint::Request> requests;
+  bool resumes_training = extras == Extras::kRefused;
   for (const auto& [name, node] : nodes) {
+    const detail::StateEntry& entry = state.at(name).entry();
+    resumes_training |= entry.optimizer != nullptr;
+    check_rank_count(entry, node, stored);
     find_tensors(node, requests);
-    const Stepper* stepper = state.at(name).entry().stepper;
-    if (stepper != nullptr && stepper->strategy().sharding && node.is_object())
-      ask_for_own_rows(node, *stepper, stored, requests);
+    if (entry.stepper != nullptr && entry.stepper->strategy().sharding && node.is_object())
+      ask_for_own_rows(node, *entry.stepper, stored, requests);
   }
   const std::vector<at::Tensor> fetched = stored.fetch(requests);
 
+  std::vector<Staged> all;
   std::size_t next = 0;
   for (const auto& [name, node] : nodes) {
     const detail::StateEntry& entry = state.at(name).entry();
     std::vector<checkpoint::Request> own;
     find_tensors(node, own);
-    std::map<std::string, at::Tensor> tensors;
-    for (const auto& request : own)
-      tensors[request.name] = entry.keeps_tensors ? fetched[next++].clone() : fetched[next++];
-    values.emplace_back(&entry, decode(node, tensors));
-    try {
-      if (entry.check) entry.check(values.back().second, name);
-    } catch (const c10::Error& error) {
-      fail(ErrorKind::kMismatch, "the checkpoint's '", name,
-           "' is of another kind: ", error.what_without_backtrace());
-    }
+    Fetched tensors{.are_kept = entry.keeps_tensors};
+    for (const auto& request : own) tensors.tensors[request.name] = fetched[next++];
+    all.push_back({&entry, node, decode(node, tensors)});
+    check_entry(state, name, node, all.back().value);
   }
   // Users' own objects come first, since only they can still refuse.
-  std::ranges::stable_partition(values, [](const auto& value) { return !value.first->check; });
+  std::ranges::stable_partition(all, [](const Staged& staged) { return !staged.entry->check; });
   // A strategy may put this rank's own weights in place of the model's.
-  std::ranges::stable_partition(values, [](const auto& value) { return !value.first->stepper; });
-  return [values = std::move(values)] {
+  std::ranges::stable_partition(all, [](const Staged& staged) { return !staged.entry->stepper; });
+  return [&state, resumes_training, all = std::move(all)] {
     const at::NoGradGuard no_grad;
-    for (const auto& [entry, value] : values) entry->set(value);
+    for (const auto& [entry, node, value] : all) {
+      if (entry->optimizer != nullptr) add_later_groups(state, *entry->optimizer, node);
+      entry->set(value);
+      if (entry->module != nullptr && resumes_training) restore_frozen(*entry->module, node);
+    }
   };
 }
 

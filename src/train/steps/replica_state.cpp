@@ -46,8 +46,7 @@ void ReplicaState::capture(Captured* captured) const {
   if (captured->values.own != "{}")
     fail_invalid("job.steps cannot track a PerRank, since ranks come and go");
   for (const checkpoint::TensorInfo& tensor : captured->tensors) {
-    if (tensor.sharing == checkpoint::Sharing::kShard ||
-        tensor.sharing == checkpoint::Sharing::kShardCopy) {
+    if (is_shard(tensor.sharing)) {
       fail_invalid("job.steps needs a whole model on each worker, but '", tensor.name,
                    "' is sharded. Use job.batches");
     }
@@ -60,11 +59,14 @@ void ReplicaState::capture(Captured* captured) const {
 
 std::vector<ReplicaState::Hello> ReplicaState::greet(bool with_checksum) {
   std::uint64_t checksum = 0;
+  std::string entries;
   if (with_checksum) {
     const DoingScope storing(Doing::kStoring);
     Captured captured(0);
     capture(&captured);
     checksum = captured.checksum();
+    for (const auto& [key, sum] : checkpoint::entry_checksums(captured.values.state))
+      entries += concat(key, ' ', checksum_text(sum), '\n');
   }
   WireWriter out;
   out.integer(run_["loop"])
@@ -74,12 +76,14 @@ std::vector<ReplicaState::Hello> ReplicaState::greet(bool with_checksum) {
       .count(checksum)
       .text(encode_position(run_))
       .text(conditions_)
-      .text(host_name());
+      .text(host_name())
+      .text(entries);
   std::vector<Hello> hellos;
   for (const std::string& text : meet(lobby_.link(), Meeting::kHello, out.bytes())) {
     WireReader in(text);
     hellos.push_back({in.integer(), in.integer(), in.flag(), in.flag(),
-                      static_cast<std::uint64_t>(in.integer()), in.text(), in.text(), in.text()});
+                      static_cast<std::uint64_t>(in.integer()), in.text(), in.text(), in.text(),
+                      in.text()});
   }
   return hellos;
 }
@@ -119,6 +123,7 @@ void ReplicaState::synchronize(bool compare) {
     if (hellos[r].step == hellos[donor].step && votes(r) > votes(donor)) donor = r;
   }
   check_conditions(hellos, donor);
+  if (!is_start && rank == donor) check_plain_values(hellos, donor);
 
   std::vector<bool> needy;
   for (const Hello& hello : hellos) {
@@ -176,6 +181,21 @@ void ReplicaState::check_conditions(const std::vector<Hello>& hellos, int donor)
   notify(concat("warning: rank ", lobby_.place().rank, " on ", host_name(), " has ", conditions_,
                 ", but rank ", donor, " has ", hellos[donor].conditions,
                 ". The result's bits may now depend on which workers run"));
+}
+
+/// A difference is not healed, since a script may track timings or what only rank 0 works out.
+void ReplicaState::check_plain_values(const std::vector<Hello>& hellos, int donor) {
+  const std::vector<std::string> own = split(hellos[donor].entries, '\n');
+  for (std::size_t rank = 0; rank < hellos.size() && !has_told_of_values_; ++rank) {
+    if (hellos[rank].step != step_ || hellos[rank].checksum != hellos[donor].checksum) continue;
+    const auto line = std::ranges::mismatch(own, split(hellos[rank].entries, '\n')).in1;
+    if (line == own.end()) continue;
+    has_told_of_values_ = true;
+    notify(concat("warning: at step ", step_, " the tracked ", line->substr(0, line->rfind(' ')),
+                  " differs between ranks ", donor, " and ", rank,
+                  ". A checkpoint and a worker that joins get one worker's values. Change tracked "
+                  "values alike on all workers, and outside the loop over the shards"));
+  }
 }
 
 Checkpoints& ReplicaState::checkpoints() {

@@ -49,11 +49,13 @@ class ReplicaState {
     std::string run;
     std::string conditions;
     std::string host;
+    std::string entries;  ///< A line for each tracked name, with the checksum of its plain values.
   };
 
   std::vector<Hello> greet(bool with_checksum);
   void check_settings(const Position& other, const char* whose) const;
   void check_conditions(const std::vector<Hello>& hellos, int donor);
+  void check_plain_values(const std::vector<Hello>& hellos, int donor);
   void choose_saver(const std::vector<Hello>& hellos, int donor);
   void begin(bool can_begin);
   std::function<void()> stage(const Stored& stored);
@@ -73,6 +75,7 @@ class ReplicaState {
   bool is_passed_ = false;
   bool is_saver_ = false;
   bool has_told_of_conditions_ = false;
+  bool has_told_of_values_ = false;
 };
 
 }  // namespace convoy::train

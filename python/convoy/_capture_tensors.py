@@ -1,0 +1,119 @@
+"""From dense tensors, DTensors and arrays to their nodes in a checkpoint."""
+
+import math
+from collections import defaultdict
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from . import _native
+from ._native import Comparison, Sharing
+from ._sharded import Box, is_partial, layout_of, local_boxes, local_shape, local_tensor
+from ._state_kinds import is_distributed, numpy
+from ._tensor_kinds import is_dense
+
+
+def refuse(path: str, why: str) -> NoReturn:
+    raise ValueError(f"cannot save '{path}': {why}")
+
+
+def row_major_strides(shape: Any) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[d + 1 :]) for d in range(len(shape)))
+
+
+def storage_size(tensor: torch.Tensor) -> int:
+    """In elements."""
+    return tensor.untyped_storage().nbytes() // tensor.element_size()
+
+
+def _address_of(tensor: torch.Tensor) -> int:
+    local = local_tensor(tensor) if is_distributed(tensor) else tensor
+    return local.untyped_storage()._cdata if is_dense(local) else id(local)
+
+
+class TensorEncoder:
+    def __init__(self, captured: _native.Captured) -> None:
+        self._captured = captured
+        self._addresses: set[int] = set()
+        self._by_storage: dict[Any, list[tuple[torch.Tensor, dict[str, Any]]]] = defaultdict(list)
+
+    def has_memory_of(self, tensor: torch.Tensor) -> bool:
+        return _address_of(tensor) in self._addresses
+
+    def encode(
+        self, tensor: torch.Tensor, path: str, sharing: Sharing, comparison: Comparison
+    ) -> dict[str, Any]:
+        if is_distributed(tensor):
+            node = self._encode_sharded(tensor, path, sharing)
+        else:
+            node = {"tensor": self._captured.add(path, tensor, sharing, comparison)}
+        self._addresses.add(address := _address_of(tensor))
+        if not tensor.is_cpu:
+            node["device"] = tensor.device.type
+        if "layout" in node or self._captured.is_last_a_shard:
+            return node
+        is_packed = tensor.is_contiguous() and tensor.numel() > 0 and 1 not in tensor.shape
+        if not is_packed and tensor.stride() != row_major_strides(tensor.shape):
+            node["strides"] = tensor.stride()
+        if tensor.numel() > 0 and not tensor.is_conj() and not tensor.is_neg():
+            self._by_storage[address, tensor.dtype, sharing == Sharing.OWN].append((tensor, node))
+        return node
+
+    def link_views(self) -> None:
+        """Notes which tensors are views, so that they share their memory again after a load."""
+        for members in self._by_storage.values():
+            size = storage_size(members[0][0])
+            is_all = [t.numel() == size and t.is_contiguous() for t, _ in members]
+            base, base_node = members[is_all.index(True)] if any(is_all) else (None, {})
+            for (tensor, node), covers_all in zip(members, is_all, strict=True):
+                if base is None and tensor.numel() != size:
+                    node["view"] = {"offset": tensor.storage_offset(), "of": size}
+                elif base is not None and not (covers_all and tensor.shape == base.shape):
+                    node["view"] = {"offset": tensor.storage_offset(), "base": base_node["tensor"]}
+
+    def encode_buffer(
+        self, value: Any, path: str, sharing: Sharing, comparison: Comparison
+    ) -> dict[str, Any]:
+        """For bytes, and NumPy's arrays and scalars."""
+        if type(value) is bytes:
+            data = torch.frombuffer(bytearray(value) + b"\0", dtype=torch.uint8)[:-1]
+            return {"bytes": self._captured.add(path, data, sharing, comparison)}
+        np = numpy()
+        if value.dtype.kind not in "biufc" or value.dtype.char in "gG":
+            refuse(path, f"a checkpoint holds no NumPy values of type {value.dtype}. Use tolist()")
+        array = np.require(value, value.dtype.newbyteorder("="), ["C", "W", "A"])
+        if min(array.strides, default=0) < 0:
+            array = array.copy()
+        name = self._captured.add(path, torch.from_numpy(array), sharing, comparison)
+        if not isinstance(value, np.ndarray):
+            return {"numpy_scalar": name}
+        return {"numpy": name, "order": "F"} if np.isfortran(value) else {"numpy": name}
+
+    def _encode_sharded(self, tensor: Any, path: str, sharing: Sharing) -> dict[str, Any]:
+        layout, mesh, local = layout_of(tensor, path), tensor.device_mesh, local_tensor(tensor)
+        if not is_dense(local):
+            refuse(path, f"a checkpoint holds no DTensor whose shards are {type(local).__name__}")
+        boxes = local_boxes(tensor.shape, mesh, layout, path)
+        if boxes and local_shape(boxes) != local.shape:
+            refuse(
+                path,
+                f"its placements give this rank the shape {list(local_shape(boxes))}, but the "
+                f"local tensor has {list(local.shape)}. Track convoy.PerRank(tensor.to_local())",
+            )
+        coordinate = mesh.get_coordinate() or ()
+        copies = [i for d, i in zip(layout, coordinate, strict=False) if d[2] == "replicate"]
+        if sharing == Sharing.OWN or (not copies and mesh.size() == dist.get_world_size()):
+            comparison = Comparison.NONE  # No other rank holds these elements.
+        else:
+            comparison = Comparison.CHECKSUM
+        if sharing != Sharing.OWN:
+            # A first guess at who stores it. The comparison between the ranks settles that.
+            sharing = Sharing.SHARD_COPY if any(copies) else Sharing.SHARD
+            sharing = sharing if boxes else Sharing.SHARD_ELSEWHERE
+            comparison = Comparison.ALWAYS_DIFFERS if is_partial(layout) else comparison
+        nothing = (0,) * tensor.dim()
+        name = self._captured.add_shard(
+            path, local, sharing, comparison, tensor.shape, boxes or [Box(*[nothing] * 3)]
+        )
+        return {"tensor": name, "layout": layout}

@@ -1,0 +1,163 @@
+"""Filling a module from a checkpoint."""
+
+from collections import OrderedDict
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from . import _native
+from ._errors import MismatchError
+from ._nodes import Action, check_keys, fact_of, pairs_of, refuse_other_kind, tag_of
+from ._restore_tensors import Place, Role
+from ._state_kinds import is_distributed, join
+from ._tensor_kinds import is_dense
+from ._wrappers import named_parameters, rename_keys, submodules, unwrap
+
+if TYPE_CHECKING:
+    from ._restore import Restorer
+
+_Slot = tuple[str, nn.Module, str]
+"""A tensor's name in the model, the submodule that holds it, and its name there."""
+
+
+def fill_module(
+    restorer: "Restorer", target: nn.Module, node: Any, path: str, place: Place
+) -> Action:
+    module, present = unwrap(target), restorer.present_state(target)
+    if (pairs := pairs_of(node)) is None:
+        refuse_other_kind(path, "a module")
+    pairs = rename_keys(pairs, present)
+    reshaped = set(node.get("reshaped", ()))
+    slots = rename_keys(_slots_of(module, reshaped), {*present, *pairs})
+    # Training may give a module a buffer, or fill one that began as None.
+    gained = [
+        key
+        for key in pairs
+        if key not in present
+        and key in slots
+        and (slots[key][0] in reshaped or slots[key][1]._buffers.get(slots[key][2], 0) is None)
+    ]
+    check_keys(present, pairs.keys() - gained, path)
+
+    as_buffer, as_parameter = place.with_role(Role.BUFFER), place.with_role(Role.TRAINED)
+    actions: dict[Any, Action] = {}
+    replaced: list[Any] = []
+    buffer_sources: dict[int, Any] = {}
+    for key, value in present.items():
+        inner, at = pairs[key], join(path, key)
+        name, owner, leaf = slots.get(key, ("", None, ""))
+        is_buffer = owner is not None and leaf in owner._buffers
+        here = as_buffer if is_buffer else as_parameter if owner is not None else place
+        if not isinstance(value, torch.Tensor) or str(key).endswith("_extra_state"):
+            actions[key] = restorer.create(inner, value, at, here)
+            continue
+        if value.is_meta:
+            raise ValueError(f"'{at}' is on the meta device. Use to_empty()")
+        if nn.parameter.is_lazy(value):  # It takes its shape from what it loads.
+            create = restorer.create(inner, None, at, here)
+            actions[key] = create if inner is not None else _constant(value)
+            continue
+        if inner is None:
+            refuse_other_kind(at, "a tensor")
+        is_simple = (is_dense(value) or is_distributed(value)) and tag_of(inner) == "tensor"
+        if is_buffer and not is_distributed(value):
+            source = is_simple and restorer.tensors.stored.resolve(inner["tensor"])
+            is_replaced = (
+                not is_simple
+                or name in reshaped
+                or restorer.tensors.stored.shape_of(inner["tensor"]) != list(value.shape)
+                or buffer_sources.setdefault(id(owner._buffers[leaf]), source) != source
+            )
+        else:
+            is_replaced = name in reshaped and restorer.resumes_training and is_dense(value)
+        if is_replaced:
+            replaced.append(key)
+            restorer.reshaped_parameters.add(id(owner._parameters.get(leaf)))
+        if is_replaced or not is_simple or (owner is None and value.numel() == 0):
+            actions[key] = restorer.create(inner, value, at, here)
+        else:
+            actions[key] = restorer.tensors.source_for(
+                value, inner, at, here, is_live=owner is not None
+            )
+    resumed = as_buffer._replace(resumes=True)
+    additions = {key: restorer.create(pairs[key], None, join(path, key), resumed) for key in gained}
+
+    def action() -> nn.Module:
+        if restorer.is_tracked:  # First, since a module's train() may change its weights.
+            _restore_modes(target, node.get("training", {}))
+        loaded: Any = OrderedDict((key, make()) for key, make in actions.items())
+        loaded._metadata = getattr(present, "_metadata", None)
+        for key in replaced:
+            _, owner, leaf = slots[key]
+            if leaf in owner._buffers:
+                owner._buffers[leaf] = loaded[key]
+            else:
+                owner._parameters[leaf].grad = None
+                owner._parameters[leaf].data = loaded[key]
+        _load(module, loaded, path, has_all=_saves_all_parameters(slots, present))
+        for key, make in additions.items():
+            slots[key][1]._buffers[slots[key][2]] = make()
+        if restorer.resumes_training and (frozen := fact_of(node, "frozen")) is not None:
+            _restore_frozen(module, set(frozen), path, restorer.tensors.stored.rank)
+        return target
+
+    return action
+
+
+def _constant(value: Any) -> Action:
+    return lambda: value
+
+
+def _slots_of(module: nn.Module, reshaped: set[str]) -> dict[str, Any]:
+    parts = dict(submodules(module))
+    names = {
+        join(name, key)
+        for name, part in parts.items()
+        for key in (*part._parameters, *part._buffers)
+        if key not in part._non_persistent_buffers_set
+    }
+    places = ((name, *name.rpartition(".")[::2]) for name in names | reshaped)
+    return {name: (name, parts[owner], leaf) for name, owner, leaf in places if owner in parts}
+
+
+def _saves_all_parameters(slots: dict[str, _Slot], present: Any) -> bool:
+    """A model may leave some out of its state dict, as one with adapters does its frozen base."""
+    return all(
+        key in present or owner._parameters.get(leaf) is None
+        for key, (_, owner, leaf) in slots.items()
+    )
+
+
+def _load(module: nn.Module, loaded: Any, path: str, *, has_all: bool) -> None:
+    try:
+        module.load_state_dict(loaded)
+    except RuntimeError:
+        if has_all:
+            raise
+        if unexpected := module.load_state_dict(loaded, strict=False).unexpected_keys:
+            raise MismatchError(
+                f"'{path}' does not load '{unexpected[0]}', though its own state_dict has that"
+            ) from None
+
+
+def _restore_modes(module: nn.Module, changes: dict[str, bool]) -> None:
+    """``changes`` has the modules whose mode differs from their parent's."""
+    modes: dict[str, bool] = {}
+    for name, part in submodules(module) if changes else ():
+        modes[name] = changes[name] if name in changes else modes[name.rpartition(".")[0]]
+        if part.training != modes[name]:
+            part.train(modes[name])
+
+
+def _restore_frozen(module: nn.Module, frozen: set[str], path: str, rank: int) -> None:
+    changed = []
+    for name, parameter in named_parameters(module).items():
+        can_train = parameter.is_floating_point() or parameter.is_complex()
+        if can_train and parameter.requires_grad == (name in frozen):
+            parameter.requires_grad = name not in frozen
+            changed.append(name)
+    if changed and rank == 0:
+        more = f", and {len(changed) - 1} more parameters are changed too" if changed[1:] else ""
+        state = "frozen" if changed[0] in frozen else "trained"
+        _native.notify(f"'{join(path, changed[0])}' is now {state}, as it was at the save{more}")
