@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._state_kinds import is_stateful, join
+from ._attributes import Attributes
+from ._state_kinds import is_stateful
 from ._walk import walk
-from ._wrappers import named_parameters, submodules, unwrap
+from ._wrappers import named_parameters, submodules
 
 _Form = tuple[Any, ...] | None
-_SAVE_METHODS = ("state_dict", "get_extra_state", "_save_to_state_dict")
 
 
 def _form_of(tensor: torch.Tensor) -> _Form:
@@ -24,29 +24,6 @@ def _form_of(tensor: torch.Tensor) -> _Form:
 def _own_tensors(part: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     pairs = (*part._parameters.items(), *part._buffers.items())
     return ((key, tensor) for key, tensor in pairs if tensor is not None)
-
-
-def _unsaved_attributes(owner: Any) -> dict[str, Any]:
-    """The numbers and tensors of a module or an optimizer that its state dict surely lacks."""
-    base = nn.Module if isinstance(owner, nn.Module) else torch.optim.Optimizer
-    if any(getattr(type(owner), m, None) is not getattr(base, m, None) for m in _SAVE_METHODS):
-        return {}
-    own = vars(owner)
-    passing = {
-        name: own["_buffers"].get(name) for name in own.get("_non_persistent_buffers_set", ())
-    }
-    return {
-        name: value
-        for name, value in {**own, **passing}.items()
-        if type(value) in (int, float) or type(value) is torch.Tensor
-    }
-
-
-def _mark_of(value: Any) -> Any:
-    """Changes when the value does. A tensor is not read for it."""
-    if not isinstance(value, torch.Tensor):
-        return repr(value)
-    return value.data_ptr(), 0 if value.is_inference() else value._version
 
 
 class Baseline:
@@ -61,7 +38,7 @@ class Baseline:
         self._modules = weakref.WeakKeyDictionary()
         self._tensors: dict[str, tuple[weakref.ref[torch.Tensor], _Form]] = {}
         self._objects: dict[str, set[str]] = {}
-        self._attributes: list[tuple[str, weakref.ref[Any], dict[str, Any]]] = []
+        self.attributes = Attributes()
 
     def note_modules(self, state: Mapping[str, Any]) -> None:
         """Notes the tensors of each module that is seen for the first time."""
@@ -73,20 +50,18 @@ class Baseline:
 
     def note_start_of_loop(self, state: Mapping[str, Any]) -> None:
         self.note_modules(state)
-        self._objects, self._attributes = {}, []
+        self._objects = {}
         for path, value in walk(state):
-            owners: list[tuple[str, Any]] = []
             if isinstance(value, torch.Tensor):
                 self._tensors.setdefault(path, (weakref.ref(value), _form_of(value)))
             elif isinstance(value, nn.Module):
                 self._objects[path] = set(named_parameters(value))
-                owners = [(join(path, n) if n else path, m) for n, m in submodules(unwrap(value))]
+                for _, part in submodules(value):
+                    self.attributes.note(part)
             elif is_stateful(value):
                 self._objects[path] = set()
-                owners = [(path, value)] if isinstance(value, torch.optim.Optimizer) else []
-            for name, owner in owners:
-                if marks := {k: _mark_of(v) for k, v in _unsaved_attributes(owner).items()}:
-                    self._attributes.append((name, weakref.ref(owner), marks))
+            if isinstance(value, torch.optim.Optimizer):
+                self.attributes.note(value)
 
     def is_reshaped(self, part: nn.Module, key: str, tensor: torch.Tensor) -> bool:
         """Whether a module's tensor has another shape, type or layout, or is a new buffer."""
@@ -102,14 +77,13 @@ class Baseline:
             return "replaced"
         return None if form == _form_of(tensor) else "reshaped"
 
-    def fault_of_object(self, path: str, value: Any) -> str | None:
-        """Why a restart could not fill a module or another object with a state dict."""
+    def fault_of_object(self, path: str, value: Any, names: set[str]) -> str | None:
+        """Why a restart could not fill an object with a state dict, and parameters so named."""
         if path not in self._objects:
             return (
                 f"this {type(value).__name__} was put there after the loop began, so a restart "
                 "would have none to load into. Make it before the loop, or keep its state_dict()"
             )
-        names = set(named_parameters(value)) if isinstance(value, nn.Module) else set()
         if odd := sorted(names ^ self._objects[path]):
             return (
                 f"its parameter '{odd[0]}' was {'added' if odd[0] in names else 'removed'} after "
@@ -117,15 +91,3 @@ class Baseline:
                 "parameters before the loop, or end the loop and begin another"
             )
         return None
-
-    def take_unsaved_changes(self) -> list[str]:
-        """The attributes that have changed though no state dict has them, each only once."""
-        changed = []
-        for path, reference, marks in self._attributes:
-            owner = reference()
-            own = {} if owner is None else vars(owner)
-            for name, mark in list(marks.items()):
-                if _mark_of(own.get(name, own.get("_buffers", {}).get(name))) != mark:
-                    changed.append(join(path, name))
-                    del marks[name]
-        return changed

@@ -29,7 +29,7 @@ from ._state_kinds import (
 )
 from ._tensor_kinds import is_dense, tensor_kind_of
 from ._value_kinds import Kind, class_name, kind_of
-from ._wrappers import bare_key, named_parameters, submodules, unwrap
+from ._wrappers import bare_key, submodules, unwrap
 
 _MAX_DEPTH = 64
 
@@ -102,13 +102,6 @@ class _Encoder:
                     weights = self.encode(p, join(path, f"weights.{index}"), place)
                     node.setdefault("weights", []).append([index, weights])
         self._tensors.link_views()
-        if self._is_tracked and (unsaved := self._baseline.take_unsaved_changes()):
-            more = f" and {len(unsaved) - 1} more attributes have" if unsaved[1:] else " has"
-            _native.notify(
-                f"warning: '{unsaved[0]}'{more} changed in training, and no state_dict holds "
-                "that, so a resume starts from the first value. Unless that is right, keep it in "
-                "a buffer, in the optimizer's state or in a tracked dict"
-            )
 
     def _encode_container(self, value: Any, path: str, place: _Place) -> Any:
         if isinstance(value, dict):
@@ -160,56 +153,61 @@ class _Encoder:
         return node
 
     def _encode_object(self, value: Any, path: str, place: _Place) -> Any:
-        inside = place._replace(is_in_object=True)
+        inside, names = place._replace(is_in_object=True), set[str]()
         if isinstance(value, nn.Module):
-            node = self._encode_module(unwrap(value), path, inside)
+            node = self._encode_module(unwrap(value), path, inside, names)
         elif isinstance(value, torch.optim.Optimizer):
             node = self._encode_optimizer(value, path, inside)
         else:
             node = self.encode(value.state_dict(), path, inside)
-        if self._is_tracked and not place.is_in_object:
-            # After state_dict(), since only then has FSDP put its shards back into the module.
-            fault = self._baseline.fault_of_object(path, value)
-            if fault is not None:
-                refuse(path, fault)
+        is_checked = self._is_tracked and not place.is_in_object
+        if is_checked and (fault := self._baseline.fault_of_object(path, value, names)):
+            refuse(path, fault)
         return node
 
-    def _encode_module(self, module: nn.Module, path: str, place: _Place) -> Any:
-        entries = module.state_dict()
-        parts = list(submodules(module))
-        buffers: set[str] = set()
-        reshaped = []
-        for name, part in parts:
-            buffers.update(bare_key(join(name, key), ("module",)) for key in part._buffers)
+    def _encode_module(self, module: nn.Module, path: str, place: _Place, names: set[str]) -> Any:
+        """Adds the names of its parameters to ``names``."""
+        entries = module.state_dict()  # First, since FSDP then puts its shards into the module.
+        parts, buffers = dict(submodules(module)), set()
+        frozen, reshaped = [], []
+        for prefix, part in parts.items():
             for key, tensor in (*part._parameters.items(), *part._buffers.items()):
-                if tensor is not None and self._baseline.is_reshaped(part, key, tensor):
-                    reshaped.append(join(name, key))
-        pairs = [
-            self._pair(
-                key,
-                value,
-                path,
-                _as_buffer(place) if bare_key(key, ("module",)) in buffers else place,
-            )
-            for key, value in entries.items()
-        ]
-        parameters = named_parameters(module)
-        for name, parameter in parameters.items():
-            self._parameter_paths.setdefault(id(parameter), join(path, name))
-        node = {
-            "ordered_dict": pairs,
-            "frozen": [name for name, p in parameters.items() if not p.requires_grad],
-        }
+                if tensor is None:
+                    continue
+                name = join(prefix, key)
+                if key in part._buffers:
+                    buffers.add(bare_key(name, ("module",)))
+                else:
+                    names.add(name)
+                    self._parameter_paths.setdefault(id(tensor), join(path, name))
+                    frozen += [] if tensor.requires_grad else [name]
+                reshaped += [name] if self._baseline.is_reshaped(part, key, tensor) else []
+        as_buffer, pairs = _as_buffer(place), []
+        for key, value in entries.items():
+            is_buffer = key not in names and bare_key(key, ("module",)) in buffers
+            pairs.append(self._pair(key, value, path, as_buffer if is_buffer else place))
+        node: dict[str, Any] = {"ordered_dict": pairs, "frozen": frozen}
         if reshaped:
             node["reshaped"] = reshaped
         if self._is_tracked:
-            modes = {name: part.training for name, part in parts}
             node["training"] = {
-                name: mode
-                for name, mode in modes.items()
-                if not name or mode != modes[name.rpartition(".")[0]]
+                name: part.training
+                for name, part in parts.items()
+                if not name or part.training != parts[name.rpartition(".")[0]].training
             }
+            self._add_attributes(node, parts, path)
         return node
+
+    def _add_attributes(self, node: dict[str, Any], parts: dict[str, Any], path: str) -> None:
+        changed = [
+            [name, key, _encode_plain(value, path)]
+            for name, part in parts.items()
+            for key, value in self._baseline.attributes.changed_numbers(
+                part, join(path, name) if name else path
+            ).items()
+        ]
+        if changed:
+            node["attributes"] = changed
 
     def _encode_optimizer(self, optimizer: torch.optim.Optimizer, path: str, place: _Place) -> Any:
         if is_under_a_strategy(optimizer):
@@ -225,6 +223,8 @@ class _Encoder:
             return node
         if inner := inner_optimizers(optimizer):
             node["inner"] = self.encode(inner, join(path, "inner"), place)
+        if self._is_tracked:
+            self._add_attributes(node, {"": optimizer}, path)
         if form is optimizer and hasattr(optimizer, "param_groups"):
             self._optimizers.append((optimizer, node, path, place))
         return node

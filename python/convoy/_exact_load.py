@@ -86,7 +86,8 @@ def _update_groups(groups: list[dict[str, Any]], new_groups: list[dict[str, Any]
             ):
                 old.detach().copy_(value)
                 new[key] = old
-        group.clear()
+        for key in group.keys() - new.keys():
+            del group[key]
         group.update(new)
 
 

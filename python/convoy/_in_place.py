@@ -78,7 +78,7 @@ def replace(target: Any, value: Any, filled: set[int]) -> Any:
             target[key] = item
         if type(target) is dict and type(value) is not dict:  # A placeholder for a Counter.
             return type(value)(target)
-    elif hasattr(target, "_make") and isinstance(value, tuple) and len(target) == len(value):
+    elif hasattr(type(target), "_make") and isinstance(value, tuple) and len(target) == len(value):
         return target._make(value)  # Format 1 has a named tuple as a plain one.
     elif isinstance(target, list) and isinstance(value, list):
         target[:] = value

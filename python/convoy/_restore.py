@@ -6,6 +6,7 @@ value for that place: the present object, filled, or else a new one.
 
 import copy
 import json
+from collections import defaultdict
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -254,7 +255,7 @@ class Restorer:
         if is_fixed(target):
             stored = rename_keys(stored, own)
             # A module's state dict shares its memory with the module.
-            is_strict = hasattr(target, "_metadata")
+            is_strict = "_metadata" in getattr(target, "__dict__", ())
             needed = [k for k in own if k in stored or is_strict or self._must_match(own[k])]
             given = [
                 k
@@ -317,7 +318,7 @@ class Restorer:
 
         def action() -> Any:
             value = build(parts())
-            if is_alike and hasattr(present, "default_factory"):  # A function is not stored.
+            if is_alike and isinstance(present, defaultdict):  # A function is not stored.
                 value.default_factory = present.default_factory
             return value
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from . import _native
+from ._attributes import restore_attributes
 from ._errors import MismatchError
 from ._nodes import Action, check_keys, fact_of, pairs_of, refuse_other_kind, tag_of
 from ._restore_tensors import Place, Role
@@ -98,6 +99,8 @@ def fill_module(
         _load(module, loaded, path, has_all=_saves_all_parameters(slots, present))
         for key, make in additions.items():
             slots[key][1]._buffers[slots[key][2]] = make()
+        if restorer.is_tracked:
+            restore_attributes(dict(submodules(module)), node)
         if restorer.resumes_training and (frozen := fact_of(node, "frozen")) is not None:
             _restore_frozen(module, set(frozen), path, restorer.tensors.stored.rank)
         return target

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ._attributes import restore_attributes
 from ._errors import MismatchError
 from ._exact_load import is_from_torch
 from ._nodes import Action, fact_of, items_of, pairs_of, refuse_other_kind, tag_of
@@ -58,6 +59,8 @@ def fill_optimizer(
         if groups is not None:
             _regroup(target, groups, state["param_groups"], path)
         form.load_state_dict(state)
+        if restorer.is_tracked:
+            restore_attributes({"": target}, node)
 
     restorer.last.append(load)  # A strategy may put this rank's own weights over the model's.
     inner = inner_optimizers(target)

@@ -39,29 +39,28 @@ def _build_sparse(_: None, parts: dict[str, Any]) -> torch.Tensor:
 
 
 def _split_quantized(tensor: torch.Tensor) -> dict[str, Any]:
-    parts = {"dtype": tensor.dtype, "shape": tuple(tensor.shape)}
-    tensor = tensor.contiguous()
+    """By its memory, since ``int_repr`` drops values of the types with 4 and 2 bits."""
+    scaling: dict[str, Any]
     if tensor.qscheme() == torch.per_tensor_affine:
         scaling = {"scale": tensor.q_scale(), "zero_point": tensor.q_zero_point()}
-        return {**parts, "integers": tensor.int_repr(), "scaling": scaling}
-    per_channel = {
-        "scales": tensor.q_per_channel_scales(),
-        "zero_points": tensor.q_per_channel_zero_points(),
-        "axis": tensor.q_per_channel_axis(),
-    }
-    return {**parts, "integers": tensor.int_repr(), "scaling": per_channel}
+    else:
+        scaling = {
+            "scales": tensor.q_per_channel_scales(),
+            "zero_points": tensor.q_per_channel_zero_points(),
+            "axis": tensor.q_per_channel_axis(),
+        }
+    memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    geometry = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    return {"dtype": tensor.dtype, "memory": memory, "geometry": geometry, "scaling": scaling}
 
 
-def _build_quantized(_: None, parts: dict[str, Any]) -> torch.Tensor:
+def _build_quantized(_: None, parts: dict[str, Any]) -> Any:
     make: Any = torch._empty_affine_quantized
     if "axis" in parts["scaling"]:
         make = torch._empty_per_channel_affine_quantized
-    integers = parts["integers"].contiguous()
-    tensor: torch.Tensor = make(
-        parts["shape"], **parts["scaling"], dtype=parts["dtype"], device=integers.device
-    )
-    tensor.untyped_storage().copy_(integers.untyped_storage())  # Also for 4 and 2 bits.
-    return tensor
+    memory, geometry = parts["memory"], parts["geometry"]
+    tensor = make(geometry[1], **parts["scaling"], dtype=parts["dtype"], device=memory.device)
+    return tensor.set_(memory.untyped_storage(), *geometry)
 
 
 def _split_nested(tensor: Any) -> dict[str, Any]:

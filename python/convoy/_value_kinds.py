@@ -9,11 +9,13 @@ import dataclasses
 import datetime
 import enum
 import functools
+import io
 import pathlib
 import random
 import sys
 import types
 import uuid
+import zoneinfo
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, MutableSequence
 from contextlib import suppress
@@ -55,6 +57,14 @@ def _as_text(cls: Any, parse: Callable[[str], Any] | None = None) -> Kind:
     return _exactly(cls, lambda value: (str(value),), parse or cls)
 
 
+def _clock_time(cls: Any) -> Kind:
+    def build(text: str, fold: int, zone: str | None) -> Any:
+        time = cls.fromisoformat(text).replace(fold=fold)
+        return time if zone is None else time.replace(tzinfo=zoneinfo.ZoneInfo(zone))
+
+    return _exactly(cls, lambda t: (str(t), t.fold, getattr(t.tzinfo, "key", None)), build)
+
+
 def _torch_constant(cls: type) -> Kind:
     constants = {str(value): value for value in vars(torch).values() if type(value) is cls}
     return _as_text(cls, constants.__getitem__)
@@ -82,6 +92,12 @@ def _assign_deque(target: deque[Any], parts: tuple[Any, ...]) -> bool:
     if target.maxlen == parts[0]:
         _refill(target, parts[1:])
     return bool(target.maxlen == parts[0])
+
+
+def _new_file(content: bytes, position: int) -> io.BytesIO:
+    file = io.BytesIO(content)
+    file.seek(position)
+    return file
 
 
 def _new_random(*state: Any) -> random.Random:
@@ -221,12 +237,14 @@ _KINDS = [
     _exactly(frozenset, _sorted_items, lambda *items: frozenset(items)),
     _exactly(deque, lambda d: (d.maxlen, *d), lambda n, *items: deque(items, n), _assign_deque),
     _exactly(bytearray, lambda b: (bytes(b),), bytearray, lambda b, parts: _refill(b, parts[0])),
+    _exactly(io.BytesIO, lambda file: (file.getvalue(), file.tell()), _new_file),
     _exactly(complex, lambda z: (z.real, z.imag), complex),
     _exactly(range, lambda r: (r.start, r.stop, r.step), range),
     _exactly(slice, lambda s: (s.start, s.stop, s.step), slice),
     _exactly(datetime.timedelta, lambda t: (t.days, t.seconds, t.microseconds), datetime.timedelta),
     _exactly(random.Random, random.Random.getstate, _new_random, random.Random.setstate),
-    *(_as_text(c, c.fromisoformat) for c in (datetime.datetime, datetime.date, datetime.time)),
+    _as_text(datetime.date, datetime.date.fromisoformat),
+    *map(_clock_time, (datetime.datetime, datetime.time)),
     *map(_as_text, (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)),
     *map(_as_text, (Decimal, Fraction, uuid.UUID, torch.device)),
     *map(_torch_constant, (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)),

@@ -12,6 +12,7 @@ namespace convoy::checkpoint {
 namespace {
 
 /// In a rank's `own`: the top-level entries that stand in place of rank 0's, by their keys as JSON.
+/// A null member of such an entry's node is the same as rank 0's.
 constexpr const char* kOwnEntries = "convoy.entries";
 constexpr std::uint64_t kSavesPerFullComparison = 10;
 /// A state up to this size is compared in full at every save.
@@ -32,15 +33,39 @@ std::map<std::string, Json> entries_of(const std::string& state) {
   });
 }
 
+/// By the keys of a node, or under "" for one that has none.
+Json member_checksums(const Json& node) {
+  if (!node.is_object()) return {{"", checksum_of(text_of(node))}};
+  Json checksums = Json::object();
+  for (const auto& [name, member] : node.items()) checksums[name] = checksum_of(text_of(member));
+  return checksums;
+}
+
 /// All ranks call it together, once they know that their plain values differ.
 void keep_own_entries(Peers& peers, Values& values) {
-  const Json checksums = entry_checksums(values.state);
+  std::map<std::string, Json> entries = entries_of(values.state);
+  Json checksums = Json::object();
+  for (const auto& [key, node] : entries) checksums[key] = member_checksums(node);
   const Json first = Json::parse(peers.gather(peers.rank() == 0 ? text_of(checksums) : "")[0]);
   Json own = Json::parse(values.own);
-  for (auto& [key, node] : entries_of(values.state)) {
-    if (first.value(key, Json()) != checksums.at(key)) own[kOwnEntries][key] = std::move(node);
+  for (auto& [key, node] : entries) {
+    const Json theirs = first.value(key, Json::object());
+    if (theirs == checksums.at(key)) continue;
+    // A model's long list of tensors is not repeated for the sake of one counter beside it.
+    for (const auto& [name, checksum] : checksums.at(key).items()) {
+      if (theirs.value(name, Json()) == checksum) node[name] = nullptr;
+    }
+    own[kOwnEntries][key] = std::move(node);
   }
   values.own = text_of(own);
+}
+
+Json with_members_of(Json node, const Json& first) {
+  if (!node.is_object()) return node;
+  for (const auto& [name, member] : node.items()) {
+    if (member.is_null()) member = first.at(name);
+  }
+  return node;
 }
 
 /// What the ranks that hold one box have said of it.
@@ -137,7 +162,7 @@ std::string state_of_rank(const std::string& state, const std::string& own) {
     Json left = entries;
     for (Json& pair : root.at("dict")) {
       const std::string key = text_of(pair.at(0));
-      if (left.erase(key) > 0) pair.at(1) = entries.at(key);
+      if (left.erase(key) > 0) pair.at(1) = with_members_of(entries.at(key), pair.at(1));
     }
     for (const auto& [key, node] : left.items())
       root.at("dict").push_back(Json::array({Json::parse(key), node}));
