@@ -10,9 +10,19 @@ namespace convoy::membership {
 namespace {
 
 constexpr Duration kNoticeInterval = 1s;
-constexpr Duration kShortestRelaunch = 1s;
 constexpr Duration kReconnectTime = 2s;  // In which nodes find an embedded store that is back.
 constexpr int kUsageError = 2;
+
+// Whatever ends generations, the leader starts at most 10 a second after a burst. It starts only
+// one a second if they repeat the last roster and count as no restart, since those have changed
+// nothing.
+constexpr Duration kGenerationBurst = 5s;
+constexpr Duration kCostOfAGeneration = 100ms;
+constexpr Duration kCostOfARepeat = 1s;
+
+bool has_same_workers(const Member& a, const Member& b) {
+  return a.id == b.id && a.workers == b.workers;
+}
 
 bool is_dismissed(const JobState& state, const std::string& id) {
   return std::ranges::count(state.dismissed, id, &Dismissal::id) != 0;
@@ -124,7 +134,11 @@ struct Coordinator::Round {
 };
 
 Coordinator::Coordinator(std::string id, Revision term, Terms terms, const Policy& policy)
-    : id_(std::move(id)), term_(term), terms_(std::move(terms)), policy_(policy) {}
+    : id_(std::move(id)),
+      term_(term),
+      terms_(std::move(terms)),
+      policy_(policy),
+      generation_limit_(kGenerationBurst) {}
 
 JobState Coordinator::decide(const JobState* current, const Inbox& inbox, bool trust_absence,
                              Alarm& alarm) {
@@ -338,6 +352,11 @@ void Coordinator::form(Round& round) {
   JobState& state = round.state;
   const bool is_first = state.roster.empty();
   if (!round.alarm.reached(start_no_sooner_) || (is_first && !recall(round))) return;
+  if (!round.alarm.reached(generation_limit_.allowed_at())) {
+    state.waiting =
+        "the job has regrouped many times within seconds, so it now regroups more slowly";
+    return;
+  }
   // A survivor that is still checking its health must not lose its rank to a spare.
   if (std::ranges::any_of(round.reports(), [&](auto* node) { return is_on_its_way(*node, state); }))
     return;
@@ -356,19 +375,7 @@ void Coordinator::form(Round& round) {
   }
 
   if (may_start(round, count, last_count)) {
-    for (const auto& [id, node] : round.inbox.nodes)
-      state.generation = std::max(state.generation, node.highest_generation);
-    ++state.generation;
-    state.roster.clear();
-    for (const NodeRecord* node : seating.roster) state.roster.push_back(node->member);
-    state.completed.clear();
-    list_spares(round);
-    enter(state, Phase::kRunning, state.reason);
-    if (!state.is_live && std::ranges::all_of(state.roster, [](const Member& member) {
-          return member.workers == 0;
-        })) {
-      fail_job(state, kUsageError, "no node starts a trainer");
-    }
+    start_generation(round, seating);
   } else if (count >= state.nodes.min) {
     short_since_.reset();
     tell_waiting(round, concat(counted(count, "node"), " ready; starting unless more join within ",
@@ -384,6 +391,27 @@ void Coordinator::form(Round& round) {
     fail_job(
         state, 1,
         concat("gave up after ", seconds_text(policy_.join_timeout), " of waiting for ", missing));
+  }
+}
+
+void Coordinator::start_generation(Round& round, const Seating& seating) {
+  JobState& state = round.state;
+  std::vector<Member> roster;
+  std::ranges::transform(seating.roster, std::back_inserter(roster), &NodeRecord::member);
+  const bool is_restart = std::exchange(restarts_at_last_start_, state.restarts) != state.restarts;
+  const bool is_repeat = !is_restart && std::ranges::equal(roster, state.roster, has_same_workers);
+  generation_limit_.charge(is_repeat ? kCostOfARepeat : kCostOfAGeneration, round.alarm.now());
+
+  for (const auto& [id, node] : round.inbox.nodes)
+    state.generation = std::max(state.generation, node.highest_generation);
+  ++state.generation;
+  state.roster = std::move(roster);
+  state.completed.clear();
+  list_spares(round);
+  enter(state, Phase::kRunning, state.reason);
+  if (!state.is_live &&
+      std::ranges::all_of(state.roster, [](const Member& member) { return member.workers == 0; })) {
+    fail_job(state, kUsageError, "no node starts a trainer");
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include "membership/messages.h"
 #include "membership/policy.h"
+#include "membership/rate_limit.h"
 #include "membership/seating.h"
 #include "membership/verdict.h"
 
@@ -41,6 +42,7 @@ class Coordinator {
   void consider_growing(Round& round);
   void judge(Round& round);
   void form(Round& round);
+  void start_generation(Round& round, const Seating& seating);
   Losses find_losses(Round& round);
   Seating next_seating(const Round& round, bool with_members, int& last_count) const;
   bool may_start(Round& round, int count, int last_count);
@@ -55,6 +57,8 @@ class Coordinator {
   TimePoint run_since_;
   TimePoint running_since_;
   TimePoint start_no_sooner_;
+  RateLimit generation_limit_;
+  int restarts_at_last_start_ = 0;
 
   // These refer to one phase of one generation.
   std::tuple<std::string, std::int64_t, Phase> stage_;

@@ -253,13 +253,18 @@ void Node::prepare(const JobState& state, Alarm& alarm) {
   const bool forming = state.phase == Phase::kForming;
   // A member waits for the verdict on its roster before it runs hooks for the next.
   if (preparing_ || dismissed_ || (rank_ >= 0 && !forming)) return;
+  // A live job forms its next roster without waiting for newcomers. So a node for which the job has
+  // room prepares now, and keeps that result while the roster forms.
+  const bool is_needed =
+      forming || (state.is_live && std::cmp_less(state.roster.size(), state.nodes.max));
   // A spare's last health check may be days old.
-  if (forming && !record_.prepared_late && record_.activity == Activity::kReady)
+  if (!is_needed && state.phase == Phase::kRunning) record_.prepared_late = false;
+  if (is_needed && !record_.prepared_late && record_.activity == Activity::kReady)
     record_.activity = Activity::kPreparing;
   if (record_.activity == Activity::kPreparing ||
       (record_.activity == Activity::kUnhealthy && alarm.reached(recheck_at_))) {
     preparing_ = true;
-    preparing_late_ = forming;
+    preparing_late_ = is_needed;
     effects_.emplace_back(effect::Prepare{state.is_live});
   }
 }

@@ -7,6 +7,9 @@ namespace convoy::membership {
 /// A job that recovers by itself gives up after this many failures in a row with no progress.
 inline constexpr int kMaxFutileFailures = 3;
 
+/// A worker that asks for a relaunch starts again at most this often.
+inline constexpr Duration kShortestRelaunch = 1s;
+
 struct Policy {
   int max_restarts = 0;  ///< For the whole job.
   /// No flag has set that limit, so a job with checkpoints goes on for as long as it gets further.

@@ -90,7 +90,7 @@ struct NodeRecord {
   std::string run;              ///< The run and the generation that the node last saw,
   std::int64_t generation = 0;  ///< and to which the next four fields refer.
   Activity activity = Activity::kPreparing;
-  bool prepared_late = false;  ///< It began to prepare only once the next roster was forming.
+  bool prepared_late = false;  ///< It began to prepare only once the next roster needed it.
   std::optional<Failure> failure;
   std::string ailment;  ///< Why it is unhealthy.
 

@@ -76,7 +76,8 @@ std::int64_t run_with_random_faults(std::uint64_t seed, bool trace) {
                     .unreliability = dice() % 2 == 0 ? 0 : 0.05,
                     .workers_need_peers = dice() % 2 == 0,
                     .enters_loop = dice() % 3 == 0,
-                    .trace = trace};
+                    .trace = trace,
+                    .newcomer_check = seed % 4 == 0 ? 300ms : 0ms};
   const int machines = min + static_cast<int>(dice() % 4);
   World world(seed, setup);
   start_all(world, machines);
@@ -233,6 +234,78 @@ TEST(Simulation, SparesCarryTheJobOnWhenAllMembersAreLost) {
   world.run_for(10s);
   ASSERT_TRUE(steady_state(world, 2));
   EXPECT_EQ(steady_state(world, 2)->restarts, 1);
+}
+
+/// A live job on the embedded store or on etcd, whose members always prepare sooner than a
+/// newcomer.
+Setup live_job(int seed, NodeRange nodes) {
+  return {.nodes = nodes,
+          .policy = kElastic,
+          .embedded = seed % 2 == 0,
+          .enters_loop = true,
+          .newcomer_check = 500ms};
+}
+
+TEST(Simulation, ANodeThatWasFrozenPastItsLeaseRejoinsALiveJobInOneRegrouping) {
+  for (int seed = 0; seed < CONVOY_SEEDS / 50; ++seed) {
+    World world(seed, live_job(seed, {1, 2 + seed % 3}));
+    start_all(world, 2);
+    world.run_for(10s);
+    world.pause(1, 15s);
+    world.run_for(14s);
+    const StatePtr without = world.store().state.state;
+    ASSERT_TRUE(without->is_live && without->roster.size() == 1) << "seed " << seed;
+    world.run_for(10s);
+    const StatePtr state = steady_state(world, 2);
+    ASSERT_TRUE(state && state->generation == without->generation + 1) << "seed " << seed;
+  }
+}
+
+TEST(Simulation, ASpareChecksItsHealthAgainBeforeItJoinsALiveJob) {
+  for (int seed = 0; seed < CONVOY_SEEDS / 50; ++seed) {
+    World world(seed, live_job(seed, {1, 2}));
+    start_all(world, 2);
+    world.run_for(10s);
+    world.start(2);
+    world.run_for(60s);
+    const StatePtr before = steady_state(world, 3);
+    const int checks = world.process_on(2)->preparations;
+    seed % 4 < 2 ? world.crash(1) : world.command({.kind = Command::Kind::kScale, .nodes = {1, 3}});
+    world.run_for(15s);
+    const StatePtr after = steady_state(world, 3);
+    ASSERT_TRUE(before && after && world.process_on(2)->running) << "seed " << seed;
+    ASSERT_GT(world.process_on(2)->preparations, checks);
+    ASSERT_LE(after->generation, before->generation + 2);
+  }
+}
+
+TEST(Simulation, RegroupingsThatChangeNothingSlowDownToOneASecond) {
+  for (const bool embedded : {false, true}) {
+    World world(1, {.nodes = {2, 2},
+                    .policy = kElastic,
+                    .embedded = embedded,
+                    .enters_loop = true,
+                    .workers_relaunch = true});
+    start_all(world, 2);
+    world.run_for(10s);
+    const std::int64_t before = world.store().state.state->generation;
+    world.run_for(100s);
+    EXPECT_NEAR(world.store().state.state->generation - before, 100, 1);
+  }
+}
+
+TEST(Simulation, RegroupingsThatChangeTheRosterSlowDownToTenASecond) {
+  World world(1, {.nodes = {1, 2}, .policy = kElastic, .embedded = true, .enters_loop = true});
+  start_all(world, 2);
+  world.run_for(10s);
+  for (int turn = 0; turn < 5000; ++turn) {  // 100 s.
+    world.command({.kind = Command::Kind::kScale, .nodes = {1, 1 + turn % 2}});
+    world.run_for(20ms);
+  }
+  EXPECT_LE(world.store().state.state->generation, 1000 + 50 + 3);
+  world.run_for(5s);
+  ASSERT_TRUE(steady_state(world, 2));
+  EXPECT_EQ(steady_state(world, 2)->roster.size(), 2);
 }
 
 /// The requests, apart from refreshes, that the loss of the leader and its replacement cost.

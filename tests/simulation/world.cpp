@@ -198,7 +198,8 @@ void World::perform(Process& process, const Effect& any) {
                         },
                         [&](const effect::Prepare&) {
                           require(!process.running, "a node prepares while its workers run");
-                          soon(latency(),
+                          ++process.preparations;
+                          soon(latency() + (process.keeps_workers ? 0s : setup_.newcomer_check),
                                event::Prepared{{++last_port_},
                                                by_chance(setup_.unreliability) ? "ill" : ""});
                         },
@@ -206,6 +207,8 @@ void World::perform(Process& process, const Effect& any) {
                           check_start(process, start);
                           if (setup_.enters_loop && !start.state->is_live)
                             soon(latency(), event::WorkersInLoop{});
+                          if (setup_.workers_relaunch && start.state->is_live)
+                            soon(latency(), event::WorkersFailed{{.exit_code = kRelaunchCode}});
                         },
                         [&](const effect::CancelJoiners&) {
                           require(process.keeps_workers, "a node has no joiners to cancel");

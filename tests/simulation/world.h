@@ -21,6 +21,8 @@ struct Setup {
   bool workers_need_peers = false;  ///< They fail as bystanders when a peer goes.
   bool enters_loop = false;         ///< They enter `job.steps` soon after their start.
   bool trace = false;
+  Duration newcomer_check = 0s;   ///< How long a node without workers takes to prepare.
+  bool workers_relaunch = false;  ///< They ask for a new generation as soon as they start.
 };
 
 /// One start of a launcher.
@@ -44,6 +46,7 @@ struct Process {
 
   StatePtr running;            ///< The roster whose workers run here.
   bool keeps_workers = false;  ///< They live on between generations.
+  int preparations = 0;
   std::int64_t last_generation = 0;
   std::vector<int> last_ports;
 };

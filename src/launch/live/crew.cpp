@@ -223,6 +223,9 @@ void Crew::judge(Slot& slot, Worker& worker) {
   slot.start_at =
       Clock::now() +
       (slot.false_starts < 2 ? 0s : std::min<Duration>(1s * (1 << doublings), kLongestBackOff));
+  // No count limits relaunches, and each one regroups the job twice.
+  if (failure.exit_code == membership::kRelaunchCode)
+    slot.start_at = std::max(slot.start_at, slot.started_at + membership::kShortestRelaunch);
   const bool is_free = failure.exit_code == membership::kRelaunchCode || worker.is_victim();
   const membership::Policy& policy = means_.spec.policy;
   if (!is_free)
@@ -272,6 +275,7 @@ void Crew::start_worker(std::size_t index) {
         template_ ? template_->start(plan, environment, out, err) : std::nullopt;
     return pid ? *pid : Worker::by_exec(means_.guardian)(plan, environment, out, err);
   };
+  slots_[index].started_at = Clock::now();
   try {
     slots_[index].worker = &means_.workers.emplace_back(
         means_.loop, means_.logs, plans_[index], means_.spec.environment, start, means_.hearer);

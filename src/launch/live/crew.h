@@ -53,7 +53,8 @@ class Crew {
     std::int64_t steps_at_failure = -1;
     int futile_failures = 0;
     int false_starts = 0;
-    TimePoint start_at;
+    TimePoint started_at;
+    TimePoint start_at;  ///< The earliest time for its replacement.
   };
 
   [[nodiscard]] std::vector<pid_t> ready_workers() const;
