@@ -89,6 +89,8 @@ std::optional<std::string> closest(std::string_view word,
   std::optional<std::string> best;
   std::size_t limit = std::max<std::size_t>(2, word.size() / 3) + 1;
   for (const auto& candidate : candidates) {
+    // The distance is at least the difference in length, and takes long for a very long word.
+    if (word.size() >= candidate.size() + limit) continue;
     const std::size_t distance = edit_distance(word, candidate);
     if (distance < limit) {
       limit = distance;

@@ -1,6 +1,9 @@
 #include "base/text_file.h"
 
 #include <iconv.h>
+#include <sys/stat.h>
+
+#include <utility>
 
 #include "base/error.h"
 #include "base/fd.h"
@@ -8,7 +11,7 @@
 namespace convoy {
 namespace {
 
-constexpr std::size_t kMaxFileBytes = std::size_t{1} << 20;
+constexpr int kMaxTextFileMib = 1;
 
 std::string from_utf16(std::string bytes, const std::string& path) {
   std::string text(bytes.size() * 2, '\0');
@@ -27,13 +30,23 @@ std::string from_utf16(std::string bytes, const std::string& path) {
 
 }  // namespace
 
+std::string read_limited_file(const std::string& path, const std::string& what, int limit_mib) {
+  const std::size_t limit = static_cast<std::size_t>(limit_mib) << 20;
+  struct stat facts{};
+  if (::stat(path.c_str(), &facts) != 0 || std::cmp_less_equal(facts.st_size, limit)) {
+    std::optional<std::string> bytes = read_file(path, limit + 1);
+    if (!bytes) fail_invalid("cannot read the ", what, ' ', path, ": ", errno_text(errno));
+    if (bytes->size() <= limit) return std::move(*bytes);
+  }
+  fail_invalid(
+      "the ", what, ' ', path, " is larger than ",
+      limit_mib % 1024 == 0 ? concat(limit_mib / 1024, " GiB") : concat(limit_mib, " MiB"));
+}
+
 std::string read_text_file(const std::string& path, const std::string& what) {
-  auto text = read_file(path, kMaxFileBytes + 1);
-  if (!text) fail_invalid("cannot read the ", what, ' ', path, ": ", errno_text(errno));
-  if (text->size() > kMaxFileBytes) fail_invalid("the ", what, ' ', path, " is larger than 1 MiB");
-  if (text->starts_with("\xFF\xFE") || text->starts_with("\xFE\xFF"))
-    return from_utf16(*text, path);
-  return text->starts_with("\xEF\xBB\xBF") ? text->substr(3) : *text;
+  const std::string text = read_limited_file(path, what, kMaxTextFileMib);
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) return from_utf16(text, path);
+  return text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0);
 }
 
 std::string read_secret_file(const std::string& path, const std::string& what) {

@@ -14,7 +14,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "base/fd.h"
+#include "base/text_file.h"
 
 namespace convoy::net {
 
@@ -22,6 +22,8 @@ namespace asio = boost::asio;
 namespace http = boost::beast::http;
 using asio::ip::tcp;
 using boost::system::error_code;
+
+constexpr int kMaxTlsFileMib = 16;
 
 class TlsContext {
  public:
@@ -35,7 +37,7 @@ std::shared_ptr<TlsContext> load_tls(const TlsFiles& files) {
   context.set_verify_mode(asio::ssl::verify_peer);
   const auto load = [](const std::string& path, const auto& action) {
     if (path.empty()) return;
-    if (!read_file(path, 1)) fail_invalid("cannot read ", path, ": ", errno_text(errno));
+    read_limited_file(path, "TLS file", kMaxTlsFileMib);  // OpenSSL would read any amount.
     try {
       action();
     } catch (const boost::system::system_error& error) {

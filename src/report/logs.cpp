@@ -9,8 +9,8 @@
 #include <set>
 
 #include "base/error.h"
-#include "base/fd.h"
 #include "base/system.h"
+#include "base/text_file.h"
 #include "events/lines.h"
 
 namespace convoy::report {
@@ -18,7 +18,7 @@ namespace {
 
 using events::History;
 
-constexpr std::size_t kLargestFile = std::size_t{1} << 30;
+constexpr int kMaxEventsFileMib = 1024;
 constexpr int kMostReaders = 16;
 
 struct FileContent {
@@ -27,14 +27,12 @@ struct FileContent {
 };
 
 FileContent read_event_file(const std::string& path) {
-  const std::optional<std::string> text = read_file(path, kLargestFile + 1);
-  if (!text) fail_errno("cannot read ", path);
-  if (text->size() > kLargestFile) fail_invalid(path, " is larger than 1 GiB");
-  if (text->starts_with("\xFF\xFE") || text->starts_with("\xFE\xFF"))
+  const std::string text = read_limited_file(path, "events file", kMaxEventsFileMib);
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"))
     fail_invalid(path, " has been saved as UTF-16. Events are UTF-8");
   FileContent content;
   try {
-    content.nodes = events::read_lines(*text, [&](const std::string& warning) {
+    content.nodes = events::read_lines(text, [&](const std::string& warning) {
       content.warnings.push_back(concat(path, ": ", warning));
     });
   } catch (const Error& error) {

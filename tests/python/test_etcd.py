@@ -226,6 +226,8 @@ def test_tls_with_client_certificates(program, run, tmp_path):
             "cannot use ca.key for TLS"
             in run(etcd.master, "--etcd-cacert=ca.key", "true", code=2).err
         )
+        endless = run(etcd.master, "--etcd-cacert=/dev/zero", "true", code=2)
+        assert "the TLS file /dev/zero is larger than 16 MiB" in endless.err
 
 
 @pytest.mark.slow

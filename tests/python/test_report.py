@@ -158,6 +158,17 @@ def test_what_users_wrote_stays_text(run, tmp_path):
     assert (page.count("</script>"), "<img" in page, "<!--" in page) == (2, False, False)
 
 
+def test_an_events_file_that_is_too_large_is_refused_unread(tmp_path):
+    def limit_memory():
+        resource.setrlimit(resource.RLIMIT_DATA, (512 << 20, 512 << 20))
+
+    with (tmp_path / "events.large.jsonl").open("w") as file:
+        file.truncate(3 << 30)
+    for words in (["report"], ["status", "--log-dir"]):
+        refusal = command(*words, tmp_path, code=2, preexec_fn=limit_memory).stderr
+        assert "events.large.jsonl is larger than 1 GiB" in refusal
+
+
 def test_events_cannot_steer_the_terminal(copy):
     copy.write_text(copy.read_text().replace('"bert"', r'"a\u001b[2J\u009bb"'))
     assert command("status", "--log-dir", copy).stdout.startswith("job a?[2J?b: Finished\n")

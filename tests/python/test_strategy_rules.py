@@ -71,8 +71,10 @@ def test_files_as_people_save_them(tmp_path, name, text, newline, encoding):
         ("a.json", b"[" * 100000, "nested more than 8 deep"),
         ("a.json", b"[]", "must be a table of settings"),
         ("a.json", None, "cannot read the strategy file"),
+        ("a.toml", b"a." * 400000 + b"a = 1", "line 1 has a key of more than 16 dotted parts"),
+        ("a.toml", b"a = " + b"{a.a.a.a = " * 200 + b"1" + b"}" * 200, "nested more than 8 deep"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_bad_file_is_named(tmp_path, name, content, message):
     if content is not None:

@@ -7,6 +7,7 @@
 #include <toml++/toml.h>
 
 #include "base/text_file.h"
+#include "base/toml_keys.h"
 
 namespace convoy::launch {
 namespace {
@@ -29,9 +30,13 @@ std::string as_text(const toml::node& node, const std::string& origin, bool in_l
 }  // namespace
 
 void read_config_file(const std::string& path, Settings& settings) {
+  const std::string text = read_text_file(path, "config file");
   toml::table table;
   try {
-    table = toml::parse(read_text_file(path, "config file"));
+    check_toml_key_depth(text);
+    table = toml::parse(text);
+  } catch (const Error& error) {
+    fail_invalid(path, ' ', error.what());
   } catch (const toml::parse_error& error) {
     fail_invalid(path, " line ", error.source().begin.line, " is not TOML: ", error.description());
   }

@@ -36,6 +36,7 @@ std::vector<int> own_indices(const std::vector<std::string>& hosts,
 void add_hosts(const std::vector<net::Endpoint>& endpoints, std::vector<std::string>& hosts) {
   for (const auto& endpoint : endpoints) {
     if (std::ranges::count(hosts, endpoint.host) == 0) hosts.push_back(endpoint.host);
+    if (hosts.size() > kMaxNodes) fail_invalid("the endpoints name over ", kMaxNodes, " nodes");
   }
 }
 

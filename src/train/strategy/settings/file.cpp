@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/text_file.h"
+#include "base/toml_keys.h"
 #include "train/strategy/settings/fields.h"
 
 namespace convoy {
@@ -16,18 +17,23 @@ namespace {
 
 constexpr int kMaxFileDepth = 8;
 
-nlohmann::json json_of(const toml::node& node) {
+void check_depth(int depth) {
+  if (depth > kMaxFileDepth) fail_invalid("it is nested more than ", kMaxFileDepth, " deep");
+}
+
+nlohmann::json json_of(const toml::node& node, int depth) {
+  check_depth(depth);
   if (const auto* text = node.as_string()) return text->get();
   if (const auto* number = node.as_integer()) return number->get();
   if (const auto* flag = node.as_boolean()) return flag->get();
   if (const auto* list = node.as_array()) {
     nlohmann::json items = nlohmann::json::array();
-    for (const toml::node& item : *list) items.push_back(json_of(item));
+    for (const toml::node& item : *list) items.push_back(json_of(item, depth + 1));
     return items;
   }
   if (const auto* table = node.as_table()) {
     nlohmann::json items = nlohmann::json::object();
-    for (const auto& [key, item] : *table) items[std::string(key.str())] = json_of(item);
+    for (const auto& [key, item] : *table) items[std::string(key.str())] = json_of(item, depth + 1);
     return items;
   }
   const auto* real = node.as_floating_point();
@@ -37,7 +43,8 @@ nlohmann::json json_of(const toml::node& node) {
 }
 
 nlohmann::json read_toml(const std::string& text) try {
-  return json_of(toml::parse(text));
+  check_toml_key_depth(text);
+  return json_of(toml::parse(text), 0);
 } catch (const toml::parse_error& error) {
   fail_invalid("line ", error.source().begin.line, " is not TOML: ", error.description());
 }
@@ -46,7 +53,7 @@ nlohmann::json read_json(const std::string& text) try {
   using Event = nlohmann::json::parse_event_t;
   std::vector<std::set<std::string>> keys;
   const auto watch = [&](int depth, Event event, const nlohmann::json& value) {
-    if (depth > kMaxFileDepth) fail_invalid("it is nested more than ", kMaxFileDepth, " deep");
+    check_depth(depth);
     if (event == Event::object_start) keys.emplace_back();
     if (event == Event::object_end) keys.pop_back();
     if (event == Event::key && !keys.back().insert(value.get<std::string>()).second)
