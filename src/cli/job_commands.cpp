@@ -5,6 +5,7 @@
 #include "cli/status_view.h"
 #include "launch/cluster/status.h"
 #include "launch/options/describe.h"
+#include "launch/options/empty_values.h"
 
 namespace convoy {
 namespace {
@@ -56,6 +57,8 @@ std::string run_job_command(const std::string& command, std::span<const std::str
       launch::read_settings(rest, spec.environment, launch::FlagsStand::kAnywhere);
   if (settings.is_on("help")) return std::string(kHelp);
   refuse_other_flags(command, settings);
+  // With the default id, the command could change another job than the user meant.
+  if (command != "status") launch::refuse_empty(settings, {"job-id", "config"});
   const bool takes_argument = command == "scale" || command == "drain";
   if (settings.positional.size() != (takes_argument ? 1 : 0)) {
     fail_invalid("convoy ", command, takes_argument ? " takes one argument" : " takes no argument",

@@ -7,8 +7,8 @@ convoy_component(launch
           machine/cpus.cpp machine/devices.cpp machine/oom.cpp
           options/config_file.cpp options/describe.cpp options/describe_logs.cpp
           options/describe_nodes.cpp options/describe_recovery.cpp options/describe_store.cpp
-          options/describe_workers.cpp options/flags.cpp options/help.cpp options/hosts.cpp options/node_list.cpp
-          options/settings.cpp
+          options/describe_workers.cpp options/empty_values.cpp options/flags.cpp options/help.cpp
+          options/hosts.cpp options/node_list.cpp options/programs.cpp options/settings.cpp
           output/console.cpp output/logs.cpp output/relay.cpp output/screen.cpp output/secrets.cpp
           output/writer.cpp
           process/descendants.cpp process/guardian.cpp process/guardian_process.cpp

@@ -1,7 +1,9 @@
 """Both command lines, the environment and config files, as --dry-run shows them."""
 
+import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -197,6 +199,96 @@ def test_how_each_kind_of_script_is_run(plan, tmp_path):
     assert command("train.py", env={"PYTHON_EXEC": "/bin/sh"})[0] == "/bin/sh"
 
 
+def test_a_launcher_beside_the_systems_python_runs_that_of_an_activated_environment(tmp_path):
+    for name, mark in [("system", "lib"), ("venv", "pyvenv.cfg"), ("conda", "conda-meta")]:
+        (tmp_path / name / "bin").mkdir(parents=True)
+        (tmp_path / name / mark).touch()
+        (tmp_path / name / "bin/python3").symlink_to(sys.executable)
+        shutil.copy(CONVOY, tmp_path / name / "bin")
+
+    def chosen(installed_in, path, **variables):
+        environment = {name: str(tmp_path / value) for name, value in variables.items()}
+        environment["PATH"] = ":".join(f"{tmp_path}/{name}/bin" for name in path.split())
+        command = [tmp_path / installed_in / "bin/convoy", "run", "--dry-run", "-m", "train"]
+        plan = subprocess.check_output(command, env=environment, text=True)
+        return re.search(r"/(\w+)/bin/python3 -u", plan)[1]
+
+    both = {"VIRTUAL_ENV": "venv", "CONDA_PREFIX": "conda"}
+    assert chosen("system", "venv conda system", **both) == "venv"
+    assert chosen("system", "conda venv system", **both) == "conda"
+    assert chosen("system", "venv system") == "venv"
+    assert chosen("system", "system", CONDA_PREFIX="conda") == "conda"
+    assert chosen("system", "system venv") == "system"
+    assert chosen("system", "system", VIRTUAL_ENV="deleted") == "system"
+    assert chosen("conda", "venv conda", **both) == "conda"
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "origin"),
+    [
+        *[
+            (f"--{name} ''", {}, f"--{name}")
+            for name in ("ips", "nnodes", "servers", "trainers", "checkpoint-dir", "config")
+        ],
+        ("--config job.toml", {}, "job.toml line 1: ips"),
+        ("", {"PADDLE_IPS": ""}, "PADDLE_IPS"),
+        ("", {"PET_NNODES": ""}, "PET_NNODES"),
+        ("--nnodes 1:2 --master=", {}, "--master"),
+        ("--nnodes 2 --master-addr= --node-rank 1", {}, "--master-addr"),
+        ("--nnodes 2", {"PET_RDZV_ENDPOINT": ""}, "PET_RDZV_ENDPOINT"),
+    ],
+)
+def test_an_empty_value_that_would_change_the_job_is_refused(
+    convoy, tmp_path, flags, variables, origin
+):
+    (tmp_path / "job.toml").write_text("ips = []")
+    result = convoy(*shlex.split(flags), "train.py", env=variables)
+    assert (result.returncode, f"{origin} is empty" in result.stderr) == (2, True), result.stderr
+
+
+def test_any_other_empty_value_takes_the_default(convoy, plan, tmp_path):
+    result = convoy("--master-addr=", "--role=", "train.py", env={"PET_TEE": ""})
+    assert re.findall(r"(\S+) is empty, so it has no", result.stderr) == ["--role", "--master-addr"]
+    assert plan("--role=")[0]["ROLE_NAME"] == "default"
+    assert plan("--nnodes= --master a:1", {"PET_NNODES": "2"})[0]["WORLD_SIZE"] == "2"
+    assert plan("--nnodes 1", {"PADDLE_IPS": ""})[0]["WORLD_SIZE"] == "1"
+    assert plan("--master a:1", {"PET_NNODES": "", "PADDLE_NNODES": "2"})[0]["WORLD_SIZE"] == "2"
+    (tmp_path / "job.toml").write_text("nnodes = 3\nmaster = 'a:1'")
+    assert plan("--config job.toml", {"PET_NNODES": ""})[0]["WORLD_SIZE"] == "3"
+
+
+def test_a_command_does_not_take_an_empty_job_id_for_the_default(dead_port):
+    command = [CONVOY, "stop", f"--master=127.0.0.1:{dead_port}", "--job-id="]
+    result = subprocess.run(command, env=clean_environment(), capture_output=True, text=True)
+    assert (result.returncode, "--job-id is empty" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["{} = 1", "[{}]", "[[{}]]", "role = {{ {} = 1 }}", 'role = {{ x = """a"""", {} = 1 }}'],
+)
+@pytest.mark.parametrize("part", ["a", '"="', " '#' "])
+def test_a_key_with_very_many_dots_is_refused(convoy, tmp_path, line, part):
+    (tmp_path / "job.toml").write_text("# it's deep\n" + line.format(".".join([part] * 150_000)))
+    result = convoy("--config", "job.toml", "train.py")
+    assert result.returncode == 2
+    assert "job.toml line 2 has a key of more than 16 dotted parts" in result.stderr
+
+
+@pytest.mark.parametrize("value", ['"\\"{}"', "'{}'", '"""\n"{}""""', "'''\n{}'''", "'{0}' # {0}"])
+def test_dots_in_strings_and_comments_are_no_key(plan, tmp_path, value):
+    (tmp_path / "job.toml").write_text("role = " + value.format("." * 99))
+    assert plan("--config job.toml")[0]["ROLE_NAME"].strip('"') == "." * 99
+
+
+@pytest.mark.parametrize("flag", ["--config", "--token-file", "--auto-parallel-config"])
+def test_a_file_that_is_too_large_or_endless_is_refused(convoy, tmp_path, flag):
+    with (tmp_path / "large").open("w") as file:
+        file.truncate(3 << 30)
+    for path in ("large", "/dev/zero"):
+        assert f"{path} is larger than 1 MiB" in convoy(flag, path, "train.py").stderr
+
+
 def test_devices(plan):
     assert len(plan()) == 1
     assert len(plan("", EIGHT)) == 8
@@ -243,7 +335,26 @@ def test_slurm_gives_the_nodes_the_rank_and_the_master(plan):
     )
     assert plan("--nnodes 1", srun)[0]["WORLD_SIZE"] == "1"
     assert plan("--nnodes 1:4 --rdzv-endpoint localhost:0", srun)[0]["WORLD_SIZE"] == "1"
-    assert plan("", {**srun, "SLURM_PTY_PORT": "1"})[0]["WORLD_SIZE"] == "1"
+    assert plan("", {**srun, "SLURM_PTY_PORT": "1"})[0]["WORLD_SIZE"] == "3"
+
+
+@pytest.mark.parametrize(("job_control", "size"), [("-m", "1"), ("+m", "2")])
+def test_only_a_launcher_typed_into_slurms_shell_runs_alone(tmp_path, job_control, size):
+    step = {"SLURM_STEP_NODELIST": "a,b", "SLURM_STEP_NUM_TASKS": "2", "SLURM_PTY_PORT": "1"}
+    script = 'export SLURM_TASK_PID=$$; "$0" run --dry-run /bin/true >plan 2>&1; exit'
+    controller, terminal = os.openpty()
+    with open(controller), open(terminal):
+        subprocess.run(
+            ["setsid", "--ctty", "--wait", "bash", job_control, "-c", script, CONVOY],
+            stdin=terminal,
+            stderr=terminal,
+            cwd=tmp_path,
+            env=clean_environment(step),
+            check=True,
+        )
+    plan = (tmp_path / "plan").read_text()
+    assert re.search(r" WORLD_SIZE=(\d+)", plan)[1] == size
+    assert ("interactive shell" in plan) == (size == "1")
 
 
 def test_an_indexed_kubernetes_job_gives_the_node_rank(plan):

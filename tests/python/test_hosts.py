@@ -1,9 +1,13 @@
 """Jobs across network namespaces, and under a real Slurm."""
 
+import fcntl
 import json
 import os
+import shlex
 import socket
+import struct
 import subprocess
+import termios
 
 import parity
 import pytest
@@ -113,6 +117,22 @@ def test_under_srun_the_job_comes_from_the_allocation(run, slurm, tmp_path):
     workers = dumps(tmp_path)
     assert column(workers, "RANK") == list("0123")
     assert column(workers, "GROUP_RANK") == column(workers, "SLURM_PROCID") == list("0011")
+
+
+def test_from_an_interactive_shell_srun_starts_one_job(run, slurm, tmp_path):
+    typed, step = (
+        shlex.join([CONVOY, "run", f"--role={role}", *DUMP]) for role in ("typed", "step")
+    )
+    controller, terminal = os.openpty()
+    with open(controller), open(terminal):
+        fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+        os.write(controller, f"{typed}; srun --overlap --ntasks=2 {step}; exit\n".encode())
+        shell = ["srun", "--ntasks=2", "--pty", "bash", "--norc"]
+        run(launcher=shell, env={**slurm, "HISTFILE": ""}, stdin=terminal, stdout=terminal)
+    workers = dumps(tmp_path)
+    assert all(column(workers, "SLURM_PTY_PORT"))
+    places = sorted((each["ROLE_NAME"], each["RANK"], each["WORLD_SIZE"]) for each in workers)
+    assert places == [("step", "0", "2"), ("step", "1", "2"), ("typed", "0", "1")]
 
 
 def test_the_batch_script_of_deploy_runs(run, slurm, tmp_path):

@@ -1,9 +1,12 @@
 #include "launch/options/describe.h"
 
+#include "launch/options/empty_values.h"
+
 namespace convoy::launch {
 
 JobSpec describe_job(const Settings& settings, const Environment& environment) {
   JobSpec spec{.environment = environment, .dry_run = settings.is_on("dry-run")};
+  check_empty_values(settings, spec);
   describe_workers(settings, spec);
   describe_nodes(settings, spec);
   describe_recovery(settings, spec);

@@ -2,6 +2,7 @@
 
 #include "events/channel.h"
 #include "launch/options/describe.h"
+#include "launch/options/empty_values.h"
 #include "launch/options/hosts.h"
 
 namespace convoy::launch {
@@ -27,7 +28,7 @@ std::optional<KnownNodes> find_known_nodes(const Settings& settings, JobSpec& sp
   if (ips != nullptr) return nodes_from_ips(*ips, settings, spec);
   is_binding = false;
   if (auto cloud = nodes_from_paddle_cloud(spec)) return cloud;
-  return nodes_from_slurm(spec.environment);
+  return nodes_from_slurm(spec);
 }
 
 void read_identity(const Settings& settings, JobSpec& spec) {
@@ -91,6 +92,8 @@ void choose_store(const Settings& settings, JobSpec& spec) {
   store.kind = StoreSpec::Kind::kEmbedded;
   spec.master_port.reset();  // The store has it, and each attempt gets a fresh one.
   if (!store.endpoints.empty()) return;
+  // Each node would otherwise host a store of its own.
+  refuse_empty(settings, {"master", "master-addr", "rdzv-endpoint", "elastic-server"});
   // With a rank and no master, torchrun meets on this machine. With neither, Paddle invites others.
   store.endpoints = {spec.wanted_rank >= 0
                          ? net::Endpoint{"127.0.0.1", kTorchrunPort}
@@ -127,6 +130,9 @@ void describe_nodes(const Settings& settings, JobSpec& spec) {
   } else if (const Setting* idle = settings.strongest({"ips", "master", "rdzv-endpoint"})) {
     spec.notes.push_back(idle->origin + " has no effect beside --standalone");
   }
+  const bool is_alone_by_default =
+      spec.policy.expected_nodes == 0 && nnodes == nullptr && !settings.is_on("standalone");
+  if (is_alone_by_default) refuse_empty(settings, {"ips", "nnodes"});
   choose_store(settings, spec);
   // What Paddle's clusters and Kubernetes' indexed Jobs call this node.
   for (const char* name : {"PADDLE_TRAINER_ID", "JOB_COMPLETION_INDEX"}) {

@@ -1,50 +1,16 @@
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <numeric>
 #include <utility>
 
 #include "base/system.h"
 #include "launch/options/config_file.h"
 #include "launch/options/describe.h"
+#include "launch/options/programs.h"
 
 namespace convoy::launch {
 namespace {
-
-bool is_program(const std::string& path) {
-  struct stat facts{};
-  return ::stat(path.c_str(), &facts) == 0 && S_ISREG(facts.st_mode) &&
-         ::access(path.c_str(), X_OK) == 0;
-}
-
-std::optional<std::string> find_program(const std::string& name, const Environment& environment) {
-  if (name.find('/') != std::string::npos)
-    return is_program(name) ? std::optional(name) : std::nullopt;
-  for (const auto& directory :
-       split(lookup(environment, "PATH").value_or("/usr/bin:/bin") + ":.", ':')) {
-    std::string path = concat(directory.empty() ? "." : directory, '/', name);
-    if (is_program(path)) return path;
-  }
-  return std::nullopt;
-}
-
-/// The Python of the environment that this binary was installed in, as with torchrun.
-std::string find_python(const Environment& environment) {
-  if (const auto chosen = lookup(environment, "PYTHON_EXEC")) {
-    const auto found = find_program(*chosen, environment);
-    if (!found) fail_invalid("PYTHON_EXEC names ", *chosen, ", which is no program");
-    return *found;
-  }
-  std::error_code ignored;
-  const auto beside = std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path();
-  for (const std::string& name : {(beside / "python").string(), (beside / "python3").string(),
-                                  std::string("python3"), std::string("python")}) {
-    if (const auto found = find_program(name, environment)) return *found;
-  }
-  fail_invalid("found no Python. Put it on the PATH, or name it in PYTHON_EXEC");
-}
 
 std::vector<std::string> command_of(const Settings& settings, const Environment& environment) {
   std::vector<std::string> command = settings.positional;

@@ -1,7 +1,10 @@
 #include "launch/options/hosts.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
+#include "base/system.h"
 #include "events/channel.h"
 #include "launch/options/node_list.h"
 
@@ -56,14 +59,33 @@ void refuse_mixed_loopback(const std::vector<std::string>& hosts, const std::str
   }
 }
 
+/// Whether this launcher was typed into the shell of `srun --pty`. That shell is a task of a step
+/// too, but the step's other tasks start no launcher.
+///
+/// SLURM_PTY_PORT alone does not tell, since every srun that is started from the shell inherits it.
+/// But only the shell's step has a terminal, and the shell gives each command a new process group.
+bool is_typed_into_slurm_shell(const Environment& environment) {
+  constexpr std::size_t kTerminalField = 4;
+  const auto task = lookup_integer(environment, "SLURM_TASK_PID");
+  const std::vector<std::string> own = process_stat(::getpid());
+  const bool has_terminal = own.size() > kTerminalField && own[kTerminalField] != "0";
+  return environment.contains("SLURM_PTY_PORT") && has_terminal && task &&
+         ::getpgid(*task) != ::getpgrp();
+}
+
 }  // namespace
 
-std::optional<KnownNodes> nodes_from_slurm(const Environment& environment) {
+std::optional<KnownNodes> nodes_from_slurm(JobSpec& spec) {
+  const Environment& environment = spec.environment;
   const auto list = lookup(environment, "SLURM_STEP_NODELIST");
   const auto tasks = lookup_integer(environment, "SLURM_STEP_NUM_TASKS");
-  // An interactive shell is a step too, but there only one task starts a launcher.
-  if (!list || !tasks || environment.contains("SLURM_PTY_PORT") ||
-      environment.contains(events::kChannelVariable)) {
+  if (!list || !tasks || environment.contains(events::kChannelVariable)) return std::nullopt;
+  if (is_typed_into_slurm_shell(environment)) {
+    if (*tasks > 1 && spec.terms.nodes.max == 1) {
+      spec.notes.emplace_back(
+          "in Slurm's interactive shell this is a job of one node. To use all nodes, start it with "
+          "`srun --overlap convoy run ...`");
+    }
     return std::nullopt;
   }
   const std::int64_t job = lookup_integer(environment, "SLURM_JOB_ID").value_or(0);

@@ -16,7 +16,7 @@ struct KnownNodes {
 };
 
 /// Under srun, where each task is one launcher.
-std::optional<KnownNodes> nodes_from_slurm(const Environment& environment);
+std::optional<KnownNodes> nodes_from_slurm(JobSpec& spec);
 
 /// From Paddle's lists of all endpoints, which a cluster sets in place of flags.
 std::optional<KnownNodes> nodes_from_paddle_cloud(const JobSpec& spec);

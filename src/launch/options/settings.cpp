@@ -56,16 +56,23 @@ void read_command_line(std::span<const std::string> words, FlagsStand where, Set
                              words.begin() + static_cast<std::ptrdiff_t>(next), words.end());
 }
 
-void read_environment(const Environment& environment, Settings& settings) {
+/// The first of the flag's variables that has a value, or else the first that is set but empty.
+std::optional<Setting> read_variable(const Flag& flag, const Environment& environment) {
   // Paddle uses some names both for flags and for what a launcher tells its workers.
   const bool in_a_worker = environment.contains(events::kChannelVariable);
+  std::optional<Setting> setting;
+  for (const auto& variable : split(flag.variables, ' ')) {
+    const auto found = environment.find(variable);
+    if (found == environment.end() || (in_a_worker && variable.starts_with("PADDLE_"))) continue;
+    if (!setting || (setting->text.empty() && !found->second.empty()))
+      setting = {found->second, variable, Setting::Source::kEnvironment};
+  }
+  return setting;
+}
+
+void read_environment(const Environment& environment, Settings& settings) {
   for (const Flag& flag : all_flags()) {
-    for (const auto& variable : split(flag.variables, ' ')) {
-      const auto value = lookup(environment, variable);
-      if (!value || (in_a_worker && variable.starts_with("PADDLE_"))) continue;
-      settings.set(flag, {*value, variable, Setting::Source::kEnvironment});
-      break;
-    }
+    if (auto setting = read_variable(flag, environment)) settings.set(flag, std::move(*setting));
   }
 }
 
@@ -104,13 +111,22 @@ std::string Setting::one_of(const std::vector<std::string>& choices) const {
 void Settings::set(const Flag& flag, Setting setting) {
   if (flag.kind == Flag::Kind::kRefused) fail_invalid(setting.origin, " is refused: ", flag.help);
   const Setting* old = find(flag.name());
-  if (old == nullptr || old->source <= setting.source) values_[flag.name()] = std::move(setting);
+  // An empty variable counts as not set, so it is weaker than any other source.
+  if (setting.source == Setting::Source::kEnvironment && setting.text.empty()) {
+    values_.try_emplace(flag.name(), std::move(setting));
+  } else if (old == nullptr || old->source <= setting.source) {
+    values_[flag.name()] = std::move(setting);
+  }
 }
 
 const Setting* Settings::find(const std::string& name) const {
   const auto found = values_.find(name);
-  // An empty value, as from --ips="$UNSET", asks for the default.
   return found == values_.end() || found->second.text.empty() ? nullptr : &found->second;
+}
+
+const Setting* Settings::find_empty(const std::string& name) const {
+  const auto found = values_.find(name);
+  return found != values_.end() && found->second.text.empty() ? &found->second : nullptr;
 }
 
 const Setting* Settings::strongest(const std::vector<std::string>& names) const {

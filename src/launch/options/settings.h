@@ -56,7 +56,10 @@ class Settings {
   /// Forgets those of `losers` that come from a weaker source than one of `winners`.
   void overrule(const std::vector<std::string>& winners, const std::vector<std::string>& losers);
 
+  /// Null if the flag has no value, or an empty one.
   [[nodiscard]] const Setting* find(const std::string& name) const;
+  /// Null unless the flag's value is empty, as from --ips="$UNSET".
+  [[nodiscard]] const Setting* find_empty(const std::string& name) const;
   /// Of several flags that say the same, the one from the strongest source, and then the first.
   [[nodiscard]] const Setting* strongest(const std::vector<std::string>& names) const;
   [[nodiscard]] bool is_on(const std::string& name) const;

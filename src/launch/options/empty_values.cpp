@@ -1,0 +1,29 @@
+#include "launch/options/empty_values.h"
+
+#include <set>
+
+namespace convoy::launch {
+
+void refuse_empty(const Settings& settings, const std::vector<std::string>& names) {
+  for (const std::string& name : names) {
+    if (const Setting* empty = settings.find_empty(name))
+      fail_invalid(empty->origin, " is empty. Give it a value, or leave it out");
+  }
+}
+
+void check_empty_values(const Settings& settings, JobSpec& spec) {
+  static const std::set<std::string> kEssential{"ips",      "nnodes",         "servers",
+                                                "trainers", "checkpoint-dir", "config"};
+  for (const Flag& flag : all_flags()) {
+    const Setting* empty = settings.find_empty(flag.name());
+    if (empty == nullptr) continue;
+    // To empty a variable is also the usual way to unset it for one command.
+    const bool is_variable = empty->source == Setting::Source::kEnvironment;
+    const bool is_essential = kEssential.contains(flag.name());
+    if (is_essential && !is_variable) refuse_empty(settings, {flag.name()});
+    if (is_essential || !is_variable)
+      spec.notes.push_back(empty->origin + " is empty, so it has no effect");
+  }
+}
+
+}  // namespace convoy::launch
