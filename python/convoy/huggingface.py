@@ -1,6 +1,7 @@
 """Convoy's saves and resume for Hugging Face's Trainer."""
 
 import dataclasses
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -14,6 +15,10 @@ __all__ = ["CheckpointCallback"]
 
 # A callback cannot tell the Trainer where to go on, so this one stands in for these methods.
 _STOOD_IN_FOR = ("_run_epoch", "get_batch_samples", "get_resumed_dataloader", "_load_rng_state")
+_NO_DIRECTORY = (
+    "convoy: warning: CheckpointCallback saves nothing, since the job has no checkpoint directory. "
+    "Give `convoy run` --checkpoint-dir, or convoy.init a checkpoint_dir"
+)
 
 
 class CheckpointCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
@@ -21,7 +26,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
 
         trainer.add_callback(CheckpointCallback(trainer))
 
-    The directory is the job's. Give the Trainer ``save_strategy="no"``.
+    The directory is the job's; without one it only warns. Give the Trainer ``save_strategy="no"``.
 
     Args:
         trainer: The Trainer that it is added to.
@@ -48,6 +53,8 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
             raise ValueError("DeepSpeed keeps its state to itself. Use its own checkpoints")
         job = init(device=args.device)
         if job.checkpoint_dir is None:
+            if job.rank == 0:
+                print(_NO_DIRECTORY, file=sys.stderr)
             return
         job.track(
             model=trainer.model,

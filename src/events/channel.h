@@ -23,13 +23,13 @@ inline constexpr const char* kJoined = "joined";
 /// The worker is about to end with an error. Field: traceback.
 inline constexpr const char* kFailing = "failing";
 
-/// The worker has named a checkpoint directory.
+/// The worker has named a checkpoint directory. Fields, if in `init`: directory, sets_interval.
 inline constexpr const char* kCheckpointing = "checkpointing";
 /// With a snapshot's descriptor: from the worker for safe keeping, or in answer to the next.
 inline constexpr const char* kSnapshot = "snapshot";
 /// Asks for the snapshots of earlier workers. Field: settled, 1 to wait until they are stored.
 inline constexpr const char* kWantSnapshots = "want_snapshots";
-/// The worker has no more use for those. Fields, if it loaded one: directory, step, steps, from.
+/// The worker has no more use for those. Fields: directory; if it loaded one, step, steps, from.
 inline constexpr const char* kRestored = "restored";
 /// A checkpoint is committed. Fields: directory, step, steps, part, microseconds.
 inline constexpr const char* kStored = "stored";

@@ -12,7 +12,8 @@ convoy_component(launch
           output/console.cpp output/logs.cpp output/relay.cpp output/screen.cpp output/secrets.cpp
           output/writer.cpp
           process/descendants.cpp process/guardian.cpp process/guardian_process.cpp
-          process/health_check.cpp process/supervisor.cpp process/worker.cpp process/worker_plan.cpp
+          process/health_check.cpp process/supervisor.cpp process/unused_flags.cpp process/worker.cpp
+          process/worker_plan.cpp
           record/recorder.cpp record/time_sheet.cpp
           snapshots/keeper.cpp
   USES convoy_checkpoint convoy_events convoy_membership convoy_report convoy_store)

@@ -2,6 +2,8 @@
 
 // One description of a job. Paddle's and torchrun's spellings end in options/.
 
+#include <algorithm>
+#include <csignal>
 #include <map>
 #include <optional>
 #include <set>
@@ -81,6 +83,8 @@ struct JobSpec {
   Environment environment;         ///< The launcher's, which workers inherit.
   Environment extra;               ///< Variables that flags add for every process.
   std::vector<std::string> notes;  ///< What the user should know about their flags.
+  /// The flags that only the script's loops act on, by name, each with its origin.
+  std::map<std::string, std::string> loop_flags;
   bool dry_run = false;
 
   membership::Terms terms;
@@ -120,6 +124,11 @@ struct JobSpec {
   std::vector<std::string> preload;
   LogSpec logs;
   std::optional<DashboardSpec> dashboard;
+
+  /// Whether workers save on this signal before they stop.
+  [[nodiscard]] bool is_save_signal(int signal) const {
+    return signal == SIGTERM || std::ranges::count(preempt_signals, signal) != 0;
+  }
 };
 
 }  // namespace convoy::launch

@@ -80,6 +80,8 @@ class Launcher {
       say({"the job failed: its last checkpoint could not be stored"});
       exit_code_ = 1;
     }
+    // A script that has failed may only have failed to reach its loop.
+    if (exit_code_ == 0 || first_signal_ != 0) supervisor_.warn_of_unused_flags();
     logs_.recorder().finish(exit_code_, exit_code_ == 128 + first_signal_ ? first_signal_ : 0);
     return exit_code_;
   }

@@ -88,6 +88,14 @@ def test_the_trainer_resumes_bit_for_bit_after_a_pre_emption_and_after_max_steps
     assert max((tmp_path / "saved").glob("step-*")).name.startswith("step-00000015")
 
 
+def test_the_callback_warns_if_the_job_has_no_directory(run, tmp_path):
+    call = "use_trainer(pathlib.Path.cwd(), saves=False, max_steps=1)"
+    (tmp_path / "train.py").write_text(
+        f"import pathlib\nfrom test_language_models import use_trainer\n{call}"
+    )
+    assert run("train.py").err.count("CheckpointCallback saves nothing") == 1
+
+
 def test_the_gpt2_example_learns_from_real_text(run, tmp_path):
     text = (ROOT / "LICENSE").read_text()[:1500].replace("\n", "\r\n")
     (tmp_path / "a text.txt").write_bytes(text.encode("utf-8-sig"))

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/local_socket.h"
+#include "base/system.h"
 #include "base/text.h"
 
 namespace convoy::launch {
@@ -28,6 +29,7 @@ WarmTemplate::WarmTemplate(net::Loop& loop, Guardian& guardian, Logs& logs, cons
                            const WorkerPlan& model, std::function<void()> on_change)
     : guardian_(guardian),
       logs_(logs),
+      spec_(spec),
       on_change_(std::move(on_change)),
       patience_(loop),
       process_(loop, logs, template_plan(model, spec), spec.environment, Worker::by_exec(guardian),
@@ -75,7 +77,9 @@ void WarmTemplate::note_end(const Tidings& tidings) {
   process_.note_end(tidings);
   orders_.reset();
   patience_.after(0s, on_change_);
-  logs_.say(LogLevel::kWarning,
+  // A scheduler's stop signal may reach the template just before it reaches the launcher.
+  const bool is_stopped = spec_.is_save_signal(shell_exit_code(tidings.wait_status) - 128);
+  logs_.say(is_stopped ? LogLevel::kDebug : LogLevel::kWarning,
             report_of(process_.failure("this node"), "replacements will start cold"));
 }
 

@@ -30,6 +30,7 @@ class WarmTemplate {
 
   Guardian& guardian_;
   Logs& logs_;
+  const JobSpec& spec_;
   std::function<void()> on_change_;
   net::Timer patience_;
   Fd orders_;

@@ -115,6 +115,10 @@ void describe_recovery(const Settings& settings, JobSpec& spec) {
                                          : std::vector{SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGABRT};
   describe_checkpoints(settings, spec);
   describe_live(settings, spec);
+  for (const char* name : {"checkpoint-dir", "save-interval", "preload"}) {
+    if (const Setting* setting = settings.find(name)) spec.loop_flags[name] = setting->origin;
+  }
+  if (spec.chaos) spec.loop_flags["chaos"] = settings.find("chaos")->origin;
 }
 
 }  // namespace convoy::launch

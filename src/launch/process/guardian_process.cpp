@@ -125,8 +125,11 @@ class GuardianProcess {
       for (auto left = reader.count(); left > 0; --left)
         stop_->spared.insert(static_cast<pid_t>(reader.integer()));
       for (const pid_t child : children()) {
-        if (!workers_.contains(child) && !workers_.contains(::getpgid(child)))
-          stop_->stray_groups.insert(::getpgid(child));
+        // A spared group has a process that is saving, even if the wrapper around it has ended.
+        const pid_t group = ::getpgid(child);
+        if (!workers_.contains(child) && !workers_.contains(group) &&
+            !stop_->spared.contains(group))
+          stop_->stray_groups.insert(group);
       }
     }
     stop_->kill_at = std::min(stop_->kill_at, kill_at);

@@ -1,5 +1,7 @@
 #include "launch/process/supervisor.h"
 
+#include <sys/wait.h>
+
 #include <algorithm>
 #include <csignal>
 #include <utility>
@@ -13,6 +15,15 @@ namespace convoy::launch {
 namespace event = membership::event;
 using membership::Failure;
 
+namespace {
+
+/// A long job must hear of an unused flag before its end, but its script needs time to set up.
+constexpr Duration kTimeToUseFlags = 5min;
+/// A scheduler signals a job's processes one after another, within this time.
+constexpr Duration kSignalSpread = 1s;
+
+}  // namespace
+
 Supervisor::Supervisor(net::Loop& loop, Guardian& guardian, Logs& logs, Keeper& keeper,
                        const JobSpec& spec)
     : loop_(loop),
@@ -23,7 +34,10 @@ Supervisor::Supervisor(net::Loop& loop, Guardian& guardian, Logs& logs, Keeper& 
       tidings_watch_(loop, guardian.tidings_fd(), [this] { read_tidings(); }),
       wait_for_cause_(loop),
       watchdog_(loop, workers_, spec),
-      review_soon_(loop) {}
+      review_soon_(loop),
+      wait_for_signal_(loop),
+      unused_flags_(spec),
+      unused_flags_timer_(loop) {}
 
 void Supervisor::start(std::vector<Stage> stages, std::string where, Listener listener) {
   state_ = State::kRunning;
@@ -31,6 +45,8 @@ void Supervisor::start(std::vector<Stage> stages, std::string where, Listener li
   where_ = std::move(where);
   stages_.assign(std::move_iterator(stages.begin()), std::move_iterator(stages.end()));
   told_success_ = told_failure_ = false;
+  if (!std::exchange(has_started_, true))
+    unused_flags_timer_.after(kTimeToUseFlags, [this] { warn_of_unused_flags(); });
   watchdog_.start(false);
   review();
 }
@@ -83,6 +99,7 @@ void Supervisor::start_stage() {
 void Supervisor::hear(Worker& worker, Report& report) {
   const events::Event& event = report.event;
   resumable_ |= event.type == events::kCheckpointing;
+  unused_flags_.hear(event);
   keeper_.hear(worker.pid(), report);
   if (crew_) {
     review_soon_.after(0s,
@@ -111,17 +128,42 @@ void Supervisor::read_tidings() {
       state_ = State::kIdle;
       tell(event::WorkersStopped{std::exchange(unreported_, std::nullopt)});
     }
-    if (crew() != nullptr) crew_->note_end(*tidings);
-    for (Worker& worker : workers_) {
-      if (worker.pid() != tidings->pid || worker.has_ended()) continue;
-      worker.note_end(*tidings);
-      const std::string end = concat(worker.plan().label, ' ', describe_exit(tidings->wait_status));
-      const bool failed_hook = worker.plan().role == Role::kPreHook && worker.has_failed();
-      logs_.say(failed_hook ? LogLevel::kWarning : LogLevel::kDebug, end);
-      tuned_ |= worker.plan().role == Role::kTuner && !worker.has_failed();
+    if (state_ == State::kRunning && is_wrapper_ended_by_stop_signal(*tidings)) {
+      held_ends_.push_back(*tidings);
+      wait_for_signal_.after(kSignalSpread, [this] {
+        release_held_ends();
+        review();
+      });
+    } else {
+      note_end(*tidings);
     }
   }
   review();
+}
+
+/// A shell around the training process dies of a signal that a scheduler sends to all processes.
+/// To count that as a failure would kill the training process in the middle of its save.
+bool Supervisor::is_wrapper_ended_by_stop_signal(const Tidings& tidings) const {
+  const auto worker = std::ranges::find(workers_, tidings.pid, &Worker::pid);
+  return worker != workers_.end() && worker->trainer() != worker->pid() &&
+         WIFSIGNALED(tidings.wait_status) && spec_.is_save_signal(WTERMSIG(tidings.wait_status));
+}
+
+void Supervisor::release_held_ends() {
+  wait_for_signal_.cancel();
+  for (const Tidings& tidings : std::exchange(held_ends_, {})) note_end(tidings);
+}
+
+void Supervisor::note_end(const Tidings& tidings) {
+  if (crew() != nullptr) crew_->note_end(tidings);
+  for (Worker& worker : workers_) {
+    if (worker.pid() != tidings.pid || worker.has_ended()) continue;
+    worker.note_end(tidings);
+    const std::string end = concat(worker.plan().label, ' ', describe_exit(tidings.wait_status));
+    const bool failed_hook = worker.plan().role == Role::kPreHook && worker.has_failed();
+    logs_.say(failed_hook ? LogLevel::kWarning : LogLevel::kDebug, end);
+    tuned_ |= worker.plan().role == Role::kTuner && !worker.has_failed();
+  }
 }
 
 void Supervisor::review() {
@@ -179,19 +221,24 @@ void Supervisor::stop(int signal, Duration grace) {
   if (crew_) crew_->disband();
   for (Worker& worker : workers_) worker.catch_up();
   if (!told_failure_ && !crew_) unreported_ = first_failure(false);
-  // A data loader's processes would die of the signal, and take their worker down before its save.
+  // A worker that saves gets the signal alone, since it may need its children until it has saved.
   std::vector<pid_t> spared;
   for (const Worker& worker : workers_) {
-    if (signal == SIGTERM || std::ranges::count(spec_.preempt_signals, signal) != 0 ||
-        signal == worker.agreed_signal()) {
+    if (spec_.is_save_signal(signal) || signal == worker.agreed_signal()) {
       if (worker.signal_alone(signal)) spared.push_back(worker.pid());
     }
   }
   guardian_.stop_all(signal, grace, spared);
+  release_held_ends();
 }
 
 void Supervisor::hurry() {
   if (state_ == State::kStopping) guardian_.stop_all(SIGKILL, 0s);
+}
+
+void Supervisor::warn_of_unused_flags() {
+  if (!has_started_) return;
+  for (const std::string& text : unused_flags_.warnings()) logs_.say(LogLevel::kWarning, text);
 }
 
 void Supervisor::tell(membership::Event event) {

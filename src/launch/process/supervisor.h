@@ -4,6 +4,7 @@
 
 #include "launch/live/crew.h"
 #include "launch/live/watchdog.h"
+#include "launch/process/unused_flags.h"
 #include "membership/messages.h"
 
 namespace convoy::launch {
@@ -34,10 +35,16 @@ class Supervisor {
   /// Cuts short the grace period of a stop that is under way.
   void hurry();
 
+  /// Says which flags the script has not used, if this node has started it.
+  void warn_of_unused_flags();
+
  private:
   enum class State : std::uint8_t { kIdle, kRunning, kStopping };
 
   void read_tidings();
+  void note_end(const Tidings& tidings);
+  [[nodiscard]] bool is_wrapper_ended_by_stop_signal(const Tidings& tidings) const;
+  void release_held_ends();
   void start_stage();
   void hand_over();
   Worker::Hearer hearer();
@@ -63,6 +70,12 @@ class Supervisor {
   Watchdog watchdog_;
   std::optional<Crew> crew_;
   net::Timer review_soon_;
+  std::vector<Tidings>
+      held_ends_;  ///< Of wrappers, while the launcher's own signal may still come.
+  net::Timer wait_for_signal_;
+  UnusedFlags unused_flags_;
+  net::Timer unused_flags_timer_;
+  bool has_started_ = false;
   bool told_success_ = false;
   bool told_failure_ = false;
   bool tuned_ = false;

@@ -44,12 +44,12 @@ checkpoint::LoadOptions linked_load_options() {
 
 void report_restored(const checkpoint::Loaded& loaded, const std::string& position,
                      const std::string& directory) {
-  events::Event event{events::kRestored};
-  if (loaded.id)
-    event.fields = {{"step", concat(loaded.id->step)},
-                    {"steps", concat(steps_at(position, loaded.id->step))},
-                    {"from", loaded.from_memory ? "memory" : "storage"},
-                    {"directory", directory}};
+  events::Event event{events::kRestored, {{"directory", directory}}};
+  if (loaded.id) {
+    event.fields.insert({{"step", concat(loaded.id->step)},
+                         {"steps", concat(steps_at(position, loaded.id->step))},
+                         {"from", loaded.from_memory ? "memory" : "storage"}});
+  }
   events::report(event);
 }
 

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/system.h"
 #include "checkpoint/directory.h"
+#include "events/channel.h"
 
 namespace convoy::train {
 namespace {
@@ -70,6 +71,12 @@ SavePolicy read_save_policy(const SaveArguments& given, const Environment& envir
   if (given.signal) policy.signals.push_back(catchable(signal_name(*given.signal)));
   for (const auto& name : split(lookup(environment, "CONVOY_PREEMPT_SIGNAL").value_or(""), ',')) {
     policy.signals.push_back(catchable(name));
+  }
+  if (!policy.directory.empty()) {
+    // From this the launcher learns whether the script has overruled its flags.
+    events::report(
+        {events::kCheckpointing,
+         {{"directory", policy.directory}, {"sets_interval", given.interval ? "1" : "0"}}});
   }
   return policy;
 }

@@ -25,6 +25,7 @@ struct SaveArguments {
   std::optional<int> signal;
 };
 
+/// Also tells the launcher which directory results.
 SavePolicy read_save_policy(const SaveArguments& given, const Environment& environment);
 
 /// The seconds of an options struct's `save_interval`, as Python gives them.
