@@ -11,6 +11,7 @@ add_library(convoy SHARED
   ps/dense_mirror.cpp ps/modules.cpp ps/session.cpp ps/table_saves.cpp
   state/captured.cpp state/checkpoints.cpp state/cpp_libtorch.cpp state/cpp_optimizer_state.cpp
   state/cpp_state.cpp state/epoch_loop.cpp state/launcher_link.cpp state/position.cpp state/random.cpp
+  state/loader_signals.cpp
   state/save_policy.cpp state/stand_ins.cpp state/stop_signals.cpp state/team_peers.cpp
   steps/data_plan.cpp steps/gradient_sum.cpp steps/loader_processes.cpp steps/lobby.cpp
   steps/memory_link.cpp steps/network_link.cpp steps/replica_state.cpp steps/step_buffers.cpp

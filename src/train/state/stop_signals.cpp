@@ -49,6 +49,16 @@ StopSignals::~StopSignals() {
 
 int StopSignals::received() { return first_signal; }
 
+std::vector<int> StopSignals::handled() {
+  std::vector<int> signals;
+  for (int signal = 1; signal < NSIG; ++signal) {
+    struct sigaction action{};
+    if (::sigaction(signal, nullptr, &action) == 0 && action.sa_handler == on_signal)
+      signals.push_back(signal);
+  }
+  return signals;
+}
+
 void StopSignals::agree_on(int signal) {
   agreed_ = true;
   events::report(

@@ -25,6 +25,9 @@ class StopSignals {
   /// The first that has come, or 0.
   [[nodiscard]] static int received();
 
+  /// The signals that only leave a mark at the moment.
+  [[nodiscard]] static std::vector<int> handled();
+
   /// Tells the launcher that the ranks stop on `signal`. The signals stay harmless from now on,
   /// since the launcher may pass one on while this process is ending.
   void agree_on(int signal);

@@ -9,6 +9,8 @@
 #include <csignal>
 
 #include "base/wire.h"
+#include "train/state/loader_signals.h"
+#include "train/state/stop_signals.h"
 
 namespace convoy::train {
 namespace {
@@ -57,6 +59,8 @@ void LoaderProcesses::advance(Cursor& cursor) const {
 void LoaderProcesses::start() {
   stop();
   const pid_t parent = ::getpid();
+  // The children keep the stop signals blocked. This process ends them by SIGKILL.
+  const BlockedSignals blocked(StopSignals::handled());
   for (int index = 0; index < count_; ++index) {
     Pipe pipe = make_pipe();
     const pid_t pid = ::fork();
@@ -70,7 +74,6 @@ void LoaderProcesses::start() {
 }
 
 void LoaderProcesses::produce(int index, const Fd& pipe) const {
-  std::signal(SIGTERM, SIG_IGN);  // Its parent decides when to stop.
   at::set_num_threads(1);
   Cursor cursor = next_;
   for (std::int64_t turn = 0;; ++turn, advance(cursor)) {
