@@ -79,7 +79,8 @@ void bind_checkpoints(py::module_& module) {
         if (!policy.directory.empty()) report_checkpointing();
         return policy;
       }))
-      .def_readonly("directory", &SavePolicy::directory);
+      .def_readonly("directory", &SavePolicy::directory)
+      .def_readonly("signals", &SavePolicy::signals);
   py::class_<Checkpoints, std::shared_ptr<Checkpoints>>(module, "Checkpoints")
       .def(py::init([](const std::string& url, int keep, std::optional<std::uint64_t> limit,
                        const std::optional<GroupPtr>& group) {

@@ -3,6 +3,7 @@
 #include "base/local_socket.h"
 #include "bind.h"
 #include "events/channel.h"
+#include "train/state/loader_signals.h"
 #include "train/state/random.h"
 #include "train/steps/step_loop.h"
 
@@ -71,6 +72,7 @@ void bind_steps(py::module_& module) {
         return std::pair(self.own_shards().begin, self.own_shards().end);
       });
 
+  module.def("ignore_signals_from_others", ignore_signals_from_others);
   // For the warm template.
   module.def("call_launcher",
              [](const std::string& type) { return events::ask({type}).release(); });

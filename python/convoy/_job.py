@@ -16,6 +16,7 @@ import torch.distributed as dist
 from . import _backend, _native
 from ._epochs import ActiveRange, EpochRun, Loop
 from ._front import front_of
+from ._loader_signals import protect_loaders
 from ._observed import count_updates, log_values
 from ._passes import Passes
 from ._shards import Collate, ShardLoader, seed_python
@@ -297,6 +298,7 @@ def init(
     policy = _native.SavePolicy(
         os.fspath(checkpoint_dir or ""), save_interval, keep, _signal_number(preempt_signal)
     )
+    protect_loaders(policy.signals)
     if _job is not None and dist.is_initialized():
         _job._policy = policy
         return _job
