@@ -149,7 +149,8 @@ def test_the_batch_script_of_deploy_runs(run, slurm, tmp_path):
     assert len(dumps(tmp_path)[0]["CONVOY_TOKEN"]) == 64
 
 
-def test_the_batch_script_saves_on_slurms_signal_and_requeues(slurm, tmp_path):
+@pytest.mark.parametrize("requeues", [True, False], ids=["warning", "cancel"])
+def test_the_batch_script_saves_on_slurms_signals(slurm, tmp_path, requeues):
     def call(*command):
         environment = {
             **os.environ,
@@ -158,12 +159,13 @@ def test_the_batch_script_saves_on_slurms_signal_and_requeues(slurm, tmp_path):
         }
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).strip()
 
-    script = [ROOT / "deploy" / "slurm.sbatch", PROGRAMS["c++"], "-1", "slow"]
+    script = [ROOT / "deploy" / "slurm.sbatch", PROGRAMS["c++"], "-1", "slow", "loaders"]
     job = call("sbatch", "--parsable", "--nodes=1", "--output=slurm.out", *script)
     try:
         wait_until(lambda: commits(tmp_path))
-        call("scancel", "--signal=USR1", job)
-        wait_until(lambda: "Restarts=1" in call("scontrol", "show", "job", job))
+        call("scancel", *["--signal=USR1"] * requeues, job)
+        end = "Restarts=1" if requeues else "JobState=CANCELLED"
+        wait_until(lambda: end in call("scontrol", "show", "job", job))
     finally:
         call("scancel", job)
     steps = commits(tmp_path)[-1].step + 1
