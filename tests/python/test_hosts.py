@@ -1,9 +1,13 @@
 """Jobs across network namespaces, and under a real Slurm."""
 
+import fcntl
 import json
 import os
+import shlex
 import socket
+import struct
 import subprocess
+import termios
 
 import parity
 import pytest
@@ -115,6 +119,22 @@ def test_under_srun_the_job_comes_from_the_allocation(run, slurm, tmp_path):
     assert column(workers, "GROUP_RANK") == column(workers, "SLURM_PROCID") == list("0011")
 
 
+def test_from_an_interactive_shell_srun_starts_one_job(run, slurm, tmp_path):
+    typed, step = (
+        shlex.join([CONVOY, "run", f"--role={role}", *DUMP]) for role in ("typed", "step")
+    )
+    controller, terminal = os.openpty()
+    with open(controller), open(terminal):
+        fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+        os.write(controller, f"{typed}; srun --overlap --ntasks=2 {step}; exit\n".encode())
+        shell = ["srun", "--ntasks=2", "--pty", "bash", "--norc"]
+        run(launcher=shell, env={**slurm, "HISTFILE": ""}, stdin=terminal, stdout=terminal)
+    workers = dumps(tmp_path)
+    assert all(column(workers, "SLURM_PTY_PORT"))
+    places = sorted((each["ROLE_NAME"], each["RANK"], each["WORLD_SIZE"]) for each in workers)
+    assert places == [("step", "0", "2"), ("step", "1", "2"), ("typed", "0", "1")]
+
+
 def test_the_batch_script_of_deploy_runs(run, slurm, tmp_path):
     sbatch = [
         "sbatch",
@@ -129,7 +149,8 @@ def test_the_batch_script_of_deploy_runs(run, slurm, tmp_path):
     assert len(dumps(tmp_path)[0]["CONVOY_TOKEN"]) == 64
 
 
-def test_the_batch_script_saves_on_slurms_signal_and_requeues(slurm, tmp_path):
+@pytest.mark.parametrize("requeues", [True, False], ids=["warning", "cancel"])
+def test_the_batch_script_saves_on_slurms_signals(slurm, tmp_path, requeues):
     def call(*command):
         environment = {
             **os.environ,
@@ -138,12 +159,13 @@ def test_the_batch_script_saves_on_slurms_signal_and_requeues(slurm, tmp_path):
         }
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).strip()
 
-    script = [ROOT / "deploy" / "slurm.sbatch", PROGRAMS["c++"], "-1", "slow"]
+    script = [ROOT / "deploy" / "slurm.sbatch", PROGRAMS["c++"], "-1", "slow", "loaders"]
     job = call("sbatch", "--parsable", "--nodes=1", "--output=slurm.out", *script)
     try:
         wait_until(lambda: commits(tmp_path))
-        call("scancel", "--signal=USR1", job)
-        wait_until(lambda: "Restarts=1" in call("scontrol", "show", "job", job))
+        call("scancel", *["--signal=USR1"] * requeues, job)
+        end = "Restarts=1" if requeues else "JobState=CANCELLED"
+        wait_until(lambda: end in call("scontrol", "show", "job", job))
     finally:
         call("scancel", job)
     steps = commits(tmp_path)[-1].step + 1
