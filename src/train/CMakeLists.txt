@@ -2,13 +2,14 @@
 convoy_require(HEADER gloo/algorithm.h PACKAGE libgloo-dev)
 
 add_library(convoy SHARED
-  backend/backend.cpp backend/gloo.cpp backend/process_group.cpp backend/team.cpp
-  backend/work_queue.cpp
+  backend/backend.cpp backend/gloo.cpp backend/group_status.cpp backend/process_group.cpp
+  backend/team.cpp backend/work_queue.cpp
   job/cpp_checkpoints.cpp job/cpp_steps.cpp job/job.cpp job/join.cpp job/placement.cpp job/spawn.cpp
   parallel/autograd_hooks.cpp parallel/bucket_plan.cpp parallel/buckets.cpp parallel/cpp_front.cpp
-  parallel/exchange.cpp parallel/gradient_loan.cpp
+  parallel/buffer_broadcast.cpp parallel/exchange.cpp parallel/gradient_loan.cpp
   parallel/optimizer_reduction.cpp parallel/reducer.cpp parallel/replica.cpp
-  ps/dense_mirror.cpp ps/modules.cpp ps/session.cpp ps/table_saves.cpp
+  ps/dense_mirror.cpp ps/module_saves.cpp ps/modules.cpp ps/session.cpp ps/shrink_log.cpp
+  ps/table_saves.cpp
   state/captured.cpp state/checkpoints.cpp state/cpp_libtorch.cpp state/cpp_optimizer_state.cpp
   state/cpp_state.cpp state/epoch_loop.cpp state/launcher_link.cpp state/position.cpp state/random.cpp
   state/save_policy.cpp state/stand_ins.cpp state/stop_signals.cpp state/team_peers.cpp
