@@ -35,10 +35,20 @@ def _add_accelerator(group: dist.ProcessGroup, store: Store, request: Any, tunin
     group._register_backend(torch.device(device), kind, backend)
 
 
+def had_default_group() -> bool:
+    """Whether this process has had a default group, on any backend.
+
+    Torch notes the backend's name, and keeps that when the group is destroyed.
+    """
+    return dist.distributed_c10d._backend not in (None, dist.Backend.UNDEFINED)
+
+
 def _create(request: Any, tuning: Any) -> dist.ProcessGroup:
     timeout: timedelta = request.timeout
     store: Store = request.store
-    group = _native.make_process_group(store, request.group_rank, request.group_size, timeout)
+    is_again = not dist.is_initialized() and had_default_group()
+    make = _native.remake_default_group if is_again else _native.make_process_group
+    group = make(store, request.group_rank, request.group_size, timeout)
     _add_accelerator(group, store, request, tuning)
     return group
 

@@ -151,3 +151,32 @@ def wait_inside_a_callback():
 
 def test_a_callback_may_wait_for_a_collective_as_communication_hooks_do():
     assert on_ranks(2, wait_inside_a_callback) == [4, 4]
+
+
+def has_rank_1_come_again():
+    return dist.group.WORLD.get_group_store().add("convoy/visits/1", 0) > 1
+
+
+def make_the_group_again(by_convoy):
+    """Rank 1 is in the next phase before rank 0 has closed the last one's store."""
+    rank, sums, kept = int(os.environ["RANK"]), [], []
+    for phase in range(4):
+        if by_convoy:
+            join(timeout=120)
+        else:
+            dist.init_process_group("convoy", timeout=timedelta(seconds=120))
+        for group in dist.group.WORLD, dist.new_group():
+            dist.all_reduce(total := torch.tensor(10 * phase + rank), group=group)
+            sums.append(total.item())
+        del group
+        if phase == 2:  # This keeps the store open.
+            kept.append(dist.group.WORLD)
+        elif phase < 2 and rank == 0:
+            wait_until(has_rank_1_come_again)
+        dist.destroy_process_group()
+    return sums
+
+
+@pytest.mark.parametrize("by_convoy", [False, True], ids=["init_process_group", "init"])
+def test_the_default_group_can_be_destroyed_and_made_again(by_convoy):
+    assert on_ranks(2, make_the_group_again, by_convoy) == [[1, 1, 21, 21, 41, 41, 61, 61]] * 2

@@ -17,7 +17,8 @@ namespace convoy::train {
 namespace {
 
 /// A socket for a store that only this machine uses. Torch would listen on every interface.
-std::optional<int> bind_if_loopback(const net::Endpoint& endpoint) {
+/// With `may_be_open`, a port in use is left to torch, which shares this process's server on it.
+std::optional<int> bind_if_loopback(const net::Endpoint& endpoint, bool may_be_open) {
   if (endpoint.host != "127.0.0.1") return std::nullopt;
   Fd socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
   const int on = 1;
@@ -27,6 +28,7 @@ std::optional<int> bind_if_loopback(const net::Endpoint& endpoint) {
                             .sin_addr = {htonl(INADDR_LOOPBACK)}};
   if (::bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
       ::listen(socket.get(), SOMAXCONN) != 0) {
+    if (may_be_open && errno == EADDRINUSE) return std::nullopt;
     fail_errno("rank 0 cannot listen on ", net::to_string(endpoint));
   }
   return socket.release();
@@ -43,6 +45,38 @@ void wait_for_host(const net::Endpoint& endpoint, int rank, Duration timeout) {
     check_interrupt();
     std::this_thread::sleep_for(kWaitSlice);
   }
+}
+
+/// Torch hands the same PrefixStore to every later subgroup, so a new connection must replace the
+/// old one inside it. PrefixStore has no function for that.
+struct PrefixStoreAccess : c10d::PrefixStore {
+  static StorePtr& inner_of(c10d::PrefixStore& store) { return store.*&PrefixStoreAccess::store_; }
+};
+
+bool has_lost_its_server(c10d::TCPStore& client) {
+  try {
+    client.getNumKeys();
+    return false;
+  } catch (const c10::DistNetworkError&) {
+    return true;
+  }
+}
+
+/// Returns whether `store` had lost its server, and is now connected to the next on that port.
+bool reconnect_if_closed(const StorePtr& store, int rank, int size,
+                         std::chrono::milliseconds timeout) {
+  auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get());
+  if (prefixed == nullptr) return false;
+  StorePtr& inner = PrefixStoreAccess::inner_of(*prefixed);
+  auto* client = dynamic_cast<c10d::TCPStore*>(inner.get());
+  if (client == nullptr) return reconnect_if_closed(inner, rank, size, timeout);
+  if (!has_lost_its_server(*client)) return false;
+  wait_for_host({client->getHost(), client->getPort()}, rank, timeout);
+  // A server that torch has started waits until it has counted all clients that name a size.
+  inner = c10::make_intrusive<c10d::TCPStore>(
+      client->getHost(),
+      c10d::TCPStoreOptions{.port = client->getPort(), .numWorkers = size, .timeout = timeout});
+  return true;
 }
 
 }  // namespace
@@ -66,7 +100,7 @@ c10::Device take_device(const Placement& placement, std::optional<c10::Device> w
 }
 
 StorePtr open_tcp_store(const net::Endpoint& endpoint, int rank, bool hosts, Duration wait,
-                        std::chrono::milliseconds timeout) {
+                        std::chrono::milliseconds timeout, bool may_be_open) {
   if (!hosts) wait_for_host(endpoint, rank, wait);
   const c10d::TCPStoreOptions options{
       .port = static_cast<std::uint16_t>(endpoint.port),
@@ -74,11 +108,11 @@ StorePtr open_tcp_store(const net::Endpoint& endpoint, int rank, bool hosts, Dur
       .waitWorkers = false,
       .timeout = timeout,
       .multiTenant = true,
-      .masterListenFd = hosts ? bind_if_loopback(endpoint) : std::nullopt};
+      .masterListenFd = hosts ? bind_if_loopback(endpoint, may_be_open) : std::nullopt};
   return c10::make_intrusive<c10d::TCPStore>(endpoint.host, options);
 }
 
-StorePtr open_store(const Placement& placement, std::chrono::milliseconds timeout) {
+StorePtr open_store(const Placement& placement, std::chrono::milliseconds timeout, bool is_again) {
   if (timeout <= 0ms) fail_invalid("the timeout must be above 0");
   if (!placement.store) return c10::make_intrusive<c10d::HashStore>();
   const bool hosts = placement.rank == 0 && !placement.launcher_hosts_store;
@@ -86,7 +120,17 @@ StorePtr open_store(const Placement& placement, std::chrono::milliseconds timeou
   const auto attempt = lookup(current_environment(), "TORCHELASTIC_RESTART_COUNT").value_or("0");
   return c10::make_intrusive<c10d::PrefixStore>(
       "attempt_" + attempt,
-      open_tcp_store(*placement.store, placement.rank, hosts, timeout, timeout));
+      open_tcp_store(*placement.store, placement.rank, hosts, timeout, timeout, is_again));
+}
+
+GroupPtr remake_default_group(const StorePtr& store, int rank, int size,
+                              std::chrono::milliseconds timeout) {
+  try {
+    return make_process_group(store, rank, size, timeout);
+  } catch (const std::exception&) {
+    if (!reconnect_if_closed(store, rank, size, timeout)) throw;
+  }
+  return make_process_group(store, rank, size, timeout);
 }
 
 void report_joined(int rank, int world_size, c10::Device device) {
