@@ -73,8 +73,9 @@ class Job {
 
   /// Training that outlives failures, and ends with the same bits on any number of workers.
   ///
-  /// `dataset` has `size()` and `get(index)`, as LibTorch's have. A sample is a tensor, or has the
-  /// tensors `data` and `target`. A shard is of the same type: its samples stacked, or else what
+  /// `dataset` has `size()` and `get(index)`, as LibTorch's have. A sample is a tensor, an Example,
+  /// or a plain struct of up to 8 tensors, and a shard is its samples stacked field by field. With
+  /// `collate_fn`, a sample is anything, and a shard is the tensor, Example or struct that
   /// `collate_fn` makes of a vector of them.
   template <typename Dataset, typename Collate = std::nullptr_t>
   [[nodiscard]] auto steps(Dataset& dataset, const StepsOptions& options,
@@ -97,7 +98,13 @@ class Job {
       }
     };
     const std::optional<std::size_t> size = dataset.size();
-    return Steps<Sample>(start_steps(static_cast<std::int64_t>(size.value_or(0)), options, load));
+    auto core = start_steps(static_cast<std::int64_t>(size.value_or(0)), options, load);
+    if constexpr (std::is_null_pointer_v<Collate>) {
+      return Steps<Sample>(std::move(core));
+    } else {
+      using Shard = std::decay_t<std::invoke_result_t<Collate&, std::vector<Sample>&>>;
+      return Steps<Shard>(std::move(core));
+    }
   }
 
   [[nodiscard]] std::optional<ActiveRange> active_range() const;

@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <convoy/error.h>
+#include <convoy/sample_fields.h>
 
 #include <chrono>
 #include <functional>
@@ -52,7 +53,6 @@ struct AnyOptimizer {
 namespace detail {
 
 class StepsCore;
-using Tensors = std::vector<at::Tensor>;
 
 /// Makes a shard's tensors from the indices of its samples. It calls its second argument before it
 /// gets each sample.
@@ -62,25 +62,6 @@ using LoadShard = std::function<Tensors(const std::vector<std::int64_t>&,
 bool next_step(StepsCore& core);
 std::optional<Tensors> next_shard(StepsCore& core);
 Tensors stack_fields(const std::vector<Tensors>& samples);
-
-/// A sample, and a batch of them, is a tensor or has the tensors `data` and `target`.
-template <typename Sample>
-Tensors fields_of(const Sample& sample) {
-  if constexpr (requires { sample.target; })
-    return {sample.data, sample.target};
-  else if constexpr (std::is_same_v<Sample, at::Tensor>)
-    return {sample};
-  else
-    return {sample.data};
-}
-
-template <typename Sample>
-Sample from_fields(const Tensors& fields) {
-  if constexpr (requires(Sample sample) { sample.target; })
-    return {fields[0], fields[1]};
-  else
-    return {fields[0]};
-}
 
 /// The part of a step that does not depend on the type of its batches.
 class StepBase {
