@@ -8,6 +8,7 @@
 #include "base/system.h"
 #include "bind.h"
 #include "bind_fs.h"
+#include "bind_tensors.h"
 #include "checkpoint/piece.h"
 #include "events/cause.h"
 #include "events/progress.h"
@@ -18,15 +19,6 @@
 
 namespace convoy::train {
 namespace {
-
-using Described = std::vector<std::tuple<std::string, at::Tensor, bool>>;
-
-std::vector<NamedTensor> named(const Described& described) {
-  std::vector<NamedTensor> tensors;
-  tensors.reserve(described.size());
-  for (const auto& [name, tensor, sparse] : described) tensors.push_back({name, tensor, sparse});
-  return tensors;
-}
 
 void run_signal_handlers() {
   // Only the main thread runs them.
@@ -66,6 +58,7 @@ void bind_job(py::module_& module) {
   module.def("take_device", take_device);
   module.def("open_store", open_store, NoGil());
   module.def("make_process_group", make_process_group, NoGil());
+  module.def("remake_default_group", remake_default_group, NoGil());
   module.def("report_joined", report_joined, NoGil());
   module.def("report_failing", report_failing, NoGil());
   module.def("note_update",
@@ -88,13 +81,19 @@ void bind_spawn(py::module_& module) {
 
 void bind_parallel(py::module_& module) {
   py::class_<Reducer, Owner<Reducer>>(module, "Reducer")
-      .def(py::init([](const Described& parameters, const Described& buffers, const GroupPtr& group,
-                       double bucket, double last_bucket, bool find_unused) {
+      .def(py::init([](const Described& parameters, const ListDescribed& buffers,
+                       const GroupPtr& group, double bucket, double last_bucket, bool find_unused,
+                       bool broadcast_buffers, bool is_copy) {
+        Replica replica{named(parameters), named(buffers()),
+                        [buffers] { return named(buffers()); }};
         const py::gil_scoped_release release;
-        return new Reducer({named(parameters), named(buffers)}, group,
-                           {bucket, last_bucket, find_unused}, Reducer::Trigger::kBackward);
+        return new Reducer(std::move(replica), group,
+                           {bucket, last_bucket, find_unused, broadcast_buffers},
+                           Reducer::Trigger::kBackward,
+                           is_copy ? Reducer::Start::kAsCopy : Reducer::Start::kTogether);
       }))
       .def("before_forward", &Reducer::before_forward, NoGil())
+      .def_property_readonly("has_unsent_buffers", &Reducer::has_unsent_buffers)
       .def("set_synchronized", &Reducer::set_synchronized);
   module.def("clip_gradients", clip_gradients, NoGil());
 }

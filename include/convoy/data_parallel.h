@@ -29,14 +29,15 @@ namespace detail {
 std::shared_ptr<train::Reducer> make_reducer(torch::nn::Module& module,
                                              const DataParallelOptions& options,
                                              c10::intrusive_ptr<c10d::ProcessGroup> group);
-void before_forward(train::Reducer& reducer);
+void before_forward(train::Reducer& reducer, bool is_training);
 }  // namespace detail
 
 /// Averages a module's gradients over the ranks during every backward pass that reaches them, for
 /// as long as this object or a copy of it lives.
 ///
 /// All ranks construct it together, with the module on its device. They get rank 0's parameters
-/// and buffers. Gradients become views into buckets, which the next pass overwrites.
+/// and buffers. Gradients become views into buckets, which the next pass overwrites. Each pass also
+/// gives all ranks rank 0's buffers again.
 template <typename Module>
 class DataParallel {
  public:
@@ -53,7 +54,7 @@ class DataParallel {
 
   template <typename... Inputs>
   auto forward(Inputs&&... inputs) {
-    detail::before_forward(*reducer_);
+    detail::before_forward(*reducer_, module_->is_training());
     return module_->forward(std::forward<Inputs>(inputs)...);
   }
 

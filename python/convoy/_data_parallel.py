@@ -1,8 +1,9 @@
 """DataParallel over Python's modules."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,13 @@ from torch import nn
 
 from . import _native
 from ._job import default_group
+from ._state_kinds import is_distributed
+from ._warn_once import warn_once
+
+
+def is_under_fsdp(parameter: torch.Tensor) -> bool:
+    """Its first version marks them, and its second makes them DTensors."""
+    return is_distributed(parameter) or hasattr(parameter, "_fsdp_flattened")
 
 
 def describe_parameters(module: nn.Module) -> list[tuple[str, torch.Tensor, bool]]:
@@ -27,7 +35,8 @@ class DataParallel(nn.Module):
     """Averages a module's gradients over the ranks during every backward pass that reaches them.
 
     All ranks construct it together, with the module on its device. They get rank 0's parameters
-    and buffers. Gradients become views into buckets, which the next pass overwrites.
+    and buffers. Gradients become views into buckets, which the next pass overwrites. A forward
+    pass never communicates, and neither does ``copy.deepcopy``, so one rank may do either alone.
 
     The wrapper adds no level to names: ``state_dict`` and ``named_parameters`` have the wrapped
     model's keys, and its other attributes show through.
@@ -37,6 +46,7 @@ class DataParallel(nn.Module):
         comm_buffer_size: A bucket of gradients closes once it holds this many MiB.
         last_comm_buffer_size: The same for the bucket that is reduced last.
         find_unused_parameters: Lets a backward pass leave out parameters.
+        broadcast_buffers: Gives all ranks rank 0's buffers after each backward pass that averages.
         process_group: Any c10d group; by default the job's.
     """
 
@@ -49,6 +59,7 @@ class DataParallel(nn.Module):
         comm_buffer_size: float = 25,
         last_comm_buffer_size: float = 1,
         find_unused_parameters: bool = False,
+        broadcast_buffers: bool = True,
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
         super().__init__()
@@ -57,21 +68,27 @@ class DataParallel(nn.Module):
             raise ValueError(
                 "this rank is no member of the process_group that it gave DataParallel"
             )
-        self._reducer = _native.Reducer(
-            describe_parameters(module),
-            [(name, buffer, False) for name, buffer in module.named_buffers()],
-            default_group() if process_group is None else process_group,
-            comm_buffer_size,
-            last_comm_buffer_size,
-            find_unused_parameters,
-        )
+        sizes = comm_buffer_size, last_comm_buffer_size
+        self._reducer_options = (*sizes, find_unused_parameters, broadcast_buffers)
         self.training = module.training
         # The wrapper shares the model's registries instead of being its parent.
         self.__dict__["module"] = module
         for registry in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
             self.__dict__[registry] = getattr(module, registry)
-        self._wrapped = list(module.parameters())
-        self._registries = _snapshot(module)
+        self._make_reducer(process_group, is_copy=False)
+
+    def _make_reducer(self, group: dist.ProcessGroup | None, *, is_copy: bool) -> None:
+        self._reducer_group = default_group() if group is None else group
+        self._buffer_lister = _BufferLister(self.module)
+        self._reducer = _native.Reducer(
+            describe_parameters(self.module),
+            self._buffer_lister,
+            self._reducer_group,
+            *self._reducer_options,
+            is_copy,
+        )
+        self._wrapped = list(self.module.parameters())
+        self._registries = _snapshot(self.module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._before_forward()
@@ -81,9 +98,12 @@ class DataParallel(nn.Module):
     def _before_forward(self) -> None:
         if not torch.is_grad_enabled():
             return
+        outer = nn.parallel.DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-untyped-call]
+        if outer is not None and any(part is self for part in outer.modules()):
+            raise ValueError("a DataParallel is inside torch's DDP. Use only one of the wrappers")
         if any(list(map(id, registry.values())) != ids for registry, ids, _ in self._registries):
             self._check_same_parameters()
-        self._reducer.before_forward()
+        self._reducer.before_forward(self.module.training)
 
     def _check_same_parameters(self) -> None:
         known = {id(parameter) for parameter in self._wrapped}
@@ -94,6 +114,7 @@ class DataParallel(nn.Module):
                     "ranks would drift apart. Wrap the model in DataParallel once it is complete"
                 )
         self._registries = _snapshot(self.module)
+        self._buffer_lister.follow(self.module)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -105,6 +126,12 @@ class DataParallel(nn.Module):
             self._reducer.set_synchronized(before)
 
     def train(self, mode: bool = True) -> "DataParallel":
+        if not mode and self._reducer.has_unsent_buffers and _has_running_statistics(self.module):
+            warn_once(
+                "an evaluation begins between two reductions, so batch norm's statistics may "
+                "differ between ranks. Evaluate after an update, or average its result over the "
+                "ranks before a scheduler or early stopping sees it"
+            )
         self.module.train(mode)
         self.training = mode
         return self
@@ -136,8 +163,58 @@ class DataParallel(nn.Module):
     def __repr__(self) -> str:
         return f"DataParallel({self.module!r})"
 
-    def __getstate__(self) -> NoReturn:
-        raise TypeError("a DataParallel cannot be copied or pickled. Use its .module")
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle gets the default group of the process that loads it."""
+        if self._reducer_group is not dist.group.WORLD:
+            raise TypeError("only a DataParallel on the default group can be pickled. Use .module")
+        return self._state_without_reducer()
+
+    def __setstate__(self, state: dict[str, Any], group: dist.ProcessGroup | None = None) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._make_reducer(group, is_copy=True)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DataParallel":
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self._state_without_reducer(), memo), self._reducer_group)
+        return twin
+
+    def __copy__(self) -> "DataParallel":
+        """It has the same parameters, so it must share the reducer too."""
+        twin = type(self).__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def _state_without_reducer(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        for name in ("_reducer_group", "_buffer_lister", "_reducer", "_wrapped", "_registries"):
+            del state[name]
+        return state
+
+
+class _BufferLister:
+    """Lists a model's present buffers, much more quickly than ``named_buffers`` does.
+
+    A module may replace a buffer in its forward pass, so this keeps registries and not tensors.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.follow(module)
+
+    def follow(self, module: nn.Module) -> None:
+        self._registries = [(prefix, part._buffers) for prefix, part in module.named_modules()]
+
+    def __call__(self) -> list[tuple[str, torch.Tensor, bool]]:
+        return [
+            (f"{prefix}.{name}" if prefix else name, buffer, False)
+            for prefix, registry in self._registries
+            if registry
+            for name, buffer in registry.items()
+            if buffer is not None
+        ]
+
+
+def _has_running_statistics(module: nn.Module) -> bool:
+    return any(getattr(part, "track_running_stats", False) for part in module.modules())
 
 
 def _check_wrappable(module: nn.Module) -> None:
@@ -145,7 +222,14 @@ def _check_wrappable(module: nn.Module) -> None:
         raise ValueError(f"DataParallel wraps a torch.nn.Module, not {type(module).__name__}")
     if isinstance(module, DataParallel | nn.parallel.DistributedDataParallel):
         raise ValueError(f"the model is already a {type(module).__name__}")
+    if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in module.modules()):
+        raise ValueError("the model holds a DistributedDataParallel. Use only one of the wrappers")
     for name, parameter in module.named_parameters():
+        if is_under_fsdp(parameter):
+            raise ValueError(
+                f"parameter '{name}' is sharded or under FSDP, which DataParallel cannot average. "
+                "Use fully_shard alone, on a mesh with a dimension for the replicas"
+            )
         if isinstance(parameter, nn.parameter.UninitializedParameter) or parameter.is_meta:
             raise ValueError(f"parameter '{name}' has no values yet. Initialise it before wrapping")
 

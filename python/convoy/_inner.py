@@ -7,13 +7,8 @@ import torch
 from torch import nn
 
 from . import _native
-from ._data_parallel import describe_parameters
-from ._state_kinds import is_distributed, parameters_of
-
-
-def is_under_fsdp(parameter: torch.Tensor) -> bool:
-    """Its first version marks them, and its second makes them DTensors."""
-    return is_distributed(parameter) or hasattr(parameter, "_fsdp_flattened")
+from ._data_parallel import describe_parameters, is_under_fsdp
+from ._state_kinds import parameters_of
 
 
 def _is_stock_ddp(model: nn.Module | None) -> bool:

@@ -1,6 +1,5 @@
 """DataParallel with unusual models, and with mistakes."""
 
-import copy
 from datetime import timedelta
 from pathlib import Path
 
@@ -283,7 +282,6 @@ def look_at_the_wrapper():
     assert model.module[0].weight.equal(other[0].weight)
     assert not model.eval().module[1].training
     return [
-        error_of(lambda: copy.deepcopy(model)),
         error_of(lambda: convoy.DataParallel(model)),
         error_of(lambda: convoy.DataParallel(nn.ReLU())),
         error_of(lambda: convoy.DataParallel(make().requires_grad_(False))),
@@ -292,7 +290,7 @@ def look_at_the_wrapper():
 
 
 def test_the_wrapper_adds_no_level_to_names_and_refuses_misuse():
-    hints = [".module", "already", "with parameters", "all are frozen", "above 0"]
+    hints = ["already", "with parameters", "all are frozen", "above 0"]
     for error, hint in zip(on_ranks(1, look_at_the_wrapper)[0], hints, strict=True):
         assert hint in str(error)
 

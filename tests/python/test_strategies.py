@@ -33,6 +33,11 @@ CASES = []
 STEPS = range(8)
 
 
+def assert_same_as_ddp(model, ddp, tolerance=0.0):
+    ddp.eval()(batch(0)[0])  # It sends its buffers at the start of a forward pass.
+    assert_same(model, ddp.module, tolerance)
+
+
 def on_two_ranks(case):
     CASES.append(case)
     return case
@@ -54,7 +59,7 @@ def amp_follows_torchs_scaler_through_overflows():
         ours.append((optimizer.minimize(loss, clip_norm=0.5), optimizer.loss_scale))
 
     net = new_net()
-    ddp, reference = nn.parallel.DistributedDataParallel(net, broadcast_buffers=False), adam(net)
+    ddp, reference = nn.parallel.DistributedDataParallel(net), adam(net)
     scaler, scales = torch.amp.GradScaler("cpu", 2**12, growth_interval=3), []
     for step in STEPS:
         with torch.autocast("cpu", torch.float16):
@@ -67,7 +72,7 @@ def amp_follows_torchs_scaler_through_overflows():
         reference.zero_grad()
         scales.append(scaler.get_scale())
     assert ours == [(step not in (2, 6), scales[step]) for step in STEPS]
-    assert_same(model, net, 1e-6)
+    assert_same_as_ddp(model, ddp, 1e-6)
 
 
 @on_two_ranks
@@ -214,13 +219,13 @@ def sharding_has_the_bits_of_plain_training_and_of_torchs_zero():
     assert held / sum(p.numel() for p in model.parameters()) == pytest.approx(0.5, abs=0.3)
 
     net = new_net()
-    ddp = nn.parallel.DistributedDataParallel(net, broadcast_buffers=False)
+    ddp = nn.parallel.DistributedDataParallel(net)
     zero = ZeroRedundancyOptimizer(net.parameters(), torch.optim.SGD, lr=0.01, momentum=0.9)
     for step in range(3):
         zero.zero_grad()
         loss_of(ddp, step).backward()
         zero.step()
-    assert_same(model, net)
+    assert_same_as_ddp(model, ddp)
 
 
 def local_reference(period_after):

@@ -4,6 +4,8 @@
 
 #include "base/error.h"
 #include "events/progress.h"
+#include "train/backend/group_status.h"
+#include "train/warn_once.h"
 
 namespace convoy::train {
 namespace {
@@ -55,6 +57,13 @@ Backend::Backend(const StorePtr& store, int rank, int size, std::chrono::millise
 Backend::~Backend() { Backend::shutdown(); }
 
 std::shared_ptr<Team> Backend::team() const {
+  const GroupStatus status = group_status();
+  if (status == GroupStatus::kInSteps || status == GroupStatus::kOutdated) {
+    warn_once(
+        "torch.distributed's process groups do not follow the team of job.steps: once a worker is "
+        "replaced, their collectives fail or leave workers out. Use job.all_reduce and "
+        "job.barrier");
+  }
   const std::scoped_lock lock(team_mutex_);
   if (!team_) fail_invalid("rank ", rank_, " used a process group after destroying it");
   return team_;

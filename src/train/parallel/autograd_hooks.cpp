@@ -55,7 +55,11 @@ struct GradientHook::Attachment {
 };
 
 GradientHook::GradientHook(const at::Tensor& parameter, std::function<void()> action) {
+  // Autograd makes no accumulator for a frozen tensor, but keeps one that exists.
+  const bool is_frozen = !parameter.requires_grad();
+  if (is_frozen) parameter.set_requires_grad(true);
   auto accumulator = autograd::impl::grad_accumulator(parameter);
+  if (is_frozen) parameter.set_requires_grad(false);
   const auto key = accumulator->add_post_hook(std::make_unique<AfterNode>(std::move(action)));
   attachment_ = std::make_unique<Attachment>(Attachment{std::move(accumulator), key});
 }
@@ -66,7 +70,8 @@ bool GradientHook::is_attached_to(const at::Tensor& parameter) const {
   return autograd::impl::try_get_grad_accumulator(parameter) == attachment_->accumulator;
 }
 
-bool inside_backward() { return autograd::get_current_graph_task_id() != -1; }
+int backward_id() { return autograd::get_current_graph_task_id(); }
+bool inside_backward() { return backward_id() != -1; }
 
 void at_end_of_backward(std::function<void()> action) {
   autograd::Engine::get_default_engine().queue_callback([action = std::move(action)] {

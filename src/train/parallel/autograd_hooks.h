@@ -9,7 +9,8 @@
 
 namespace convoy::train {
 
-/// Calls `action` whenever a backward pass has added to the parameter's gradient.
+/// Calls `action` whenever a backward pass has added to the parameter's gradient. The parameter
+/// may be frozen when the hook is made.
 class GradientHook {
  public:
   GradientHook(const at::Tensor& parameter, std::function<void()> action);
@@ -25,6 +26,8 @@ class GradientHook {
   std::unique_ptr<Attachment> attachment_;
 };
 
+/// Differs for each backward pass of the process. It is -1 outside of one.
+int backward_id();
 bool inside_backward();
 
 /// Calls `action` when the running backward pass ends. Where that is nested in another, as under

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "train/parallel/bucket_plan.h"
+#include "train/parallel/gradient_type.h"
 
 namespace convoy::train {
 namespace {
@@ -14,7 +15,8 @@ std::size_t bytes_in(double mebibytes) {
 }
 
 std::int64_t padded_count(const at::Tensor& tensor) {
-  const std::int64_t unit = kAlignment / tensor.element_size();
+  const std::int64_t unit =
+      kAlignment / static_cast<std::int64_t>(c10::elementSize(gradient_type(tensor)));
   return (tensor.numel() + unit - 1) / unit * unit;
 }
 
@@ -31,7 +33,7 @@ Buckets::Buckets(Exchange& exchange, const std::vector<NamedTensor>& parameters,
                  const DataParallelOptions& options)
     : exchange_(&exchange), places_(parameters.size()) {
   const auto deserves_loan = [&](const at::Tensor& tensor) {
-    return tensor.nbytes() >= GradientLoan::kSmallestBytes &&
+    return gradient_bytes(tensor) >= GradientLoan::kSmallestBytes &&
            exchange.shares_memory(tensor.device());
   };
   std::vector<std::size_t> dense;
@@ -40,7 +42,8 @@ Buckets::Buckets(Exchange& exchange, const std::vector<NamedTensor>& parameters,
     if (parameters[index].sparse_gradient) continue;
     const at::Tensor& tensor = parameters[index].tensor;
     dense.push_back(index);
-    items.push_back({tensor.nbytes(), concat(tensor.dtype().name(), tensor.device().str()),
+    items.push_back({gradient_bytes(tensor),
+                     concat(c10::toString(gradient_type(tensor)), tensor.device().str()),
                      deserves_loan(tensor)});
   }
   for (const auto& members : plan_buckets(items, bytes_in(options.comm_buffer_size),
@@ -50,7 +53,7 @@ Buckets::Buckets(Exchange& exchange, const std::vector<NamedTensor>& parameters,
     std::int64_t count = 0;
     for (const std::size_t item : members) count += padded_count(parameters[dense[item]].tensor);
     const auto copies =
-        exchange.make_bucket(lends ? first.numel() : count, first.options(), lends ? 2 : 1);
+        exchange.make_bucket(lends ? first.numel() : count, gradient_options(first), lends ? 2 : 1);
     const at::Tensor& flat = copies[0];
     std::int64_t offset = 0;
     for (const std::size_t item : members) {
@@ -63,6 +66,14 @@ Buckets::Buckets(Exchange& exchange, const std::vector<NamedTensor>& parameters,
     buckets_.back().lent = copies[1];
     buckets_.back().loan = std::make_unique<GradientLoan>(first, copies[1]);
   }
+}
+
+bool Buckets::fits(std::size_t index, const at::Tensor& parameter) const {
+  const at::Tensor& place = view(index);
+  return !place.defined() ||
+         (place.scalar_type() == gradient_type(parameter) && place.device() == parameter.device() &&
+          place.sizes() == parameter.sizes() &&
+          (place.strides() == parameter.strides() || !parameter.is_non_overlapping_and_dense()));
 }
 
 void Buckets::begin(std::optional<at::ScalarType> wire_type) {
@@ -113,6 +124,35 @@ void Buckets::finish() {
   for (auto& bucket : buckets_) {
     Exchange::finish(std::exchange(bucket.work, WorkPtr()), bucket.flat.device());
     if (bucket.wire.defined()) bucket.gradients().copy_(bucket.wire);
+  }
+}
+
+void in_buckets(const std::vector<at::Tensor>& tensors,
+                const std::function<void(const at::Tensor&)>& action) {
+  constexpr std::size_t kBucketBytes = std::size_t{16} << 20;
+  constexpr std::size_t kAloneBytes = std::size_t{1} << 20;  // Copying costs more than a call.
+  std::vector<PlanItem> items;
+  items.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) {
+    items.push_back({tensor.nbytes(), concat(tensor.dtype().name(), tensor.device().str()),
+                     tensor.nbytes() >= kAloneBytes});
+  }
+  for (const auto& members : plan_buckets(items, kBucketBytes, kBucketBytes)) {
+    if (members.size() == 1 && tensors[members[0]].is_contiguous()) {
+      action(tensors[members[0]].detach().view(-1));
+      continue;
+    }
+    std::vector<at::Tensor> parts;
+    parts.reserve(members.size());
+    for (const std::size_t member : members) parts.push_back(tensors[member].reshape(-1));
+    const at::Tensor flat = at::cat(parts);
+    action(flat);
+    std::int64_t offset = 0;
+    for (const std::size_t member : members) {
+      const at::Tensor& tensor = tensors[member];
+      tensor.copy_(flat.narrow(0, offset, tensor.numel()).view(tensor.sizes()));
+      offset += tensor.numel();
+    }
   }
 }
 

@@ -17,6 +17,9 @@ class Buckets {
   Buckets(Exchange& exchange, const std::vector<NamedTensor>& parameters,
           const DataParallelOptions& options);
 
+  /// False once the parameter's gradient has another type, device or layout than its place.
+  [[nodiscard]] bool fits(std::size_t index, const at::Tensor& parameter) const;
+
   /// Forgets which gradients were put. All ranks must give the same type to travel in.
   void begin(std::optional<at::ScalarType> wire_type);
 
@@ -61,5 +64,10 @@ class Buckets {
   std::vector<Bucket> buckets_;
   std::size_t started_ = 0;
 };
+
+/// Calls `action` on flat buckets of the tensors, and copies the results back. All ranks get the
+/// same buckets from the same shapes.
+void in_buckets(const std::vector<at::Tensor>& tensors,
+                const std::function<void(const at::Tensor&)>& action);
 
 }  // namespace convoy::train

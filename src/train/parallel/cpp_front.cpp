@@ -63,7 +63,9 @@ std::shared_ptr<train::Reducer> detail::make_reducer(torch::nn::Module& module,
                                           options, train::Reducer::Trigger::kBackward);
 }
 
-void detail::before_forward(train::Reducer& reducer) { reducer.before_forward(); }
+void detail::before_forward(train::Reducer& reducer, bool is_training) {
+  reducer.before_forward(is_training);
+}
 
 NoSync::NoSync(std::shared_ptr<train::Reducer> reducer)
     : reducer_(std::move(reducer)), was_synchronized_(reducer_->set_synchronized(false)) {}

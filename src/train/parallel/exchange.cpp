@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/interrupt.h"
 #include "train/backend/backend.h"
+#include "train/parallel/gradient_type.h"
 
 namespace convoy::train {
 namespace {
@@ -127,7 +128,7 @@ std::vector<std::string> Exchange::gather_text(const std::string& text) {
 
 at::Tensor Exchange::sparse_mean(const at::Tensor& gradient, const at::Tensor& parameter) {
   at::Tensor indices = at::empty({0}, parameter.options().dtype(at::kLong));
-  at::Tensor values = parameter.detach().narrow(0, 0, 0);
+  at::Tensor values = parameter.detach().narrow(0, 0, 0).to(gradient_type(parameter));
   if (gradient.defined()) {
     const bool by_rows = gradient.is_sparse() && gradient.sparse_dim() == 1;
     const at::Tensor rows = by_rows ? gradient.coalesce() : gradient.to_dense().to_sparse(1);
@@ -137,7 +138,7 @@ at::Tensor Exchange::sparse_mean(const at::Tensor& gradient, const at::Tensor& p
   const at::Tensor all_indices = at::cat(gather_rows(indices));
   const at::Tensor all_values = at::cat(gather_rows(values));
   return at::_sparse_coo_tensor_unsafe(all_indices.unsqueeze(0), all_values, parameter.sizes(),
-                                       parameter.options().layout(at::kSparse))
+                                       gradient_options(parameter).layout(at::kSparse))
       .coalesce();
 }
 

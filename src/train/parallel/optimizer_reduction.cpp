@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "train/backend/group_status.h"
 #include "train/parallel/reducer.h"
 
 namespace convoy::train {
@@ -13,7 +14,7 @@ OptimizerReduction::OptimizerReduction(GroupPtr group, const Traffic& traffic)
 OptimizerReduction::~OptimizerReduction() = default;
 
 void OptimizerReduction::follow(const std::vector<NamedTensor>& parameters) {
-  if (Reducer::are_retired()) return;
+  if (group_status() == GroupStatus::kInSteps) return;
   all_ = parameters;
   for (Reducer* owner : owners()) {
     if (!has_usual_traffic()) check_has_all_of(*owner);
@@ -71,6 +72,11 @@ void OptimizerReduction::reduce() {
   // A step may also follow passes under no_sync, as with the last micro-batches of an epoch.
   for (Reducer* owner : owners()) traffic_->is_held ? owner->reduce() : owner->reduce_accumulated();
   if (reducer_) reducer_->reduce();
+}
+
+void OptimizerReduction::broadcast_buffers() {
+  if (!traffic_->is_held) return;
+  for (Reducer* owner : owners()) owner->broadcast_buffers();
 }
 
 at::Tensor clip_gradients(const std::vector<at::Tensor>& parameters, double max_norm) {

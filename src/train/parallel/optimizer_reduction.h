@@ -23,6 +23,12 @@ class OptimizerReduction {
   /// Averages the gradients of those parameters, and any that a DataParallel has only accumulated.
   void reduce();
 
+  /// Gives all ranks rank 0's buffers, if the traffic keeps the DataParallels from doing that.
+  void broadcast_buffers();
+
+  /// Whether gradients can still differ between ranks when backward has ended.
+  [[nodiscard]] bool reduces_after_backward() const { return traffic_->is_held || reducer_; }
+
   /// Lets the DataParallels reduce during backward again, until the next `follow`.
   void release();
 

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "train/parallel/exchange.h"
+#include "train/parallel/gradient_type.h"
 
 namespace convoy::train {
 namespace {
@@ -11,13 +12,15 @@ namespace {
 std::string describe(const char* role, const NamedTensor& entry) {
   const at::Tensor& tensor = entry.tensor;
   // A gradient lies in its bucket as its parameter lies in memory, so that order must agree too.
-  std::string order;
+  std::string details;
   if (tensor.layout() == at::kStrided && !tensor.is_contiguous()) {
-    order = concat(", strides [", join(tensor.strides(), ", "), ']');
+    details = concat(", strides [", join(tensor.strides(), ", "), ']');
   }
+  if (tensor.is_leaf() && gradient_type(tensor) != tensor.scalar_type())
+    details += concat(", grad_dtype ", c10::toString(gradient_type(tensor)));
   return concat(
       role, " '", entry.name, "' (", tensor.dtype().name(), " [", join(tensor.sizes(), ", "),
-      "] on ", c10::DeviceTypeName(tensor.device().type(), true), order,
+      "] on ", c10::DeviceTypeName(tensor.device().type(), true), details,
       entry.sparse_gradient ? ", sparse" : "", tensor.requires_grad() ? "" : ", not trained", ')');
 }
 

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -30,6 +31,8 @@ struct Traffic {
 struct Replica {
   std::vector<NamedTensor> parameters;
   std::vector<NamedTensor> buffers;
+  /// Lists the buffers as they are now, in a language whose modules can replace them.
+  std::function<std::vector<NamedTensor>()> current_buffers;
 };
 
 Replica replica_of(const torch::nn::Module& module);
