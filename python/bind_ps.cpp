@@ -2,8 +2,10 @@
 
 #include "base/error.h"
 #include "bind.h"
+#include "bind_tensors.h"
 #include "ps/client_state.h"
 #include "train/ps/dense_mirror.h"
+#include "train/ps/table_saves.h"
 
 namespace convoy::train {
 namespace {
@@ -108,8 +110,15 @@ void bind_ps(py::module_& module) {
   bind_client(module);
   py::class_<Session, std::unique_ptr<Session, py::nodelete>>(module, "Session")
       .def_static("get", Session::get, py::return_value_policy::reference, NoGil())
+      .def_static("pushes_so_far", Session::pushes_so_far)
       .def("client", [](const Session& self) { return self.client(); })
       .def("create_table", &Session::create_table, NoGil())
+      .def(
+          "add_module",
+          [](Session& self, Name table, const ListDescribed& list) {
+            self.add_module(table, [list] { return named(list()); });
+          },
+          NoGil())
       .def("lookup", &Session::lookup, NoGil())
       .def("prefetch", &Session::prefetch, NoGil());
   py::class_<DenseMirror, Owner<DenseMirror>>(module, "DenseMirror")
@@ -121,6 +130,7 @@ void bind_ps(py::module_& module) {
       .def("before_forward", &DenseMirror::before_forward, NoGil())
       .def("refresh", &DenseMirror::refresh, NoGil())
       .def("assign", &DenseMirror::assign, NoGil());
+  module.def("is_saving_loop_running", is_saving_loop_running);
   module.def("check_bag_mode", check_bag_mode);
   module.def("reduce_bags", reduce_bags, NoGil());
   module.def("join_servers", join_servers, NoGil());

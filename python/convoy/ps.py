@@ -4,6 +4,7 @@ A forward pass pulls what it needs, and each backward pass ends with one push of
 gradients. The servers run the optimizer.
 """
 
+import weakref
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from . import _native
 from ._ps_client import Client, TableInfo, client
 from ._ps_client import session as _session
 from ._ps_client import table_options as _table_options
+from ._warn_once import warn_once as _warn_once
 
 __all__ = ["Client", "Dense", "Embedding", "EmbeddingBag", "TableInfo", "client"]
 
@@ -39,8 +41,9 @@ class Embedding(nn.Module):
         super().__init__()
         self.name = name
         self.dim = dim
-        self._is_frozen = False
+        self._is_frozen = torch.tensor(False, device="cpu")  # A resume fills it in place.
         _session().create_table(name, dim, _table_options(optimizer, lr, **options))
+        _save_with_tables(self)
 
     def forward(self, keys: torch.Tensor) -> torch.Tensor:
         return self._lookup(keys)
@@ -51,7 +54,7 @@ class Embedding(nn.Module):
 
     def requires_grad_(self, requires_grad: bool = True) -> "Embedding":
         """Freezes the rows, or trains them again. Call it on this module, not on its parent."""
-        self._is_frozen = not requires_grad
+        self._is_frozen = torch.tensor(not requires_grad, device="cpu")
         return self
 
     @property
@@ -61,6 +64,17 @@ class Embedding(nn.Module):
     @torch._disable_dynamo  # type: ignore[attr-defined]
     def _lookup(self, keys: torch.Tensor) -> torch.Tensor:
         return _native.Session.get().lookup(self.name, self.dim, keys, self._trains)
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        super()._save_to_state_dict(*arguments)
+        if _native.Session.pushes_so_far() > 0 and not _native.is_saving_loop_running():
+            _warn_once(
+                f"a state_dict, and so a Checkpointer or torch.save, lacks the rows of the table "
+                f"'{self.name}'. Save them with job.epochs, or with convoy.ps.client().save"
+            )
+
+    def _tensors_outside_table(self) -> dict[str, torch.Tensor]:
+        return {**_tensors_of(self), "is_frozen": self._is_frozen}
 
     def extra_repr(self) -> str:
         return f"{self.name!r}, {self.dim}"
@@ -112,6 +126,8 @@ class Dense(nn.Module):
         settings = _table_options(optimizer, lr, **options)
         self._mirror = _native.DenseMirror(name, list(module.parameters()), settings)
         self.register_load_state_dict_post_hook(_assign_dense)  # type: ignore[no-untyped-call]
+        self._in_table = {id(p) for p in module.parameters() if p.requires_grad}
+        _save_with_tables(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._pull()
@@ -124,9 +140,33 @@ class Dense(nn.Module):
     def _save_to_state_dict(self, *_: Any) -> None:
         self._mirror.refresh()
 
+    def _tensors_outside_table(self) -> dict[str, torch.Tensor]:
+        return {k: v for k, v in _tensors_of(self).items() if id(v) not in self._in_table}
+
     def extra_repr(self) -> str:
         return repr(self.name)
 
 
 def _assign_dense(dense: Dense, _keys: object) -> None:
     dense._mirror.assign()
+
+
+def _tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Its parameters and persistent buffers."""
+    tensors: dict[str, torch.Tensor] = dict(module.named_parameters())
+    for prefix, part in module.named_modules():
+        for name, buffer in part.named_buffers(prefix, recurse=False):
+            if name.rpartition(".")[2] not in part._non_persistent_buffers_set:
+                tensors[name] = buffer
+    return tensors
+
+
+def _save_with_tables(module: Embedding | Dense) -> None:
+    """A loop's checkpoint then has the module's other tensors, even if it is not tracked."""
+    weak = weakref.ref(module)
+
+    def list_tensors() -> list[tuple[str, torch.Tensor, bool]]:
+        tensors = {} if (alive := weak()) is None else alive._tensors_outside_table()
+        return [(name, tensor, False) for name, tensor in tensors.items()]
+
+    _session().add_module(module.name, list_tensors)

@@ -143,6 +143,7 @@ std::int64_t Client::shrink(const std::string& table, const ShrinkOptions& optio
   };
   std::int64_t dropped = 0;
   for (Reader reply : state_->links.ask_all(Op::kShrink, fill, 1h)) dropped += reply.integer();
+  if (state_->after_shrink) state_->after_shrink(table, options);
   return dropped;
 }
 

@@ -3,6 +3,7 @@
 #include <convoy/ps_client.h>
 
 #include <atomic>
+#include <functional>
 
 #include "ps/geo.h"
 
@@ -43,6 +44,8 @@ class Client::State {
   std::atomic<Mode> kind = Mode::kSync;  ///< Of `mode`, for those who do not have the turn.
   /// Counts what this client does to rows beside its pushes, after which pulled ones are stale.
   std::atomic<std::int64_t> changes = 0;
+  /// If set, it is called after each shrink.
+  std::function<void(const std::string&, const ShrinkOptions&)> after_shrink;
 
  private:
   std::mutex mutex_;

@@ -1,4 +1,5 @@
 #include <convoy/convoy.h>
+#include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/sgd.h>
@@ -51,6 +52,23 @@ TEST(ParameterServer, ModulesTrainLikeTorchsAndResumeWithTheirTables) {
   const std::string directory = testing::TempDir() + "convoy-ps-" + std::to_string(::getpid());
   EXPECT_THAT(spawn(train_on_own_server, std::tuple(directory, 3), 1), ElementsAre("0 equal"));
   EXPECT_THAT(spawn(train_on_own_server, std::tuple(directory, 6), 1), ElementsAre("3 equal"));
+  std::filesystem::remove_all(directory);
+}
+
+/// Returns the running mean of a batch norm that is in no tracked module.
+double count_in_a_buffer(const std::string& directory, int until) {
+  const Job job = init({.device = at::kCPU, .checkpoint_dir = directory});
+  ps::Dense<torch::nn::BatchNorm1dImpl> norm(
+      "norm", torch::nn::BatchNorm1d(torch::nn::BatchNormOptions(1).momentum(0.5)));
+  for (const std::int64_t epoch : job.epochs(until))
+    norm(at::full({2, 1}, 4 * (epoch + 1), at::kFloat)).sum().backward();
+  return norm->running_mean.item<double>();
+}
+
+TEST(ParameterServer, ADenseModuleResumesWithItsBuffers) {
+  const std::string directory = testing::TempDir() + "convoy-norm-" + std::to_string(::getpid());
+  EXPECT_THAT(spawn(count_in_a_buffer, std::tuple(directory, 1), 1), ElementsAre(2));
+  EXPECT_THAT(spawn(count_in_a_buffer, std::tuple(directory, 2), 1), ElementsAre(5));
   std::filesystem::remove_all(directory);
 }
 

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "events/ledger.h"
+#include "train/warn_once.h"
 
 namespace convoy::train {
 namespace {
@@ -34,9 +35,12 @@ at::Tensor take_gradients(const std::vector<at::Tensor>& parameters) {
 
 DenseMirror::DenseMirror(std::string table, const std::vector<at::Tensor>& parameters,
                          const ps::TableOptions& options)
-    : table_(std::move(table)) {
+    : table_(std::move(table)), has_momentum_(lower_case(options.optimizer) == "adam") {
   for (const at::Tensor& parameter : parameters) {
-    if (!parameter.requires_grad()) continue;
+    if (!parameter.requires_grad()) {
+      left_out_.push_back(parameter);
+      continue;
+    }
     if (!parameter.is_floating_point())
       fail_invalid("the dense table '", table_, "' cannot hold a complex parameter");
     parameters_.push_back(parameter);
@@ -69,6 +73,22 @@ void DenseMirror::assign() {
   Session::get().client().assign(table_, {}, span_of<float>(flat_));
 }
 
+void DenseMirror::warn_of_changed_freezing() const {
+  const auto is_trained = [](const at::Tensor& parameter) { return parameter.requires_grad(); };
+  if (std::ranges::any_of(left_out_, is_trained)) {
+    warn_once("the dense table '", table_,
+              "' lacks a parameter that was frozen when the table was made, so the servers do not "
+              "train it. Unfreeze it before making the table, or give it to a torch optimizer");
+  }
+  // If all are frozen, nothing is pushed.
+  if (has_momentum_ && std::ranges::any_of(parameters_, is_trained) &&
+      !std::ranges::all_of(parameters_, is_trained)) {
+    warn_once("the dense table '", table_,
+              "' has a frozen parameter, which Adam's momentum still moves. Give that part of the "
+              "module a table of its own");
+  }
+}
+
 void DenseMirror::before_forward(bool training) {
   Session& session = Session::get();
   const bool will_push = session.begin_forward(training);
@@ -79,6 +99,7 @@ void DenseMirror::before_forward(bool training) {
   if (c10::GradMode::is_enabled()) is_pushing_ = will_push;
   if (!will_push) return;
   version_ = session.version();
+  warn_of_changed_freezing();
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     const bool is_hooked = hooks_[i] && hooks_[i]->is_attached_to(parameters_[i]);
     if (parameters_[i].requires_grad() && !is_hooked) {

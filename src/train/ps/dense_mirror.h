@@ -20,9 +20,12 @@ class DenseMirror {
 
  private:
   void pull();
+  void warn_of_changed_freezing() const;
 
   std::string table_;
+  bool has_momentum_;
   std::vector<at::Tensor> parameters_;
+  std::vector<at::Tensor> left_out_;  ///< Frozen at construction, and so not in the table.
   std::vector<std::unique_ptr<GradientHook>> hooks_;
   at::Tensor flat_;
   bool is_pushing_ = false;    ///< By the last forward pass that had gradients on.

@@ -45,7 +45,18 @@ std::shared_ptr<train::DenseMirror> detail::make_mirror(const std::string& table
                                                         torch::nn::Module& module,
                                                         const TableOptions& options) {
   init();
-  return std::make_shared<train::DenseMirror>(table, module.parameters(), options);
+  auto mirror = std::make_shared<train::DenseMirror>(table, module.parameters(), options);
+  train::Replica replica = train::replica_of(module);
+  std::ranges::copy_if(replica.parameters, std::back_inserter(replica.buffers),
+                       [](const train::NamedTensor& p) { return !p.tensor.requires_grad(); });
+  // The returned pointer owns the list too, so that the session's weak pointer expires with it.
+  const auto both = std::make_shared<std::pair<decltype(mirror), std::vector<train::NamedTensor>>>(
+      std::move(mirror), std::move(replica.buffers));
+  train::Session::get().add_module(table, [weak = std::weak_ptr(both)] {
+    const auto alive = weak.lock();
+    return alive ? alive->second : std::vector<train::NamedTensor>();
+  });
+  return {both, both->first.get()};
 }
 
 void detail::before_forward(train::DenseMirror& mirror, bool training) {

@@ -1,5 +1,6 @@
 #include "train/ps/session.h"
 
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/embedding_bag.h>
 #include <ATen/ops/empty.h>
@@ -12,10 +13,12 @@
 #include "ps/client_state.h"
 #include "ps/role.h"
 #include "ps/server.h"
+#include "train/backend/group_status.h"
 #include "train/job/placement.h"
 #include "train/parallel/autograd_hooks.h"
 #include "train/parallel/reducer.h"
 #include "train/ps/table_saves.h"
+#include "train/warn_once.h"
 
 namespace convoy::train {
 namespace {
@@ -28,6 +31,13 @@ Session& open_session(const ps::ClientOptions& options) {
   std::atexit([] { leave_servers(); });
   ::pthread_atfork(nullptr, nullptr, [] { the_session.load()->client().state().links.abandon(); });
   return *the_session;
+}
+
+bool is_under_float16_autocast() {
+  return std::ranges::any_of(std::array{at::kCPU, at::kCUDA, at::kXPU}, [](at::DeviceType device) {
+    return at::autocast::is_autocast_enabled(device) &&
+           at::autocast::get_autocast_dtype(device) == at::kHalf;
+  });
 }
 
 }  // namespace
@@ -146,8 +156,13 @@ bool Session::needs_fresh_rows() const { return client_.state().kind != ps::Mode
 
 bool Session::begin_forward(bool training) {
   if (!training || !c10::GradMode::is_enabled()) return false;
-  if (Reducer::are_retired()) {
+  if (has_entered_steps()) {
     fail_invalid("job.steps cannot repeat or drop a push to parameter servers. Use job.epochs");
+  }
+  if (is_under_float16_autocast()) {
+    warn_once(
+        "a parameter-server table is trained under float16 autocast. The servers do not undo a "
+        "GradScaler's loss scale, so use bfloat16 and no scale");
   }
   const std::scoped_lock lock(mutex_);
   is_in_step_ = true;
@@ -190,7 +205,7 @@ at::Tensor Session::lookup(const std::string& table, std::int64_t dim, const at:
     if (!gradient.defined()) return;
     const std::scoped_lock lock(mutex_);
     sparse_.push_back({table, own, floats_on_host(gradient)});
-    at_end_of_backward([this] { finish_step(); });
+    push_after_backward();
   });
   // No leaf, so that the caller may change it in place.
   return rows.to(keys.device(), at::kFloat, false, true);
@@ -199,7 +214,54 @@ at::Tensor Session::lookup(const std::string& table, std::int64_t dim, const at:
 void Session::add_dense(const std::string& table, std::function<at::Tensor()> gradient) {
   const std::scoped_lock lock(mutex_);
   dense_[table] = std::move(gradient);
-  at_end_of_backward([this] { finish_step(); });
+  push_after_backward();
+}
+
+/// A callback that another callback queues runs after all that were queued during the pass. So a
+/// DataParallel around a dense table's module has finished with the gradients by then.
+void Session::push_after_backward() {
+  at_end_of_backward([this] { at_end_of_backward([this] { finish_step(); }); });
+}
+
+void Session::refuse_pushes_from(const at::Tensor& scaled_loss) {
+  if (!scaled_loss.requires_grad()) return;
+  scaled_loss.register_hook([this](const at::Tensor&) { scaled_backward_ = backward_id(); });
+}
+
+void Session::check_push(const std::string& table) const {
+  if (scaled_backward_ == backward_id()) {
+    fail_invalid("amp scales the loss, but the parameter-server table '", table,
+                 "' would take the scaled gradient as it is. Use bfloat16 with amp_configs "
+                 "init_loss_scaling 1 and use_dynamic_loss_scaling false, or freeze the table");
+  }
+  if (Reducer::is_any_accumulating()) {
+    warn_once("no_sync does not hold back the parameter-server table '", table,
+              "': each backward pass updates it");
+  }
+}
+
+std::int64_t Session::pushes_so_far() {
+  const Session* session = find();
+  return session != nullptr ? session->pushes_.load() : 0;
+}
+
+void Session::add_module(const std::string& table, ListTensors list) {
+  const std::scoped_lock lock(mutex_);
+  modules_[table].push_back(std::move(list));
+}
+
+std::vector<NamedTensor> Session::module_tensors() {
+  std::unique_lock lock(mutex_);
+  const auto modules = modules_;
+  lock.unlock();
+  std::vector<NamedTensor> all;
+  for (const auto& [table, lists] : modules) {
+    for (std::size_t index = 0; index < lists.size(); ++index) {
+      for (const NamedTensor& own : lists[index]())
+        all.push_back({concat(table, '.', index, '.', own.name), own.tensor});
+    }
+  }
+  return all;
 }
 
 void Session::finish_step() {
@@ -212,6 +274,7 @@ void Session::finish_step() {
 
   all.reserve(all.size() + dense.size());
   for (const auto& [table, gradient] : dense) all.push_back({table, {}, gradient()});
+  check_push(all[0].table);
   std::vector<ps::Client::Gradient> gradients;
   gradients.reserve(all.size());
   for (const auto& [table, keys, gradient] : all) {
@@ -223,6 +286,7 @@ void Session::finish_step() {
     client_.push(gradients);
   }
   events::own_ledger().note_update(this);
+  ++pushes_;
   ++version_;
   lock.lock();
   for (Pull& pull : prefetches_) {

@@ -11,6 +11,8 @@
 #include <map>
 #include <mutex>
 
+#include "train/parallel/replica.h"
+
 namespace convoy::train {
 
 /// Connects, if this is a trainer of a job with servers. It says goodbye when the process exits.
@@ -26,6 +28,8 @@ bool meet_at_servers();
 /// Gathers the gradients of a backward pass into one step, and holds the prefetched batches.
 class Session {
  public:
+  using ListTensors = std::function<std::vector<NamedTensor>()>;
+
   static constexpr std::size_t kMaxPrefetches = 4;  ///< Of a table. Older ones are dropped.
 
   /// A process that runs alone gets a server of its own.
@@ -48,6 +52,17 @@ class Session {
   bool begin_forward(bool training);
   /// From within a backward pass. `gradient` is called at its end, once for each table.
   void add_dense(const std::string& table, std::function<at::Tensor()> gradient);
+  /// Makes the backward pass of this loss throw before it pushes anything.
+  void refuse_pushes_from(const at::Tensor& scaled_loss);
+  /// How many backward passes of this process have pushed.
+  static std::int64_t pushes_so_far();
+
+  /// Registers what a module of `table` holds outside the table, for the loops' checkpoints. Once
+  /// the module is destroyed, `list` must return nothing.
+  void add_module(const std::string& table, ListTensors list);
+  /// Those tensors. A name has the table, the module's number among that table's, and its own name.
+  [[nodiscard]] std::vector<NamedTensor> module_tensors();
+
   /// Grows with each push, barrier and load.
   [[nodiscard]] std::int64_t version() const;
   /// The rows may be others now.
@@ -75,6 +90,8 @@ class Session {
   [[nodiscard]] at::Tensor fetch(const Pull& pull) const;
   void start(Pull& pull) const;
   [[nodiscard]] bool needs_fresh_rows() const;
+  void push_after_backward();
+  void check_push(const std::string& table) const;
   void finish_step();
 
   ps::Client client_;
@@ -82,10 +99,13 @@ class Session {
   std::list<Pull> prefetches_;
   std::vector<Sparse> sparse_;
   std::map<std::string, std::function<at::Tensor()>> dense_;
-  std::map<std::string, std::string> specs_;  ///< Of the modules' tables.
+  std::map<std::string, std::string> specs_;                 ///< Of the modules' tables.
+  std::map<std::string, std::vector<ListTensors>> modules_;  ///< By table.
   bool is_in_step_ = false;
   bool is_resuming_ = false;
   std::atomic<std::int64_t> version_ = 0;
+  std::atomic<std::int64_t> pushes_ = 0;
+  std::atomic<int> scaled_backward_ = -1;  ///< The id of the last backward pass with a loss scale.
 };
 
 /// Throws unless `mode` is a bag's.

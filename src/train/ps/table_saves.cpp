@@ -5,6 +5,7 @@
 #include "base/system.h"
 #include "ps/client_state.h"
 #include "ps/saves.h"
+#include "train/ps/module_saves.h"
 #include "train/ps/session.h"
 
 namespace convoy::train {
@@ -42,6 +43,7 @@ struct TableKeeper {
     }
     const at::Tensor name = at::zeros({3}, at::kLong);
     captured.add(ps::kTablesName, name, checkpoint::Sharing::kReplicated);  // Rank 0's is stored.
+    capture_modules(captured);
     captured.before_save = [keeper = *this, name](std::int64_t step) {
       const ps::Client& client = Session::get().client();
       client.barrier();
@@ -60,6 +62,7 @@ struct TableKeeper {
     const std::optional<Id> id = ps::save_named_by(stored.reading());
     if (!id)
       fail(ErrorKind::kMismatch, "the checkpoint was saved by a job without parameter servers");
+    const std::function<void()> fill_modules = stage_modules(stored);
     ps::Client::State& state = Session::get().client().state();
     const bool leads = state.links.options().rank == 0;
     ps::Saves::Staged staged;
@@ -70,6 +73,7 @@ struct TableKeeper {
     const auto age = std::chrono::microseconds(wall_microseconds() - stored.manifest().time);
     return [=, this, &state] {
       Session::get().while_resuming(apply);
+      fill_modules();
       {
         const auto turn = state.turn();
         if (leads) saves(state).adopt();

@@ -1,0 +1,23 @@
+#pragma once
+
+// A `shrink` that follows a loop also follows the loop's last checkpoint, so a job that is given
+// more epochs would get the dropped rows back. Such calls are logged beside the checkpoint, and a
+// resume that trains on repeats them first.
+//
+// Saving the shrunk tables instead would be wrong for a finished job that is started again: its
+// script shrinks them a second time, and rows would expire early.
+
+#include <cstdint>
+#include <string>
+
+namespace convoy::train {
+
+/// From now on, this trainer's shrinks are logged as following the checkpoint of `step`. The first
+/// one replaces the log of an earlier run.
+void log_shrinks(const std::string& directory, std::int64_t step);
+void stop_logging_shrinks();
+
+/// All trainers call it together, after they have loaded the checkpoint of `step`.
+void repeat_logged_shrinks(const std::string& directory, std::int64_t step);
+
+}  // namespace convoy::train
