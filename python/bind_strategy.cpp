@@ -62,7 +62,9 @@ void bind_stepper(py::module_& module) {
           },
           NoGil())
       .def("note_left_out", &Stepper::note_left_out)
+      .def("note_grad_scaler", &Stepper::note_grad_scaler)
       .def("before_backward", &Stepper::before_backward, NoGil())
+      .def("after_backward", &Stepper::after_backward)
       .def("prepare", &Stepper::prepare, NoGil())
       .def("clip", &Stepper::clip, NoGil())
       .def("update", &Stepper::update, NoGil())

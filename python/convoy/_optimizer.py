@@ -11,11 +11,21 @@ import torch
 from torch import nn
 
 from . import _inner, _model_switches, _native
+from ._data_parallel import is_under_fsdp
 from ._errors import MismatchError
 from ._job import default_group
 from ._per_rank import PerRank
 from ._state_kinds import OWN_KEY, SHARD_KEY, parameters_of, put_under_a_strategy
 from ._strategy import Strategy, json_of
+from ._warn_once import warn_once
+
+
+def _warn_of_bypass(*_: object) -> None:
+    """A step hook of the wrapped optimizer. The strategy's own steps do not run it."""
+    warn_once(
+        "the optimizer inside a DistributedOptimizer was stepped directly, which passes its "
+        "strategy by. Call step or minimize on the DistributedOptimizer"
+    )
 
 
 class DistributedOptimizer(torch.optim.Optimizer):
@@ -64,6 +74,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._followed = list(map(id, parameters_of(optimizer)))
         if self._stepper.has_units:
             put_under_a_strategy(optimizer, self)
+            weakref.finalize(self, optimizer.register_step_pre_hook(_warn_of_bypass).remove)
         if model is not None:
             self._switch_on_in(model)
 
@@ -115,6 +126,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise ValueError("the loss must be a tensor of one element that requires a gradient")
         scale = self._following().before_backward(loss)
         torch.autograd.backward(loss if scale == 1 else _native.scaled_loss(loss, scale))
+        self._stepper.after_backward()
 
     def reduce_gradients(self) -> bool:
         """Makes the gradients equal on all ranks. Doing so twice changes nothing.
@@ -130,7 +142,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         Returns what that was: not a number if this batch brings no update.
         """
         parameters = parameters_of(self.optimizer)
-        if not any(map(_inner.is_under_fsdp, parameters)):
+        if not any(map(is_under_fsdp, parameters)):
             return self._following().clip(max_norm)
         self.reduce_gradients()
         return nn.utils.clip_grad_norm_(parameters, max_norm)
@@ -164,7 +176,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         inner = self.optimizer
         if self.reduce_gradients():
             for before in list(inner._optimizer_step_pre_hooks.values()):
-                before(inner, (inner,), {})
+                if before is not _warn_of_bypass:
+                    before(inner, (inner,), {})
         if self._stepper.update():
             for after in list(inner._optimizer_step_post_hooks.values()):
                 after(inner, (inner,), {})
@@ -242,8 +255,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
             super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
-        # GradScaler would set its scale on the wrapper, where a fused optimizer does not look.
-        if "optimizer" not in self.__dict__ or name == "_step_supports_amp_scaling":
+        if "optimizer" not in self.__dict__:
+            raise AttributeError(name)
+        if name == "_step_supports_amp_scaling":
+            # GradScaler.step asks for this. If it got an answer, it would set its scale on the
+            # wrapper, where a fused optimizer does not look.
+            self._stepper.note_grad_scaler()
             raise AttributeError(name)
         return getattr(self.optimizer, name)
 

@@ -118,6 +118,7 @@ void DistributedOptimizer::backward(const at::Tensor& loss) {
   // The guard of the forward pass may still live, but backward has its types from that pass.
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   train::scaled_loss(loss, scale).backward();
+  stepper().after_backward();
 }
 
 bool DistributedOptimizer::reduce_gradients() { return shared_->following().prepare(); }

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "base/text.h"
+#include "train/parallel/gradient_type.h"
 #include "train/strategy/tensors.h"
 
 namespace convoy::train {
@@ -56,20 +57,26 @@ class Dgc : public Unit {
     steps_ = static_cast<std::int64_t>(number_in(state, kUnapplied));
     for (std::size_t index = 0; index < memories_.size(); ++index) {
       const at::Tensor like = bench_.parameters[index].new_empty({1, 1});
-      memories_[index] = own_copy(state, concat("momentum_and_residual.", index),
-                                  like.expand({2, bench_.parameters[index].numel()}));
+      memories_[index] =
+          own_copy(state, concat("momentum_and_residual.", index),
+                   like.expand({2, bench_.parameters[index].numel()}), memory_type(index));
     }
     if (state.numbers.contains(kUnapplied)) return;
     const auto plain = bench_.inner.state();  // Saved without dgc, whose momentum goes on.
     for (std::size_t index = 0; index < memories_.size(); ++index) {
       const auto found = plain[index].find("momentum_buffer");
       if (found == plain[index].end()) continue;
-      const at::Tensor momentum = found->second.to_dense().reshape(-1);
+      const at::Tensor momentum = found->second.to_dense().reshape(-1).to(memory_type(index));
       memories_[index] = at::stack({momentum, at::zeros_like(momentum)});
     }
   }
 
  private:
+  [[nodiscard]] at::ScalarType memory_type(std::size_t index) const {
+    const at::Tensor& parameter = bench_.parameters[index];
+    return at::promote_types(parameter.scalar_type(), gradient_type(parameter));
+  }
+
   std::vector<std::size_t> used_anywhere() {
     std::vector<std::int32_t> flags(memories_.size());
     for (std::size_t index = 0; index < flags.size(); ++index) {
@@ -87,7 +94,8 @@ class Dgc : public Unit {
   /// Flat. It may be the momentum itself.
   at::Tensor with_momentum(std::size_t index, const GroupSettings& group) {
     const at::Tensor& parameter = bench_.parameters[index];
-    if (!memories_[index].defined()) memories_[index] = parameter.new_zeros({2, parameter.numel()});
+    if (!memories_[index].defined())
+      memories_[index] = parameter.new_zeros({2, parameter.numel()}, memory_type(index));
     at::Tensor gradient =
         parameter.grad().defined() ? parameter.grad().to_dense() : at::zeros_like(parameter);
     if (const double decay = setting(group, "weight_decay"); decay != 0)

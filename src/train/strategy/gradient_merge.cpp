@@ -5,6 +5,7 @@
 
 #include "base/system.h"
 #include "base/text.h"
+#include "train/parallel/gradient_type.h"
 #include "train/strategy/tensors.h"
 
 namespace convoy::train {
@@ -69,9 +70,9 @@ class GradientMerge : public Unit {
       const auto indices = state.own.find(concat("indices.", index));
       sums_[index] =
           indices == state.own.end()
-              ? own_copy(state, name, parameter)
+              ? own_copy(state, name, parameter, gradient_type(parameter))
               : at::sparse_coo_tensor(indices->second, state.own.at(name), parameter.sizes())
-                    .to(parameter.device(), parameter.scalar_type(), false, true);
+                    .to(parameter.device(), gradient_type(parameter), false, true);
     }
   }
 

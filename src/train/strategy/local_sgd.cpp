@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cmath>
+#include <set>
 
 #include "base/system.h"
 #include "base/text.h"
@@ -27,10 +28,11 @@ class LocalSgd : public Unit {
   }
 
   void follow_parameters() override { stand_ins_.seal(); }
+  [[nodiscard]] bool are_ranks_apart() const override { return apart_ > 0; }
 
   void update(const std::function<void()>& next) override {
     const bool is_due = steps_ < begin_step_ || apart_ + 1 >= period_;
-    if (!is_due && apart_ == 0) keep_common_weights();
+    if (!is_due) keep_common_weights();
     next();
     ++steps_;
     ++apart_;
@@ -46,6 +48,9 @@ class LocalSgd : public Unit {
   UnitState state() override {
     UnitState state{{{"steps", steps_}}};
     if (apart_ > 0) state.numbers[kUnapplied] = static_cast<double>(apart_);
+    for (const std::size_t index : drifting_) {
+      if (!bench_.parameters[index].requires_grad()) state.numbers[concat("frozen.", index)] = 1;
+    }
     for_each_own(
         [&](const std::string& name, const at::Tensor& tensor) { state.own[name] = tensor; });
     return state;
@@ -55,6 +60,10 @@ class LocalSgd : public Unit {
     steps_ = static_cast<std::int64_t>(number_in(state, "steps"));
     apart_ = static_cast<std::int64_t>(number_in(state, kUnapplied));
     stand_ins_.clear();
+    drifting_.clear();
+    for (std::size_t index = 0; index < bench_.parameters.size(); ++index) {
+      if (state.numbers.contains(concat("frozen.", index))) let_drift(index);
+    }
     if (apart_ > 0) keep_common_weights();
     for_each_own([&](const std::string& name, const at::Tensor& tensor) {
       if (const at::Tensor own = own_copy(state, name, tensor); own.defined()) tensor.copy_(own);
@@ -72,26 +81,31 @@ class LocalSgd : public Unit {
   std::int64_t period_;
 
  private:
-  [[nodiscard]] TensorList trained() const {
-    TensorList tensors;
-    std::ranges::copy_if(bench_.parameters, std::back_inserter(tensors),
-                         [](const at::Tensor& parameter) { return parameter.requires_grad(); });
-    return tensors;
+  /// A parameter that was frozen since the last average has drifted too.
+  [[nodiscard]] bool is_averaged(std::size_t index) const {
+    return bench_.parameters[index].requires_grad() || drifting_.contains(index);
   }
 
   /// A checkpoint's model is one model: that of the last average.
-  void keep_common_weights() {
-    apart_weights_ = trained();
-    if (bench_.exchange.size() == 1) return;
-    for (const at::Tensor& parameter : apart_weights_)
+  void let_drift(std::size_t index) {
+    const at::Tensor& parameter = bench_.parameters[index];
+    if (drifting_.insert(index).second && bench_.exchange.size() > 1)
       stand_ins_.add(parameter, {parameter.clone()});
   }
 
+  /// Called before every local update, since the script may have unfrozen or added a parameter.
+  void keep_common_weights() {
+    for (std::size_t index = 0; index < bench_.parameters.size(); ++index) {
+      if (bench_.parameters[index].requires_grad()) let_drift(index);
+    }
+  }
+
   void average() {
-    // One that was frozen since the last average has drifted too.
-    TensorList tensors = trained();
-    std::ranges::copy_if(std::exchange(apart_weights_, {}), std::back_inserter(tensors),
-                         [](const at::Tensor& parameter) { return !parameter.requires_grad(); });
+    TensorList tensors;
+    for (std::size_t index = 0; index < bench_.parameters.size(); ++index) {
+      if (is_averaged(index)) tensors.push_back(bench_.parameters[index]);
+    }
+    drifting_.clear();
     average_over_ranks(bench_.exchange, tensors);
     stand_ins_.clear();
     apart_ = 0;
@@ -101,15 +115,14 @@ class LocalSgd : public Unit {
     const auto states = bench_.inner.state();
     for (std::size_t index = 0; index < bench_.parameters.size(); ++index) {
       const at::Tensor& parameter = bench_.parameters[index];
-      if (apart_ > 0 && parameter.requires_grad())
-        action(concat("weights.", index), parameter.detach());
+      if (apart_ > 0 && is_averaged(index)) action(concat("weights.", index), parameter.detach());
       for (const auto& [name, tensor] : states[index]) action(concat(name, '.', index), tensor);
     }
   }
 
   std::int64_t begin_step_;
-  std::int64_t apart_ = 0;  ///< Updates since the last average.
-  TensorList apart_weights_;
+  std::int64_t apart_ = 0;          ///< Updates since the last average.
+  std::set<std::size_t> drifting_;  ///< The parameters that were trained since the last average.
   StandIns stand_ins_;
   bool tells_ = bench_.exchange.size() > 1 && bench_.exchange.rank() == 0;
   pid_t owner_ = ::getpid();

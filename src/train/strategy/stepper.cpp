@@ -2,9 +2,13 @@
 
 #include "base/error.h"
 #include "base/system.h"
+#include "train/backend/group_status.h"
+#include "train/parallel/gradient_type.h"
 #include "train/parallel/reducer.h"
+#include "train/ps/session.h"
 #include "train/strategy/settings/fields.h"
 #include "train/strategy/tensors.h"
+#include "train/warn_once.h"
 
 namespace convoy::train {
 namespace {
@@ -41,7 +45,8 @@ Stepper::Stepper(const Strategy& strategy, InnerOptimizer inner,
       bench_{strategy, std::move(inner), Exchange(group_, parameters[0].named.tensor.device())},
       surroundings_(std::move(surroundings)),
       gradients_(gradients_under(strategy)),
-      reduction_(group_, traffic_under(strategy)) {
+      reduction_(group_, traffic_under(strategy)),
+      pushes_before_(Session::pushes_so_far()) {
   surroundings_.ranks = bench_.exchange.size();
   check_same_on_all_ranks();
   for (const std::string& name : switches_on(strategy)) {
@@ -54,11 +59,12 @@ Stepper::Stepper(const Strategy& strategy, InnerOptimizer inner,
 }
 
 void Stepper::check_same_on_all_ranks() {
-  if (bench_.exchange.size() == 1 || Reducer::are_retired()) return;
+  if (bench_.exchange.size() == 1) return;
   std::string own;
   for (const auto& [name, value] : strategy_values(strategy()))
     own += concat(name, " = ", value, '\n');
-  const auto difference = first_difference(bench_.exchange.gather_text(own));
+  std::optional<std::string> difference;
+  try_on_groups([&] { difference = first_difference(bench_.exchange.gather_text(own)); });
   if (difference) fail(ErrorKind::kMismatch, "the ranks' strategies differ: ", *difference);
 }
 
@@ -71,6 +77,8 @@ void Stepper::set_parameters(const std::vector<Parameter>& parameters) {
     around.parameters.push_back(named.name);
     if (named.tensor.requires_grad() && at::isReducedFloatingType(named.tensor.scalar_type()))
       around.half_parameter = named.name;
+    if (named.tensor.requires_grad() && gradient_type(named.tensor) == at::kHalf)
+      around.float16_gradient = named.name;
     if (!is_reduced_by_torch) reduced_here.push_back(named);
   }
   check_strategy(strategy(), around);
@@ -103,7 +111,28 @@ void Stepper::note_left_out(const std::string& parameter) const {
                 "', whose gradient therefore stays scaled. Do not step it by the same loss"));
 }
 
+void Stepper::note_grad_scaler() const {
+  if (loss_scale() != 1)
+    return warn_once(
+        "a GradScaler is stepping an optimizer whose amp scales the loss. Use only one");
+  if (bench_.exchange.size() == 1 || group_status() != GroupStatus::kUsable) return;
+  if (gradients_ != Gradients::kReducedInBackward) {
+    warn_once(
+        "a GradScaler sees only this rank's gradients under this strategy, so after an overflow "
+        "the ranks would skip different batches. Use the strategy's amp instead");
+  } else if (batch_ == Batch::kOpen && reduction_.reduces_after_backward()) {
+    warn_once(
+        "a GradScaler sees gradients that are not averaged yet, so after an overflow the ranks "
+        "would skip different batches. Call the optimizer's reduce_gradients() first");
+  }
+}
+
 double Stepper::before_backward(const at::Tensor& loss) {
+  if (group_status() == GroupStatus::kInSteps) {
+    warn_once(
+        "inside job.steps, DistributedOptimizer's backward and minimize average no gradients. Use "
+        "step.backward and step.commit");
+  }
   if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad())
     fail_invalid("the loss must be a tensor of one element that requires a gradient");
   if (!reduction_.has_usual_traffic()) reduction_.follow(reduced_here_);
@@ -118,7 +147,12 @@ double Stepper::before_backward(const at::Tensor& loss) {
   return loss_scale();
 }
 
+void Stepper::after_backward() {
+  if (loss_scale() != 1) scaled_ = marks();
+}
+
 void Stepper::reduce() {
+  refuse_outdated_groups("DistributedOptimizer");
   reduction_.follow(reduced_here_);
   if (gradients_ != Gradients::kLocal) reduction_.reduce();
 }
@@ -139,6 +173,11 @@ bool Stepper::prepare() {
                  " must see the loss: call the optimizer's minimize(loss) or backward(loss), "
                  "not loss.backward(). One loss can serve only one such optimizer");
   }
+  if (const auto scaled = std::exchange(scaled_, std::nullopt); scaled && *scaled != marks()) {
+    warn_once(
+        "amp: the gradients were changed while they were still scaled. Call the optimizer's "
+        "reduce_gradients() before torch's clipping, or use its clip_gradients()");
+  }
   batch_ = Batch::kWithoutUpdate;
   if (std::ranges::all_of(units_, [](const auto& entry) { return entry.second->collect(); }))
     reduce_and_inspect();
@@ -150,6 +189,21 @@ void Stepper::reduce_and_inspect() {
   batch_ = Batch::kOpen;  // If the reduction fails, so does the next attempt.
   reduce();
   batch_ = inspect(bench_.parameters) ? Batch::kDue : Batch::kWithoutUpdate;
+  is_reduced_ = true;
+  const std::int64_t pushes = Session::pushes_so_far();
+  pushes_in_update_ = pushes - std::exchange(pushes_before_, pushes);
+  if (pushes_in_update_ < 2) return;
+  warn_once(
+      "parameter-server tables do not accumulate gradients: each backward pass updates them, "
+      "while this optimizer makes one update for several. Use one larger batch, or scale the "
+      "tables' lr to match");
+}
+
+/// Local SGD lets the buffers differ for as long as the weights do.
+void Stepper::broadcast_buffers() {
+  if (std::ranges::none_of(units_,
+                           [](const auto& entry) { return entry.second->are_ranks_apart(); }))
+    reduction_.broadcast_buffers();
 }
 
 bool Stepper::inspect(const TensorList& parameters) {
@@ -167,6 +221,11 @@ at::Tensor Stepper::clip(double max_norm) {
   if (!(max_norm > 0)) fail_invalid("clip_norm must be above 0");
   next_clip_norm_ = max_norm;
   if (!prepare()) return at::full({}, NAN);
+  if (pushes_in_update_ > 0) {
+    warn_once(
+        "clipping leaves out the parameter-server tables: backward has already pushed their "
+        "gradients, which are neither counted in the norm nor scaled");
+  }
   for (const auto& [name, unit] : units_) max_norm *= unit->share_of_norm();
   at::Tensor norm = clip_gradients(bench_.parameters, max_norm);
   prepared_ = marks();
@@ -175,22 +234,24 @@ at::Tensor Stepper::clip(double max_norm) {
 
 bool Stepper::update() {
   const bool is_due = prepare();
+  const bool is_reduced = std::exchange(is_reduced_, false);
   clip_norm_ = next_clip_norm_;
   forget_batch();
-  if (!is_due) return false;
   const std::function<void(std::size_t)> from = [&](std::size_t place) {
     if (place == units_.size()) return bench_.inner.step();
     const at::NoGradGuard no_grad;
     units_[place].second->update([&] { from(place + 1); });
   };
-  from(0);
-  return true;
+  if (is_due) from(0);
+  if (is_reduced) broadcast_buffers();
+  return is_due;
 }
 
 void Stepper::forget_batch() {
   batch_ = Batch::kOpen;
   has_seen_loss_ = false;
   next_clip_norm_ = 0;
+  scaled_.reset();
 }
 
 void Stepper::flush(const std::function<void()>& step) {
@@ -203,6 +264,7 @@ void Stepper::flush(const std::function<void()>& step) {
     step();
   }
   for (const auto& [name, unit] : units_) unit->finish();
+  broadcast_buffers();
   reduction_.release();
 }
 
@@ -275,7 +337,10 @@ bool is_partly_own(const Stepper::State& state) {
 
 at::Tensor scaled_loss(const at::Tensor& loss, double scale) {
   const at::ScalarType wide = at::promote_types(loss.scalar_type(), at::kFloat);
-  return scale == 1 ? loss : loss.to(wide) * scale;
+  if (scale == 1) return loss;
+  at::Tensor scaled = loss.to(wide) * scale;
+  if (Session* session = Session::find()) session->refuse_pushes_from(scaled);
+  return scaled;
 }
 
 std::optional<std::size_t> scaler_for_steps(const std::vector<Stepper*>& steppers) {

@@ -29,8 +29,12 @@ class Stepper {
   /// Of a parameter that the model trains, but not by this optimizer.
   void note_left_out(const std::string& parameter) const;
 
+  /// A GradScaler is about to decide on this batch. Warns where the ranks could decide differently.
+  void note_grad_scaler() const;
+
   /// Checks the loss, and returns the factor for its backward pass.
   double before_backward(const at::Tensor& loss);
+  void after_backward();
   /// Makes the batch's gradients fit for the update, and returns whether there is to be one. It
   /// does its work once, however often it is called before the update.
   bool prepare();
@@ -68,6 +72,7 @@ class Stepper {
   void check_same_on_all_ranks();
   void reduce();
   void reduce_and_inspect();
+  void broadcast_buffers();
   [[nodiscard]] GradientMarks marks() const { return gradient_marks(bench_.parameters); }
 
   GroupPtr group_;
@@ -79,16 +84,21 @@ class Stepper {
   std::vector<std::pair<std::string, std::unique_ptr<Unit>>> units_;
 
   Batch batch_ = Batch::kOpen;
-  GradientMarks prepared_;  ///< To notice a backward pass after `prepare`.
+  GradientMarks prepared_;               ///< To notice a backward pass after `prepare`.
+  std::optional<GradientMarks> scaled_;  ///< As the backward pass of a scaled loss left them.
   bool has_seen_loss_ = false;
-  double clip_norm_ = 0;  ///< Of the last batch, for a remainder.
+  bool is_reduced_ = false;  ///< The batch has reached the reduction, even if it then overflowed.
+  double clip_norm_ = 0;     ///< Of the last batch, for a remainder.
   double next_clip_norm_ = 0;
+  std::int64_t pushes_before_;  ///< To parameter servers, up to the last update.
+  std::int64_t pushes_in_update_ = 0;
 };
 
 /// Whether a part of it differs between ranks, even if this rank's part is empty.
 bool is_partly_own(const Stepper::State& state);
 
-/// A half type could not hold the product.
+/// A half type could not hold the product. Its backward pass refuses to train a parameter-server
+/// table, since the servers would not undo the scale.
 at::Tensor scaled_loss(const at::Tensor& loss, double scale);
 
 /// Checks the tracked optimizers for `job.steps`, and returns the place of the one whose loss scale

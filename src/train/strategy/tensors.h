@@ -2,6 +2,7 @@
 
 // What several units do with tensors.
 
+#include "train/parallel/buckets.h"
 #include "train/strategy/unit.h"
 
 namespace convoy::train {
@@ -27,10 +28,6 @@ class Substitution {
   std::vector<Original> originals_;
 };
 
-/// Calls `action` on flat buckets of the tensors, and copies the results back. All ranks get the
-/// same buckets from the same shapes.
-void in_buckets(const TensorList& tensors, const std::function<void(const at::Tensor&)>& action);
-
 /// Makes each tensor its mean over the ranks.
 void average_over_ranks(Exchange& exchange, const TensorList& tensors);
 
@@ -40,8 +37,10 @@ at::Tensor norm_of(const at::Tensor& tensor);
 /// The gradient of parameter `index`. Throws, naming it and the switch, if that is sparse.
 const at::Tensor& dense_gradient(const Workbench& bench, std::size_t index, const char* name);
 
-/// A copy of `state.own[name]` that is like `like`, if the state has it.
-at::Tensor own_copy(const UnitState& state, const std::string& name, const at::Tensor& like);
+/// A copy of `state.own[name]` that is like `like`, if the state has it. `type` overrides that
+/// tensor's type.
+at::Tensor own_copy(const UnitState& state, const std::string& name, const at::Tensor& like,
+                    std::optional<at::ScalarType> type = std::nullopt);
 
 double number_in(const UnitState& state, const std::string& name, double otherwise = 0);
 

@@ -70,6 +70,9 @@ class Unit {
   /// `next` is the later units' update, and in the end the wrapped optimizer's step.
   virtual void update(const std::function<void()>& next) { next(); }
 
+  /// Whether the ranks' weights differ on purpose at present.
+  [[nodiscard]] virtual bool are_ranks_apart() const { return false; }
+
   /// At the end of training. True if it has left gradients for one more update.
   virtual bool flush() { return false; }
   /// After that update, if there is one.

@@ -218,6 +218,10 @@ void check_strategy(const Strategy& strategy, const Surroundings& around) {
     check_exclusions("lamb", strategy.lamb_configs.exclude_from_weight_decay, around, has_end);
   if (strategy.amp && !around.half_parameter.empty())
     fail_invalid("amp needs float32 weights, but '", around.half_parameter, "' has a half type");
+  if (strategy.amp && !around.float16_gradient.empty()) {
+    fail_invalid("amp cannot unscale the gradient of '", around.float16_gradient,
+                 "': its grad_dtype is float16, in which small values would become 0. Use float32");
+  }
   const std::int64_t degree = strategy.sharding_configs.sharding_degree;
   if (strategy.sharding && degree != 0 && degree != around.ranks) {
     fail_invalid("sharding_configs.sharding_degree is ", degree,

@@ -21,7 +21,8 @@ struct Surroundings {
   std::string wrapper;  ///< "DistributedDataParallel" or "FSDP", if one reduces the gradients.
   int ranks = 1;
   std::vector<std::string> parameters;
-  std::string half_parameter;  ///< One that is float16 or bfloat16, if any is.
+  std::string half_parameter;    ///< One that is float16 or bfloat16, if any is.
+  std::string float16_gradient;  ///< One whose gradient is float16, if any has that.
   /// Each with whether it can be called. Nothing without a model.
   std::optional<std::vector<std::pair<std::string, bool>>> submodules;
 };
