@@ -189,6 +189,12 @@ void Crew::judge(Slot& slot, Worker& worker) {
   if (!worker.has_failed() && is_past_the_loop(worker)) {
     slot.must_finish = false;
     steps_at_success_ = steps_at_success_.value_or(steps_);
+    const std::int64_t own_steps = worker.progress()->steps;
+    if (std::exchange(steps_of_last_leaver_, own_steps).value_or(own_steps) != own_steps) {
+      means_.logs.say(LogLevel::kWarning,
+                      "workers left job.steps at different steps, so their models differ. All "
+                      "workers must break at the same step");
+    }
     is_ending_ = true;
     if (last_team_of(worker) == generation_)
       std::erase(offered_, worker.pid());  // None waits for it.

@@ -85,6 +85,7 @@ class Crew {
   bool has_told_success_ = false;
   std::int64_t steps_ = 0;  ///< The most that any worker here has seen committed.
   std::optional<std::int64_t> steps_at_success_;
+  std::optional<std::int64_t> steps_of_last_leaver_;
   std::int64_t steps_at_break_ = -1;
   std::int64_t steps_at_strike_ = 0;
   int futile_breaks_ = 0;
