@@ -57,6 +57,7 @@ void bind_steps(py::module_& module) {
                             policy, front, {parameters, buffers, seed});
       }))
       .def("next", &StepLoop::next, NoGil())
+      .def("set_parameters", &StepLoop::set_parameters)
       .def("next_shard", &StepLoop::next_shard, NoGil())
       .def("begin_shard", &StepLoop::begin_shard, NoGil())
       .def("weigh", &StepLoop::weigh)

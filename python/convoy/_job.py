@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, TypeVar
@@ -16,6 +16,7 @@ import torch.distributed as dist
 from . import _backend, _native
 from ._epochs import ActiveRange, EpochRun, Loop
 from ._front import front_of
+from ._loop_rules import LeftoverWatch, warn_of_untracked_parameters
 from ._observed import count_updates, log_values
 from ._passes import Passes
 from ._shards import Collate, ShardLoader, seed_python
@@ -156,8 +157,12 @@ class Job:
             raise ValueError(f"the number of epochs must be a whole number, not {n!r}")
 
         def generate() -> Iterator[int]:
-            with self._epoch_run(n, save_interval) as run:
-                yield from iter(run.core.next_epoch, None)
+            saved = self._tracked.trainables().optimizers if self.checkpoint_dir else []
+            with self._epoch_run(n, save_interval) as run, closing(LeftoverWatch(saved)) as watch:
+                for epoch in iter(run.core.next_epoch, None):
+                    yield epoch
+                    if run.core.pass_index < 0:  # Under job.batches the core puts the save off.
+                        watch.warn_of_leftovers()
 
         return Loop(generate)
 
@@ -249,6 +254,8 @@ class Job:
     @contextmanager
     def _epoch_run(self, epochs: int, interval: float | None) -> Iterator[EpochRun]:
         index, policy = self._begin_loop(), self._policy
+        if self.checkpoint_dir:
+            warn_of_untracked_parameters(self._tracked)
         self._checkpoints = _native.checkpoints_for(policy, default_group(), self._checkpoints)
         settings = (index, epochs, interval, self._device, policy, self._checkpoints)
         self._run = run = EpochRun(
@@ -306,7 +313,7 @@ def init(
     if not dist.is_initialized():
         dist.init_process_group(
             _backend.NAME,
-            store=_native.open_store(placement, limit),
+            store=_native.open_store(placement, limit, _backend.had_default_group()),
             rank=placement.rank,
             world_size=placement.world_size,
             timeout=limit,

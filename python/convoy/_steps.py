@@ -1,17 +1,21 @@
 """``job.steps``: Python's side of the loop that outlives failures."""
 
 import faulthandler
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import _native
 from ._epochs import ActiveRange
+from ._loop_rules import ShardWatch, warn_of_untracked_parameters
 from ._shards import ShardLoader
 from ._state_kinds import parameters_of, stepper_of
 from ._tracked import Tracked
+from ._warn_once import warn_once
 
 
 class Step:
@@ -21,6 +25,7 @@ class Step:
         self._run = run
         self._index = run.core.index
         self._loss: float | None = None
+        self._has_loss = False
 
     @property
     def index(self) -> int:
@@ -38,10 +43,13 @@ class Step:
 
     def __iter__(self) -> Iterator[Any]:
         core = self._core()
+        watch = self._run.begin_shards()
         while (shard := core.next_shard()) is not None:
             batch = self._run.loader.take(self._index, shard, core.own_shards)
             core.begin_shard()
             yield batch
+        if watch is not None:
+            watch.warn_of_changes()
 
     def backward(self, loss: torch.Tensor, weight: float | torch.Tensor | None = None) -> None:
         """For the mean loss of the running shard. It never raises for a lost peer.
@@ -52,6 +60,7 @@ class Step:
         if not isinstance(loss, torch.Tensor):
             raise ValueError("the loss must be a tensor of one element that requires a gradient")
         factor = self._core().weigh(loss, None if weight is None else float(weight))
+        self._has_loss = True
         if factor > 0:
             if self._run.scaler is not None:
                 loss = _native.scaled_loss(loss, self._run.scaler.loss_scale)
@@ -76,11 +85,15 @@ class Step:
                     "would lack its state. Give it to job.track"
                 )
         core = self._core()
+        self._run.follow_optimizers()
+        self._run.awaits_commit = False
         if not core.reduce():
             return False
+        if not self._has_loss and math.isnan(core.loss or 0):  # No worker has given a weight.
+            _warn_of_plain_backward(self._run.parameters)
         is_finite = self._run.scaler is None or self._run.scaler.inspect(self._run.parameters)
         if is_finite:
-            _update(optimizers, clip_norm)
+            self._run.update(optimizers, clip_norm)
         self._loss = core.loss
         core.finish_commit()
         return is_finite
@@ -94,13 +107,25 @@ class Step:
         return f"Step(index={self.index}, epoch={self.epoch})"
 
 
-def _update(optimizers: tuple[Any, ...], clip_norm: float | None) -> None:
-    if clip_norm is not None:
-        _native.clip_gradients([p for each in optimizers for p in parameters_of(each)], clip_norm)
-    for optimizer in optimizers:
-        if stepper := stepper_of(optimizer):
-            stepper.accept_gradients()
-        optimizer.step()
+def _warn_of_plain_backward(parameters: list[torch.Tensor]) -> None:
+    if any(parameter.grad is not None for parameter in parameters):
+        warn_once(
+            "a step has gradients but no call of step.backward, so they are the sum over the "
+            "shards and not the mean. Call step.backward(loss) in place of loss.backward()"
+        )
+
+
+def _check_own_collectives(module: torch.nn.Module) -> None:
+    for part in module.modules():
+        if isinstance(part, torch.nn.parallel.DistributedDataParallel):
+            raise ValueError(
+                "job.steps sums the gradients itself. Do not wrap the model in torch's DDP"
+            )
+        if isinstance(part, torch.nn.SyncBatchNorm) and part.training:
+            warn_once(
+                "torch's SyncBatchNorm uses a process group, which does not follow the team of "
+                "job.steps. Use plain batch norm with fewer, larger shards, or group norm"
+            )
 
 
 Start = Callable[[list[torch.Tensor], Callable[[], list[torch.Tensor]]], _native.StepLoop]
@@ -118,28 +143,84 @@ class StepRun:
         self.optimizers = {id(optimizer) for optimizer in optimizers + wrappers}
         place = _native.scaler_for_steps([wrapper._stepper for wrapper in wrappers])
         self.scaler = None if place is None else stepper_of(wrappers[place])
-        if any(isinstance(module, torch.nn.parallel.DistributedDataParallel) for module in modules):
-            raise ValueError(
-                "job.steps sums the gradients itself. Do not wrap the model in torch's DDP"
-            )
-        parameters: list[torch.Tensor] = [p for module in modules for p in module.parameters()]
-        parameters += [p for optimizer in optimizers for p in parameters_of(optimizer)]
+        for module in modules:
+            _check_own_collectives(module)
+        if not faulthandler.is_enabled() and sys.__stderr__ is not None:
+            # The launcher asks a worker that hangs for its stacks.
+            faulthandler.enable(sys.__stderr__)
+        self._tracked, self._modules, self._inner_optimizers = tracked, modules, optimizers
+        self._list_tensors()
+        self.core = start(
+            self.parameters,
+            lambda: [registry[name] for registry, name in self._places],  # type: ignore[misc]
+        )
+        self.awaits_commit = False
+        self._is_updating = False
+        self._hook = register_optimizer_step_pre_hook(self._check_optimizer_step)
+
+    def _optimized(self) -> list[torch.Tensor]:
+        return [p for optimizer in self._inner_optimizers for p in parameters_of(optimizer)]
+
+    def _list_tensors(self) -> None:
+        optimized = self._optimized()
+        self._followed = list(map(id, optimized))
+        parameters = [p for module in self._modules for p in module.parameters()]
+        self.parameters = list({id(p): p for p in (*parameters, *optimized)}.values())
         # A module may replace a buffer, so its place is kept, not the tensor.
-        parts = {id(part._buffers): part for module in modules for part in module.modules()}
-        places = [
+        parts = {id(part._buffers): part for module in self._modules for part in module.modules()}
+        self._places = [
             (part._buffers, name)
             for part in parts.values()
             for name, buffer in part._buffers.items()
             if buffer is not None and name not in part._non_persistent_buffers_set
         ]
-        if not faulthandler.is_enabled() and sys.__stderr__ is not None:
-            # The launcher asks a worker that hangs for its stacks.
-            faulthandler.enable(sys.__stderr__)
-        self.parameters = list({id(p): p for p in parameters}.values())
-        self.core = start(
-            self.parameters,
-            lambda: [registry[name] for registry, name in places],  # type: ignore[misc]
-        )
+        warn_of_untracked_parameters(self._tracked)
+
+    def follow_optimizers(self) -> None:
+        """An optimizer may have gained a group, from the script or from a loaded state."""
+        if list(map(id, self._optimized())) != self._followed:
+            self._list_tensors()
+            self.core.set_parameters(self.parameters)
+
+    def begin_shards(self) -> ShardWatch | None:
+        """Returns a watch for this worker's steps 0, 1, 2, 4, 8 and so on, since it takes time."""
+        self.follow_optimizers()
+        self.awaits_commit = True
+        is_watched = (self.core.index - self.core.first_index).bit_count() <= 1
+        return ShardWatch(self._tracked) if is_watched else None
+
+    def update(self, optimizers: tuple[Any, ...], clip_norm: float | None) -> None:
+        if clip_norm is not None:
+            clipped = [p for optimizer in optimizers for p in parameters_of(optimizer)]
+            _native.clip_gradients(clipped, clip_norm)
+        self._is_updating = True
+        try:
+            for optimizer in optimizers:
+                if stepper := stepper_of(optimizer):
+                    stepper.accept_gradients()
+                optimizer.step()
+        finally:
+            self._is_updating = False
+
+    def _check_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        """Runs before the step of every optimizer of the process."""
+        if torch.compiler.is_compiling() or self._is_updating:
+            return
+        if id(optimizer) in self.optimizers:
+            if self.awaits_commit:
+                raise ValueError(
+                    "a tracked optimizer was stepped before step.commit, when the workers' "
+                    "gradients are not summed yet. Give the optimizer to step.commit instead"
+                )
+            return
+        # A shard may optimise tensors of its own, such as an adversarial input.
+        own = set(map(id, parameters_of(optimizer)))
+        if not self.awaits_commit or not own.isdisjoint(map(id, self.parameters)):
+            warn_once(
+                f"a {type(optimizer).__name__} optimizer that is not tracked is stepped inside "
+                "job.steps. A worker that joins lacks its state, and only tracked parameters get "
+                "summed gradients. Give it to job.track and to step.commit"
+            )
 
     def steps(self) -> Iterator[Step]:
         while self.core.next():
@@ -151,5 +232,6 @@ class StepRun:
         return ActiveRange(self.core.epochs, first_epoch, epoch, batches)
 
     def close(self) -> None:
+        self._hook.remove()
         self.loader.close()
         self.core.close()

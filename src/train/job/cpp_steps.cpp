@@ -41,6 +41,16 @@ train::Stepper* scaler_in(const State& state) {
   return place ? steppers[*place] : nullptr;
 }
 
+std::size_t optimized_count(const State& state) {
+  std::size_t count = 0;
+  for (const auto& [name, value] : state) {
+    if (value.entry().optimizer == nullptr) continue;
+    for (const auto& group : value.entry().optimizer->param_groups())
+      count += group.params().size();
+  }
+  return count;
+}
+
 }  // namespace
 
 class detail::StepsCore {
@@ -58,10 +68,18 @@ class detail::StepsCore {
               });
             }) {}
 
+  /// An optimizer may have gained a group, from the script or from a loaded state.
+  void follow_optimizers() {
+    const std::size_t count = optimized_count(tracked);
+    if (std::exchange(followed_count, count) != count)
+      loop->set_parameters(train::parameters_in(tracked));
+  }
+
   std::shared_ptr<train::StepLoop> loop;
   const State& tracked;
   train::Stepper* scaler;  ///< Null without `amp`.
   train::LoaderProcesses loaders;
+  std::size_t followed_count = optimized_count(tracked);
 };
 
 std::shared_ptr<detail::StepsCore> Job::start_steps(std::int64_t samples,
@@ -94,6 +112,7 @@ bool detail::next_step(StepsCore& core) {
 }
 
 std::optional<detail::Tensors> detail::next_shard(StepsCore& core) {
+  core.follow_optimizers();
   const std::optional<std::int64_t> shard = core.loop->next_shard();
   if (!shard) return std::nullopt;
   Tensors fields = core.loaders.take(core.loop->index(), *shard, core.loop->own_shards());
@@ -106,7 +125,9 @@ detail::Tensors detail::stack_fields(const std::vector<Tensors>& samples) {
   for (std::size_t field = 0; field < samples[0].size(); ++field) {
     Tensors column;
     for (const Tensors& sample : samples) column.push_back(sample[field]);
-    fields.push_back(at::stack(column));
+    // A field that no sample sets stays undefined.
+    fields.push_back(std::ranges::any_of(column, &at::Tensor::defined) ? at::stack(column)
+                                                                       : at::Tensor());
   }
   return fields;
 }
@@ -143,6 +164,7 @@ bool detail::StepBase::commit(const std::vector<AnyOptimizer>& optimizers,
     }
     std::ranges::copy(train::parameters_of(*plain), std::back_inserter(parameters));
   }
+  core_->follow_optimizers();
   if (!core_->loop->reduce()) return false;
   if (core_->scaler != nullptr && !core_->scaler->inspect(train::parameters_in(core_->tracked))) {
     core_->loop->finish_commit();

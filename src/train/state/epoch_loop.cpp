@@ -4,11 +4,13 @@
 #include "base/system.h"
 #include "base/wire.h"
 #include "events/ledger.h"
+#include "train/backend/group_status.h"
 #include "train/job/placement.h"
-#include "train/parallel/reducer.h"
 #include "train/ps/session.h"
+#include "train/ps/shrink_log.h"
 #include "train/ps/table_saves.h"
 #include "train/state/random.h"
+#include "train/warn_once.h"
 
 namespace convoy::train {
 namespace {
@@ -25,7 +27,7 @@ EpochLoop::EpochLoop(const Options& options, const SavePolicy& policy,
       interval_(options.save_interval ? save_interval_of(*options.save_interval) : policy.interval),
       checkpoints_(std::move(checkpoints)),
       front_(with_tables(std::move(front), policy)) {
-  if (Reducer::are_retired() && checkpoints_) {
+  if (has_entered_steps() && checkpoints_) {
     fail_invalid(
         "job.epochs and job.batches cannot follow job.steps, after which the ranks may be others");
   }
@@ -33,6 +35,7 @@ EpochLoop::EpochLoop(const Options& options, const SavePolicy& policy,
   is_over_ = read_placement(current_environment()).stands_for.has_value();
   if (is_over_) checkpoints_.reset();
   if (!checkpoints_) return;
+  stop_logging_shrinks();
   try {
     checkpoints_->claim();
     load();
@@ -61,6 +64,9 @@ void EpochLoop::load() {
   };
   const checkpoint::Loaded loaded = checkpoints_->load(loading);
   if (!loaded.id || !is_ours) return;
+  has_checkpoint_ = true;
+  // A loop that is over is followed by the script's own calls of `shrink`, once more.
+  if (!is_over_ && !resume_) repeat_logged_shrinks(checkpoints_->url(), all_batches_);
   if (is_over_ && loaded.from_memory) {  // It may be there only because storing it has failed.
     checkpoints_->save(all_batches_, with_position(false));
     checkpoints_->wait();
@@ -150,9 +156,7 @@ std::optional<std::int64_t> EpochLoop::next_epoch(bool is_last) {
       events::own_ledger().finish_step();
     resume_.reset();
     if (checkpoints_) {
-      Verdict verdict = agree(kAfterEpoch, interval_, true);
-      verdict.is_due |= is_done() || is_owed_;
-      act(verdict, false);
+      save_after_epoch(is_done());
       if (is_done()) checkpoints_->wait();
     }
   }
@@ -160,6 +164,7 @@ std::optional<std::int64_t> EpochLoop::next_epoch(bool is_last) {
   if (is_over_) {
     // After the last save, so that a run which is given more epochs goes on as an unbroken one.
     if (!is_last && !is_closed_) front_.flush();
+    if (!is_last && checkpoints_ && has_checkpoint_) log_shrinks(checkpoints_->url(), all_batches_);
     close();
     return std::nullopt;
   }
@@ -168,6 +173,23 @@ std::optional<std::int64_t> EpochLoop::next_epoch(bool is_last) {
   if (checkpoints_ && !resume_) random_.epoch = get_random_state(options_.device, front_);
   if (!resume_) open_ledger(false);  // To skip batches is still to start up.
   return epoch_;
+}
+
+void EpochLoop::save_after_epoch(bool is_final) {
+  // Where no batch of the epoch has ended with an update, the front may be unable to see updates.
+  const bool can_tell = std::exchange(has_seen_update_, false);
+  Verdict verdict = agree(kAfterEpoch, interval_, !can_tell || front_.is_settled());
+  verdict.is_due |= is_final || is_owed_;
+  if (!verdict.can_save && !is_final) {
+    is_owed_ = verdict.is_due;  // The save follows the next update, in the next epoch.
+    return;
+  }
+  if (!verdict.can_save && checkpoints_->peers().rank() == 0) {
+    warn_once(
+        "the last epoch ends with accumulated gradients, which no checkpoint holds. A run that is "
+        "given more epochs starts without them. Make an update after the last batch");
+  }
+  act(verdict, false);
 }
 
 std::optional<std::int64_t> EpochLoop::begin_pass(std::optional<double> save_interval,
@@ -228,6 +250,7 @@ void EpochLoop::finish_batch(bool is_last) {
   is_owed_ |= save_every_ && batches_ % *save_every_ == 0;
   Verdict verdict = agree(kAfterBatch, pass_interval_, front_.is_settled());
   verdict.is_due |= is_owed_ || is_last;
+  has_seen_update_ |= verdict.can_save;
   if (verdict.can_save) act(verdict, true);
   if (is_last) checkpoints_->wait();
 }
@@ -261,6 +284,7 @@ void EpochLoop::act(const Verdict& verdict, bool inside) {
   checkpoints_->save(all_batches_, with_position(inside));
   last_save_ = Clock::now();
   is_owed_ = false;
+  has_checkpoint_ = true;
   if (verdict.signal == 0) return;
   checkpoints_->wait();
   if (checkpoints_->peers().rank() == 0) {

@@ -82,6 +82,7 @@ class EpochLoop {
   [[nodiscard]] Front with_position(bool inside) const;
   [[nodiscard]] std::int64_t batches_to_skip() const;
   Verdict agree(char place, Duration interval, bool is_settled);
+  void save_after_epoch(bool is_final);
   void act(const Verdict& verdict, bool inside);
   void restore(const std::string& random) const;
   [[nodiscard]] std::int64_t steps_done() const;
@@ -112,7 +113,9 @@ class EpochLoop {
   TimePoint last_save_;
   Duration pass_interval_{};
   std::optional<std::int64_t> save_every_;
-  bool is_owed_ = false;  ///< A save by count has been put off.
+  bool is_owed_ = false;          ///< A save has been put off until the next update.
+  bool has_seen_update_ = false;  ///< In the running epoch, after a batch.
+  bool has_checkpoint_ = false;   ///< This loop has saved or loaded one.
 };
 
 }  // namespace convoy::train

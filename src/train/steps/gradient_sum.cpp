@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "train/parallel/gradient_type.h"
 
 namespace convoy::train {
 namespace {
@@ -36,7 +37,8 @@ GradientSum::GradientSum(Link& link, const Place& place, std::int64_t shards,
     depth = std::max(depth, SpanStack::of_worker(rank, place.size, shards).deepest());
   std::map<std::pair<at::ScalarType, bool>, std::vector<std::size_t>> by_kind;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    by_kind[{parameters[i].scalar_type(), parameters[i].is_cpu()}].push_back(i);
+    by_kind[{gradient_type(parameters[i]), parameters[i].is_cpu()}].push_back(i);
+    members_.insert(parameters[i].unsafeGetTensorImpl());
     entries_[i].parameter = std::move(parameters[i]);
   }
   for (const auto& [kind, members] : by_kind) {
@@ -46,7 +48,8 @@ GradientSum::GradientSum(Link& link, const Place& place, std::int64_t shards,
                             kAlignElements +
                         kAlignElements);
     }
-    const at::TensorOptions options = entries_[members[0]].parameter.options().requires_grad(false);
+    const at::TensorOptions options =
+        gradient_options(entries_[members[0]].parameter).requires_grad(false);
     lanes_.push_back(link.make_buffers(offsets.back(), options, static_cast<int>(depth)));
     // From the last, in which order backward reaches them and so takes the loans.
     for (std::size_t k = members.size(); k-- > 0;) {
@@ -55,7 +58,7 @@ GradientSum::GradientSum(Link& link, const Place& place, std::int64_t shards,
         entry.views.push_back(
             slot.as_strided(entry.parameter.sizes(), strides_for(entry.parameter), offsets[k]));
       }
-      if (entry.parameter.is_cpu() && entry.parameter.nbytes() >= GradientLoan::kSmallestBytes) {
+      if (entry.parameter.is_cpu() && entry.views[0].nbytes() >= GradientLoan::kSmallestBytes) {
         entry.loan = std::make_unique<GradientLoan>(entry.parameter, entry.views[0]);
       }
     }
@@ -68,7 +71,7 @@ bool GradientSum::fits(const std::vector<at::Tensor>& parameters) const {
       parameters, entries_, [](const at::Tensor& parameter, const Entry& entry) {
         const at::Tensor& view = entry.views[0];
         return parameter.is_same(entry.parameter) &&
-               parameter.scalar_type() == view.scalar_type() &&
+               gradient_type(parameter) == view.scalar_type() &&
                parameter.device() == view.device() && parameter.sizes() == view.sizes();
       });
 }
@@ -85,6 +88,7 @@ void GradientSum::add_shard(std::int64_t shard) {
   const at::NoGradGuard no_grad;
   std::vector<at::Tensor> gradients;
   for (Entry& entry : entries_) {
+    check_gradient_type(entry.parameter);
     at::Tensor gradient = std::exchange(entry.parameter.mutable_grad(), {});
     if (gradient.defined() && gradient.is_sparse()) {
       fail_invalid(

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_set>
+
 #include "train/parallel/gradient_loan.h"
 #include "train/steps/link.h"
 
@@ -14,6 +16,9 @@ class GradientSum {
 
   /// Whether it was made for these, as they are now.
   [[nodiscard]] bool fits(const std::vector<at::Tensor>& parameters) const;
+  [[nodiscard]] bool contains(const at::Tensor& parameter) const {
+    return members_.contains(parameter.unsafeGetTensorImpl());
+  }
 
   void begin_step();
   /// Takes the parameters' gradients as those of the next shard, and clears them.
@@ -37,6 +42,7 @@ class GradientSum {
   std::vector<SumMove> moves_;
   std::vector<std::unique_ptr<SumBuffers>> lanes_;  ///< One for each type and device.
   std::vector<Entry> entries_;
+  std::unordered_set<const void*> members_;
   SpanStack stack_;
   std::string used_;
 };

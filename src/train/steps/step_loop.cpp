@@ -6,11 +6,14 @@
 
 #include <bit>
 #include <cmath>
+#include <set>
 
 #include "base/error.h"
 #include "base/system.h"
 #include "base/wire.h"
 #include "events/progress.h"
+#include "train/backend/group_status.h"
+#include "train/job/placement.h"
 #include "train/parallel/reducer.h"
 #include "train/state/random.h"
 
@@ -69,8 +72,9 @@ StepLoop::StepLoop(const Options& options, std::shared_ptr<Lobby> lobby, const S
     at::globalContext().setDeterministicAlgorithms(true, true);
     at::globalContext().setBenchmarkCuDNN(false);
   }
-  Reducer::retire_all();
   signals_.emplace(policy.signals);
+  note_steps_entered(read_placement(current_environment()).stands_for ? 0 : lobby_->place().size);
+  Reducer::pause_all();
   lobby_->before_unlinking = [this] {
     sum_.reset();
     is_synchronized_ = false;
@@ -85,6 +89,11 @@ void StepLoop::close() {
   sum_.reset();
   state_.close();
   model_ = {};
+  note_steps_left(lobby_->is_catching_up || lobby_->place().size == 1,
+                  [weak = std::weak_ptr(lobby_)](const std::function<void()>& action) {
+                    const std::shared_ptr<Lobby> lobby = weak.lock();
+                    return lobby && lobby->attempt(action, true);
+                  });
   at::set_num_threads(threads_before_);
   events::own_ledger().leave_loop();
   events::own_progress().is_ending = true;
@@ -128,6 +137,7 @@ bool StepLoop::settle() {
     } catch (const Signalled&) {
       leave(StopSignals::received());
     }
+    note_team(lobby_->place().generation, lobby_->place().size);
   }
   if (!is_synchronized_) is_synchronized_ = lobby_->attempt([this] { state_.synchronize(false); });
   if (!is_synchronized_ || state_.is_passed()) return is_synchronized_;
@@ -199,6 +209,22 @@ void StepLoop::clear_gradients() {
   for (const at::Tensor& parameter : model_.parameters) parameter.mutable_grad().reset();
 }
 
+void StepLoop::set_parameters(Tensors parameters) {
+  std::set<const void*> known;
+  for (const at::Tensor& parameter : model_.parameters)
+    known.insert(parameter.unsafeGetTensorImpl());
+  for (const at::Tensor& parameter : parameters) {
+    if (known.contains(parameter.unsafeGetTensorImpl())) continue;
+    if (stage_ == Stage::kInStep && has_begun_shards_ && parameter.grad().defined()) {
+      fail_invalid(
+          "job.steps: an optimizer gained a parameter after the step's shards had begun, so its "
+          "gradient was not summed. Add it before the loop over the shards, or after the commit");
+    }
+    parameter.mutable_grad().reset();
+  }
+  model_.parameters = std::move(parameters);
+}
+
 void StepLoop::seed(std::int64_t shard) const {
   const std::uint64_t value = plan_.shard_seed(index_, shard);
   seed_torch(value, options_.device);
@@ -239,13 +265,20 @@ double StepLoop::weigh(const at::Tensor& loss, std::optional<double> weight) {
 }
 
 void StepLoop::ensure_sum() {
+  // A shard may freeze a parameter after its backward pass, as a GAN does with each of its halves.
+  // One that is in the sum stays there, so that freezing in turns costs nothing.
+  const auto is_summed = [this](const at::Tensor& parameter) {
+    return parameter.requires_grad() || parameter.grad().defined() ||
+           (sum_ && sum_->contains(parameter));
+  };
   Tensors trained;
-  std::ranges::copy_if(model_.parameters, std::back_inserter(trained),
-                       [](const at::Tensor& p) { return p.requires_grad(); });
+  std::ranges::copy_if(model_.parameters, std::back_inserter(trained), is_summed);
   if (sum_ && sum_->fits(trained)) return;
-  if (sum_ && shard_ > own_.begin)
+  if (sum_ && shard_ > own_.begin) {
     fail_invalid(
-        "job.steps: a parameter was frozen, unfrozen or converted between the shards of a step");
+        "job.steps: a parameter was added, unfrozen or converted between the shards of a step. Do "
+        "that before the loop over the shards");
+  }
   lobby_->attempt([&] {
     sum_.emplace(lobby_->link(), lobby_->place(), options_.data.shards, std::move(trained));
   });

@@ -41,6 +41,9 @@ class StepLoop {
   /// AgreedStop.
   bool next();
 
+  /// For when an optimizer has gained parameters. All workers list them in the same order.
+  void set_parameters(Tensors parameters);
+
   /// Ends the running shard, and returns this worker's next that has samples.
   std::optional<std::int64_t> next_shard();
   /// Once that shard's data is loaded, gives it its random numbers.
