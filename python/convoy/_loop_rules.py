@@ -68,12 +68,13 @@ class ShardWatch:
         for path, value in _leaves(self._tracked):
             if isinstance(value, nn.Module):
                 for name, parameter in value.named_parameters(path):
-                    state[f"the parameter '{name}'"] = parameter._version
+                    if _has_version(parameter):
+                        state[f"the parameter '{name}'"] = parameter._version
                 for name, buffer in _non_persistent_buffers(value, path):
                     state[f"the non-persistent buffer '{name}'"] = buffer.detach().clone()
             elif isinstance(value, torch.Generator):
                 state[f"the generator '{path}'"] = value.get_state()
-            elif isinstance(value, torch.Tensor) and not value.is_inference():
+            elif isinstance(value, torch.Tensor) and _has_version(value):
                 state[f"the tensor '{path}'"] = value._version
             elif isinstance(value, int | float | str):
                 state[f"the value '{path}'"] = repr(value)  # A NaN is not equal to itself.
@@ -89,6 +90,10 @@ class ShardWatch:
             )
 
 
+def _has_version(tensor: torch.Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and not tensor.is_inference()
+
+
 def _non_persistent_buffers(module: nn.Module, path: str) -> Iterator[tuple[str, torch.Tensor]]:
     for prefix, part in module.named_modules(prefix=path):
         for name in part._non_persistent_buffers_set:
@@ -102,7 +107,7 @@ def _differ(old: Any, new: Any) -> bool:
         return bool(old != new)
     if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
         return False  # It is a cache that was built anew, such as a table of positions.
-    return not torch.equal(*(t.contiguous().view(-1).view(torch.uint8) for t in (old, new)))
+    return not torch.equal(old, new) and not old.isnan().any()  # A NaN is not equal to itself.
 
 
 class LeftoverWatch:
@@ -117,7 +122,9 @@ class LeftoverWatch:
         self._hooks = []
         for optimizer in optimizers:
             self._hooks.append(optimizer.register_step_post_hook(self._note_update))
-            trained: list[Any] = [p for p in parameters_of(optimizer) if p.requires_grad]
+            trained: list[Any] = [
+                p for p in parameters_of(optimizer) if p.requires_grad and p.is_leaf
+            ]
             if trained:
                 self._hooks.append(
                     trained[-1].register_post_accumulate_grad_hook(self._note_backward)

@@ -146,6 +146,9 @@ def wrappers_inside_wrappers_reduce_once_or_are_refused(rank, _):
     outer(torch.tensor([2.0 * rank])).backward()
     assert inner.weight.grad.item() == 1
     assert backend._get_sequence_number_for_group() - before == 2  # A bucket, and the usage.
+    whole = convoy.DataParallel(nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)))
+    part = convoy.DataParallel(whole.module[0])
+    assert "Wrap it only once" in str(error_of(whole.module[1](part(torch.ones(1))).backward))
 
     stock = nn.parallel.DistributedDataParallel
     errors = [

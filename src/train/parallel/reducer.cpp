@@ -254,11 +254,17 @@ void Reducer::on_gradient(std::size_t index) {
 void Reducer::begin_pass() {
   if (failure_) std::rethrow_exception(failure_);
   for (std::size_t i = 0; i < slots_.size(); ++i) {
-    const std::unique_ptr<GradientHook>& hook = slots_[i].hook;
-    if (!hook || !tensor_at(i).requires_grad() || hook->is_attached_to(tensor_at(i))) continue;
-    fail_invalid("DataParallel: parameter '", replica_.parameters[i].name,
-                 "' was moved or converted, and forward has not been called on the wrapper since. "
-                 "Call the wrapper, not the model inside it");
+    if (!slots_[i].hook || !tensor_at(i).requires_grad()) continue;
+    if (has_newer_wrapper_ && hooked_on(tensor_at(i)) != this) {
+      fail_invalid("DataParallel: parameter '", replica_.parameters[i].name,
+                   "' is also in a part of the model that was wrapped later. Wrap it only once");
+    }
+    if (!slots_[i].hook->is_attached_to(tensor_at(i))) {
+      fail_invalid(
+          "DataParallel: parameter '", replica_.parameters[i].name,
+          "' was moved or converted, and forward has not been called on the wrapper since. "
+          "Call the wrapper, not the model inside it");
+    }
   }
   in_pass_ = true;
   // To make new buckets takes collectives, and only at the end of a backward pass are all ranks
