@@ -226,10 +226,7 @@ def test_a_launcher_beside_the_systems_python_runs_that_of_an_activated_environm
 @pytest.mark.parametrize(
     ("flags", "variables", "origin"),
     [
-        *[
-            (f"--{name} ''", {}, f"--{name}")
-            for name in ("ips", "nnodes", "servers", "trainers", "checkpoint-dir", "config")
-        ],
+        *[(f"--{name} ''", {}, f"--{name}") for name in ("ips", "nnodes", "servers", "trainers")],
         ("--config job.toml", {}, "job.toml line 1: ips"),
         ("", {"PADDLE_IPS": ""}, "PADDLE_IPS"),
         ("", {"PET_NNODES": ""}, "PET_NNODES"),
@@ -249,6 +246,9 @@ def test_an_empty_value_that_would_change_the_job_is_refused(
 def test_any_other_empty_value_takes_the_default(convoy, plan, tmp_path):
     result = convoy("--master-addr=", "--role=", "train.py", env={"PET_TEE": ""})
     assert re.findall(r"(\S+) is empty, so it has no", result.stderr) == ["--role", "--master-addr"]
+    for flag in ("--checkpoint-dir", "--config"):
+        result = convoy(flag, "", "train.py")
+        assert (result.returncode, f"{flag} is empty, so" in result.stderr) == (0, True)
     assert plan("--role=")[0]["ROLE_NAME"] == "default"
     assert plan("--nnodes= --master a:1", {"PET_NNODES": "2"})[0]["WORLD_SIZE"] == "2"
     assert plan("--nnodes 1", {"PADDLE_IPS": ""})[0]["WORLD_SIZE"] == "1"
