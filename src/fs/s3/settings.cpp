@@ -12,6 +12,8 @@ namespace {
 
 using Profile = std::map<std::string, std::string>;
 
+constexpr std::size_t kMaxProfileFileBytes = std::size_t{16} << 20;
+
 template <typename... Parts>
 [[noreturn]] void refuse(const Parts&... parts) {
   throw Fault(false, concat(parts...));
@@ -35,9 +37,10 @@ std::string_view without_comment(std::string_view line) {
 /// Adds the settings of the profile `name`, and says whether the file has it. Those nested under
 /// `s3 =` count as the profile's own, and those nested under another service not at all.
 bool read_profile(const std::string& path, const std::string& name, Profile& profile) {
-  const std::optional<std::string> file = read_file(path);
+  const std::optional<std::string> file = read_file(path, kMaxProfileFileBytes + 1);
   if (!file && (errno == ENOENT || errno == ENOTDIR)) return false;
   if (!file) refuse("cannot read ", path, ": ", errno_text(errno));
+  if (file->size() > kMaxProfileFileBytes) refuse(path, " is larger than 16 MiB");
   std::string_view text = *file;
   if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
   if (text.find('\0') != std::string_view::npos) refuse(path, " is not UTF-8; save it as that");
