@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 import torch
-from launching import CONVOY
+from launching import CONVOY, wait_until
 from ps_servers import join_servers, listed, serving
 from ranks import error_of, join, on_ranks
 from torch import nn
@@ -170,6 +170,37 @@ def test_verify_follows_a_checkpoint_to_the_saves_that_it_needs(tmp_path):
         done = subprocess.run([*verify, directory], capture_output=True, text=True)
         assert done.returncode == 1
         assert "it needs the tables of step-00000001" in done.stdout
+
+
+def train_a_table_and_a_layer(directory):
+    job, embed = join(checkpoint_dir=directory), convoy.ps.Embedding("rows", 1)
+    job.track(model=(layer := zero_layer()))
+    for _ in job.epochs(1):
+        layer(embed(KEY)).backward()
+
+
+def test_export_says_that_it_leaves_the_tables_out(tmp_path):
+    on_ranks(1, train_a_table_and_a_layer, tmp_path)
+    export = [CONVOY, "checkpoint", "export", tmp_path, tmp_path / "exported"]
+    done = subprocess.run(export, capture_output=True, text=True, check=True)
+    assert "the file lacks the parameter servers' tables" in done.stderr
+
+
+def turn_bad_after_one_epoch(directory):
+    job = join(checkpoint_dir=directory, save_interval=0, keep=1)
+    embed, weight = convoy.ps.Embedding("rows", 1), torch.zeros(2)
+    job.track(weight=weight)
+    for epoch in job.epochs(12):
+        embed(KEY).backward()
+        weight.fill_(torch.nan if epoch else 1)
+        if epoch:  # A save that storage has not begun is passed over for a newer one.
+            wait_until(lambda step=epoch: any(directory.glob(f"step-{step:08}.*/manifest.json")))
+
+
+def test_an_old_checkpoint_that_stays_keeps_its_own_tables_and_no_others(tmp_path):
+    on_ranks(1, turn_bad_after_one_epoch, tmp_path)
+    assert sorted(int(path.name[5:13]) for path in tmp_path.glob("tables/step-*")) == [1, 11, 12]
+    subprocess.run([CONVOY, "checkpoint", "verify", tmp_path, "--step=1"], check=True)
 
 
 def test_a_geo_exchange_may_be_larger_than_a_frame(tmp_path):

@@ -20,19 +20,20 @@ struct TableKeeper {
     return {state.links, fs::join_path(directory, ps::kTablesFolder)};
   }
 
-  /// Every save from the oldest that a checkpoint names. The later ones may be named by checkpoints
-  /// that are still being stored.
+  /// The saves that a checkpoint names, and all after the newest of them. Those later ones may be
+  /// named by checkpoints that are still being stored.
   [[nodiscard]] std::vector<Id> still_needed(std::vector<Id> ids) const {
     const checkpoint::Directory own(directory, current_environment());
-    std::optional<Id> oldest;
+    std::set<Id> named;
     for (const Id& id : own.list().committed()) {
       try {
-        if (const std::optional<Id> named = ps::save_named_by(checkpoint::Reading(own, id)))
-          oldest = std::min(oldest.value_or(*named), *named);
+        if (const std::optional<Id> save = ps::save_named_by(checkpoint::Reading(own, id)))
+          named.insert(*save);
       } catch (const checkpoint::Damage&) {  // NOLINT(bugprone-empty-catch): it needs nothing.
       }
     }
-    if (oldest) std::erase_if(ids, [&](const Id& id) { return id < *oldest; });
+    if (!named.empty())
+      std::erase_if(ids, [&](const Id& id) { return id < *named.rbegin() && !named.contains(id); });
     return ids;
   }
 
