@@ -1,3 +1,7 @@
+#include <c10/util/strides.h>
+
+#include <bit>
+
 #include "base/system.h"
 #include "bind.h"
 #include "train/state/accumulation_watch.h"
@@ -25,6 +29,20 @@ void set_stage(Front& front, decltype(Front::stage) stage) {
   };
 }
 
+/// Returns the tensor's name, the address of its storage, and whether it simply fills that storage
+/// row by row. To ask that from Python would cost more than the rest of a small tensor's save.
+std::tuple<std::string, std::uintptr_t, bool> add_dense(Captured& captured, const std::string& path,
+                                                        const at::Tensor& tensor, Sharing sharing,
+                                                        Comparison comparison) {
+  std::string name = captured.add(path, tensor, sharing, comparison);
+  const bool is_usual = !is_shard(captured.tensors.back().sharing) && tensor.numel() > 0 &&
+                        tensor.nbytes() == tensor.storage().nbytes() && !tensor.is_conj() &&
+                        !tensor.is_neg() &&
+                        tensor.strides().equals(c10::contiguous_strides(tensor.sizes()));
+  return {std::move(name), std::bit_cast<std::uintptr_t>(tensor.storage().unsafeGetStorageImpl()),
+          is_usual};
+}
+
 void bind_front(py::module_& module) {
   py::enum_<Sharing>(module, "Sharing")
       .value("REPLICATED", Sharing::kReplicated)
@@ -39,6 +57,7 @@ void bind_front(py::module_& module) {
       .value("ALWAYS_DIFFERS", Comparison::kAlwaysDiffers);
   py::class_<Captured>(module, "Captured")
       .def("add", &Captured::add)
+      .def("add_dense", add_dense)
       .def("add_shard",
            [](Captured& self, const std::string& path, const at::Tensor& local, Sharing sharing,
               Comparison comparison, const Shape& whole,

@@ -1,5 +1,6 @@
 """From a Python state to the JSON and the tensors of a checkpoint."""
 
+import gc
 import json
 import math
 from collections import Counter, OrderedDict
@@ -37,10 +38,14 @@ _MAX_DEPTH = 64
 def capture(
     state: Mapping[str, Any], captured: _native.Captured, baseline: Baseline, *, is_tracked: bool
 ) -> None:
-    encoder = _Encoder(captured, baseline, is_tracked)
-    tree = encoder.encode(dict(state), "", _Place())
-    encoder.finish()
-    captured.set_values(json.dumps(tree), json.dumps(encoder.own))
+    # The many small nodes would start a full garbage collection, which can take longer than the copy.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        captured.set_values(*_Encoder(captured, baseline, is_tracked).encode_all(state))
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 class _Place(NamedTuple):
@@ -55,13 +60,20 @@ class _Place(NamedTuple):
 
 class _Encoder:
     def __init__(self, captured: _native.Captured, baseline: Baseline, is_tracked: bool) -> None:
-        self.own: dict[str, Any] = {}
+        self._own: dict[str, Any] = {}
         self._tensors = TensorEncoder(captured)
         self._baseline = baseline
         self._is_tracked = is_tracked
         self._parameter_paths: dict[int, str] = {}
         self._optimizers: list[tuple[torch.optim.Optimizer, dict[str, Any], str, _Place]] = []
         self._rebuilt: set[type] = set()
+
+    def encode_all(self, state: Mapping[str, Any]) -> tuple[str, str]:
+        """Returns the JSON of the state, and that of this rank's own values."""
+        tree = self.encode(dict(state), "", _Place())
+        self._name_parameters()
+        self._tensors.link_views()
+        return json.dumps(tree, check_circular=False), json.dumps(self._own)
 
     def encode(self, value: Any, path: str, place: _Place) -> Any:
         if type(value) in PLAIN_TYPES:
@@ -76,7 +88,7 @@ class _Encoder:
         if is_stateful(value):
             return self._encode_object(value, path, place)
         if isinstance(value, torch.Generator):
-            return self._tensors.encode(value.get_state(), path, *_as_buffer(place)[:2])
+            return self._tensors.encode_dense(value.get_state(), path, *_as_buffer(place)[:2])
         if type(value) is bytes or _is_numpy_data(value):
             return self._tensors.encode_buffer(value, path, place.sharing, place.comparison)
         if (kind := kind_of(value)) is not None:
@@ -89,7 +101,7 @@ class _Encoder:
             )
         return self._encode_container(value, path, place)
 
-    def finish(self) -> None:
+    def _name_parameters(self) -> None:
         """Names each optimizer's parameters, now that all modules are known."""
         for optimizer, node, path, place in self._optimizers:
             parameters = parameters_of(optimizer)
@@ -101,7 +113,6 @@ class _Encoder:
                 if id(p) not in self._parameter_paths and not self._tensors.has_memory_of(p):
                     weights = self.encode(p, join(path, f"weights.{index}"), place)
                     node.setdefault("weights", []).append([index, weights])
-        self._tensors.link_views()
 
     def _encode_container(self, value: Any, path: str, place: _Place) -> Any:
         if isinstance(value, dict):
@@ -119,9 +130,9 @@ class _Encoder:
         node = self.encode(value, path, place._replace(sharing=Sharing.OWN))
         if place.sharing == Sharing.OWN:
             return node
-        while path in self.own:
+        while path in self._own:
             path += "#"
-        self.own[path] = node
+        self._own[path] = node
         return {"per_rank": path}
 
     def _encode_kind(self, kind: Kind, value: Any, path: str, place: _Place) -> Any:
@@ -135,8 +146,10 @@ class _Encoder:
         return _with_kind(self._encode_container(parts, path, place), kind, value)
 
     def _encode_tensor(self, tensor: torch.Tensor, path: str, place: _Place) -> Any:
-        if is_dense(tensor) or is_distributed(tensor):
-            node = self._tensors.encode(tensor, path, place.sharing, place.comparison)
+        if is_dense(tensor):
+            node = self._tensors.encode_dense(tensor, path, place.sharing, place.comparison)
+        elif is_distributed(tensor):
+            node = self._tensors.encode_sharded(tensor, path, place.sharing)
         elif nn.parameter.is_lazy(tensor):
             return None  # It has no shape before the first forward pass, and a load leaves it so.
         elif (kind := tensor_kind_of(tensor)) is not None:
@@ -144,7 +157,7 @@ class _Encoder:
             node = self._encode_kind(kind, tensor, path, inside)
         else:
             refuse(path, f"a checkpoint holds no {type(tensor).__name__} of {tensor.layout}")
-        if isinstance(tensor, nn.Parameter):
+        if type(tensor) is not torch.Tensor and isinstance(tensor, nn.Parameter):
             node["parameter"] = True
         if tensor.requires_grad and tensor.is_leaf:
             node["requires_grad"] = True

@@ -1,8 +1,7 @@
 """From dense tensors, DTensors and arrays to their nodes in a checkpoint."""
 
 import math
-from collections import defaultdict
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -32,45 +31,58 @@ def _address_of(tensor: torch.Tensor) -> int:
     return local.untyped_storage()._cdata if is_dense(local) else id(local)
 
 
+class _Member(NamedTuple):
+    """One of the saved tensors that lie in a storage."""
+
+    tensor: torch.Tensor
+    node: dict[str, Any]
+    is_own: bool
+    fills_storage: bool
+
+
+def _link(members: list[_Member]) -> None:
+    size = storage_size(members[0].tensor)
+    base = next((member for member in members if member.fills_storage), None)
+    for tensor, node, _, fills_storage in members:
+        if base is None and tensor.numel() != size:
+            node["view"] = {"offset": tensor.storage_offset(), "of": size}
+        elif base is not None and not (fills_storage and tensor.shape == base.tensor.shape):
+            node["view"] = {"offset": tensor.storage_offset(), "base": base.node["tensor"]}
+
+
 class TensorEncoder:
     def __init__(self, captured: _native.Captured) -> None:
         self._captured = captured
-        self._addresses: set[int] = set()
-        self._by_storage: dict[Any, list[tuple[torch.Tensor, dict[str, Any]]]] = defaultdict(list)
+        self._by_storage: dict[int, list[_Member]] = {}
 
     def has_memory_of(self, tensor: torch.Tensor) -> bool:
-        return _address_of(tensor) in self._addresses
+        return _address_of(tensor) in self._by_storage
 
-    def encode(
+    def encode_dense(
         self, tensor: torch.Tensor, path: str, sharing: Sharing, comparison: Comparison
     ) -> dict[str, Any]:
-        if is_distributed(tensor):
-            node = self._encode_sharded(tensor, path, sharing)
-        else:
-            node = {"tensor": self._captured.add(path, tensor, sharing, comparison)}
-        self._addresses.add(address := _address_of(tensor))
+        name, address, is_usual = self._captured.add_dense(path, tensor, sharing, comparison)
+        node: dict[str, Any] = {"tensor": name}
+        members = self._by_storage.setdefault(address, [])
         if not tensor.is_cpu:
             node["device"] = tensor.device.type
-        if "layout" in node or self._captured.is_last_a_shard:
-            return node
-        is_packed = tensor.is_contiguous() and tensor.numel() > 0 and 1 not in tensor.shape
-        if not is_packed and tensor.stride() != row_major_strides(tensor.shape):
-            node["strides"] = tensor.stride()
-        if tensor.numel() > 0 and not tensor.is_conj() and not tensor.is_neg():
-            self._by_storage[address, tensor.dtype, sharing == Sharing.OWN].append((tensor, node))
+        if is_usual:
+            members.append(_Member(tensor, node, sharing is Sharing.OWN, True))
+        elif not self._captured.is_last_a_shard:
+            if tensor.stride() != row_major_strides(tensor.shape):
+                node["strides"] = tensor.stride()
+            if tensor.numel() > 0 and not tensor.is_conj() and not tensor.is_neg():
+                fills = tensor.numel() == storage_size(tensor) and tensor.is_contiguous()
+                members.append(_Member(tensor, node, sharing is Sharing.OWN, fills))
         return node
 
     def link_views(self) -> None:
         """Notes which tensors are views, so that they share their memory again after a load."""
         for members in self._by_storage.values():
-            size = storage_size(members[0][0])
-            is_all = [t.numel() == size and t.is_contiguous() for t, _ in members]
-            base, base_node = members[is_all.index(True)] if any(is_all) else (None, {})
-            for (tensor, node), covers_all in zip(members, is_all, strict=True):
-                if base is None and tensor.numel() != size:
-                    node["view"] = {"offset": tensor.storage_offset(), "of": size}
-                elif base is not None and not (covers_all and tensor.shape == base.shape):
-                    node["view"] = {"offset": tensor.storage_offset(), "base": base_node["tensor"]}
+            if len(members) == 1 and members[0].fills_storage:
+                continue
+            for dtype, is_own in {(m.tensor.dtype, m.is_own) for m in members}:
+                _link([m for m in members if (m.tensor.dtype, m.is_own) == (dtype, is_own)])
 
     def encode_buffer(
         self, value: Any, path: str, sharing: Sharing, comparison: Comparison
@@ -90,7 +102,7 @@ class TensorEncoder:
             return {"numpy_scalar": name}
         return {"numpy": name, "order": "F"} if np.isfortran(value) else {"numpy": name}
 
-    def _encode_sharded(self, tensor: Any, path: str, sharing: Sharing) -> dict[str, Any]:
+    def encode_sharded(self, tensor: Any, path: str, sharing: Sharing) -> dict[str, Any]:
         layout, mesh, local = layout_of(tensor, path), tensor.device_mesh, local_tensor(tensor)
         if not is_dense(local):
             refuse(path, f"a checkpoint holds no DTensor whose shards are {type(local).__name__}")
@@ -116,4 +128,6 @@ class TensorEncoder:
         name = self._captured.add_shard(
             path, local, sharing, comparison, tensor.shape, boxes or [Box(*[nothing] * 3)]
         )
-        return {"tensor": name, "layout": layout}
+        self._by_storage.setdefault(_address_of(tensor), [])
+        node = {"tensor": name, "layout": layout}
+        return node if tensor.is_cpu else {**node, "device": tensor.device.type}

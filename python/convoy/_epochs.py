@@ -92,7 +92,12 @@ class EpochRun:
         self._watches[optimizer].note_update()
         if optimizer in self._unprepared:  # Only now does it have its state.
             self._unprepared.remove(optimizer)
-            self.core.prepare()
+            # Each call walks the whole state, and a script may have an optimizer per parameter.
+            if (
+                not self._unprepared
+                or (len(self._watches) - len(self._unprepared)).bit_count() == 1
+            ):
+                self.core.prepare()
 
     def _flush(self) -> None:
         for optimizer in self._distributed:

@@ -102,7 +102,7 @@ class _Fit:
         self._counts_on_device = self._is_fused or bool(group.get("capturable"))
         self._is_torch = is_torch
         self._saved_as = reader.saved_as(parameter)
-        self._has_strides = reader.stored.version > 1
+        self._has_strides = reader.version > 1
 
     def value(self, value: Any, key: Any) -> Any:
         if isinstance(value, torch.Tensor):

@@ -202,6 +202,9 @@ class Captured:
     def add(
         self, path: str, tensor: torch.Tensor, sharing: Sharing, comparison: Comparison, /
     ) -> str: ...
+    def add_dense(
+        self, path: str, tensor: torch.Tensor, sharing: Sharing, comparison: Comparison, /
+    ) -> tuple[str, int, bool]: ...
     def add_shard(
         self,
         path: str,

@@ -194,7 +194,7 @@ class Restorer:
 
         def action() -> Any:
             take(target, source())
-            if self.is_tracked and self.tensors.stored.version > 1 and target.is_leaf:
+            if self.is_tracked and self.tensors.version > 1 and target.is_leaf:
                 target.requires_grad = fact_of(node, "requires_grad", False)
             return target
 

@@ -102,7 +102,7 @@ def fill_module(
         if restorer.is_tracked:
             restore_attributes(dict(submodules(module)), node)
         if restorer.resumes_training and (frozen := fact_of(node, "frozen")) is not None:
-            _restore_frozen(module, set(frozen), path, restorer.tensors.stored.rank)
+            _restore_frozen(module, set(frozen), path, restorer.tensors.rank)
         return target
 
     return action

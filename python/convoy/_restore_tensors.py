@@ -76,6 +76,7 @@ class TensorReader:
 
     def __init__(self, stored: _native.Stored) -> None:
         self.stored = stored
+        self.version, self.rank = stored.version, stored.rank
         self.meshes: dict[int, Any] = {}
         self._wanted: list[tuple[str, tuple[Any, Any] | None]] = []
         self._views: list[torch.Tensor] = []
@@ -85,6 +86,7 @@ class TensorReader:
 
     def read(self) -> None:
         self._views = self.stored.fetch(self._wanted)
+        del self.stored  # The core frees it before the actions run.
 
     def saved_as(self, tensor: torch.Tensor) -> SavedAs | None:
         """What the checkpoint has in the place of a tensor that this load fills."""
@@ -102,7 +104,7 @@ class TensorReader:
             source = self._shard(node, like.device_mesh, layout_of(like, path), path)
         else:
             source = self._whole(node, path)
-        if is_live:
+        if is_live and like.dtype == self.stored.type_of(node["tensor"]):
             self._filled.setdefault(self.stored.resolve(node["tensor"]), (like, source))
         return source
 
@@ -115,7 +117,14 @@ class TensorReader:
             name = self.stored.resolve(node[tag])
             # A state that mixes shards and whole tensors may need one stored tensor in both forms.
             key = name, "parameter" in node, "requires_grad" in node, is_distributed(guide)
-            return lambda: self._once(key, lambda: as_saved(make(), node))
+
+            def action() -> torch.Tensor:
+                tensor = self._once(key, lambda: as_saved(make(), node))
+                # It may become the memory of a parameter whose type training has changed.
+                self._saved_as[_memory_of(tensor)] = SavedAs(tensor.dtype, "device" not in node)
+                return tensor
+
+            return action
         view = self._want(node[tag], None)
         if tag == "bytes":
             return lambda: _bytes_of(view())
@@ -190,7 +199,7 @@ class TensorReader:
     def _live_or(self, name: str, place: Place, make: Action) -> Any:
         """The tensor that the load fills with the same stored one, or else a new one."""
         live, source = self._filled.get(name, (None, make))
-        if not place.resumes or live is None or live.dtype != self.stored.type_of(name):
+        if not place.resumes or live is None:
             return make()
         return copy_into(live, source())
 
