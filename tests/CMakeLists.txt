@@ -50,8 +50,8 @@ target_link_libraries(storage_tool PRIVATE convoy_fs)
 
 if(CONVOY_TORCH)
   convoy_tests(train_tests LABEL train
-    SOURCES train/parity_test.cpp train/ps_test.cpp train/spawn_test.cpp train/steps_test.cpp
-            train/strategy_test.cpp
+    SOURCES train/parity_test.cpp train/ps_test.cpp train/spawn_test.cpp train/state_test.cpp
+            train/steps_test.cpp train/strategy_test.cpp
     USES Convoy::convoy mnist_idx)
   add_executable(plain_client plain_client.cpp)
   target_link_libraries(plain_client PRIVATE Convoy::ps)

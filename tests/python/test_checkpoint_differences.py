@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 import torch
 import torch.distributed as dist
 from exact import describe, differences

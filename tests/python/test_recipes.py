@@ -7,6 +7,8 @@ import warnings
 
 import numpy as np
 import pytest
+import recipes_changing  # noqa: F401
+import recipes_distributed  # noqa: F401
 import torch
 from exact import describe
 from ranks import error_of, join, on_ranks

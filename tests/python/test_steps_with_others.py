@@ -220,3 +220,46 @@ for step in job.steps(torch.ones(40, 1), batch=2, shards=2):
 def test_the_launcher_warns_of_workers_that_leave_at_different_steps(run, tmp_path):
     (tmp_path / "train.py").write_text(UNEVEN)
     assert "left job.steps at different steps" in run("--nproc-per-node=2", "train.py").err
+
+
+def track_what_differs(folder):
+    job, model = join(checkpoint_dir=folder, save_interval=0), one_weight()
+    optimizer, progress = tracked(job, model), {"best": 0}
+    job.track(progress=progress)
+    return printed_by(
+        lambda: loop(job, model, optimizer, after_commit=lambda: progress.update(best=job.rank))
+    )
+
+
+def test_plain_values_that_differ_between_workers_are_named_once(tmp_path):
+    printed = "".join(on_ranks(2, track_what_differs, tmp_path))
+    assert printed.count('the tracked "progress" differs between ranks 0 and 1') == 1
+
+
+FROZEN_LATER = """
+import os, signal, torch, convoy
+job = convoy.init(device="cpu")
+model, is_joiner = torch.nn.Linear(1, 1), os.path.exists("killed")
+model.weight.requires_grad_(False)
+optimizer = torch.optim.SGD([model.bias])
+job.track(model=model, optimizer=optimizer)
+for step in job.steps(torch.ones(2, 1), batch=2, shards=2, epochs=-1):
+    if step.index > 4 and job.world_size == 2:
+        break
+    if (step.index, job.rank, is_joiner) == (3, 1, False):
+        os.mkdir("killed")
+        os.kill(os.getpid(), signal.SIGKILL)
+    for x in step:
+        step.backward(model(x).mean())
+    if step.commit(optimizer) and step.index == 1:
+        model.bias.requires_grad_(False)
+        optimizer.add_param_group({"params": [model.weight.requires_grad_()]})
+print(is_joiner, [p.requires_grad for p in model.parameters()], len(optimizer.param_groups))
+"""
+
+
+def test_a_joiner_has_the_frozen_parameters_and_the_groups_of_the_others(run, tmp_path):
+    (tmp_path / "train.py").write_text(FROZEN_LATER)
+    launcher = run("--nproc-per-node=2", "train.py")
+    assert "True [True, False] 2" in launcher.out
+    assert "drifted" not in launcher.err

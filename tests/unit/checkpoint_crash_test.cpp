@@ -199,6 +199,26 @@ TEST(CheckpointRetention, ADamagedCheckpointDoesNotCountAndAForeignFileIsNoReaso
   EXPECT_THAT(surplus(listing, {1, 5, 5}, 2, {{1, 3, 3}}), ElementsAre(Id{1, 4, 4}, Id{1, 1, 1}));
 }
 
+TEST(CheckpointCoverage, BoxesTileATensorOnlyIfEachElementIsInExactlyOne) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the test must replay.
+  const auto below = [&](std::int64_t end) { return static_cast<std::int64_t>(random() % end); };
+  int tilings = 0;
+  for (int round = 0; round < 20000; ++round) {
+    std::vector<Box> boxes(1 + below(4));
+    std::vector<int> counts(6);
+    for (Box& box : boxes) {
+      box.offsets = {below(2), below(3)};
+      box.shape = {1 + below(2 - box.offsets[0]), below(4 - box.offsets[1])};
+      for (std::int64_t i = 0; i < box.shape[0] * box.shape[1]; ++i)
+        ++counts[(box.offsets[0] + i / box.shape[1]) * 3 + box.offsets[1] + i % box.shape[1]];
+    }
+    const bool is_tiling = std::ranges::count(counts, 1) == 6;
+    ASSERT_EQ(tile(boxes, {2, 3}), is_tiling) << "in round " << round;
+    tilings += is_tiling ? 1 : 0;
+  }
+  EXPECT_GT(tilings, 100);
+}
+
 TEST(CheckpointLayout, EveryReplicatedByteIsStoredOnceAndTheWorkIsEven) {
   std::vector<TensorInfo> tensors{{"huge", "F32", {1'000'003, 128}, Box::all_of({1'000'003, 128})}};
   for (std::int64_t i = 1; i <= 40; ++i)
