@@ -12,8 +12,9 @@ class Checkpoints;
 
 /// Saves a state for the price of a copy in memory, and loads the newest that is whole.
 ///
-/// All ranks of the job call `save`, `load` and `prepare` together, each from one thread. A state
-/// is taken to be equal on all ranks, apart from what is marked `per_rank`.
+/// All ranks of the job call `save`, `load` and `prepare` together, each from one thread. What
+/// is equal on all ranks is stored once. Each rank keeps its own value of what is marked
+/// `per_rank`, and of what a comparison between the ranks finds to differ.
 class Checkpointer {
  public:
   /// `directory` is a local path or a URL. The job is that of `convoy::init()`.
