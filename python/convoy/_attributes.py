@@ -46,6 +46,8 @@ def _mark_of(value: Any) -> Any:
     if type(value) in _NUMBERS:
         return repr(value)
     if isinstance(value, torch.Tensor):
+        if value.grad_fn is not None:  # It is computed from parameters, as a pruned weight is.
+            return None
         return "tensor", id(value), 0 if value.is_inference() else value._version
     if type(value) in (list, dict, set):
         return "container", len(value)
@@ -60,26 +62,31 @@ def _saves_itself(owner: Any) -> bool:
 class Attributes:
     def __init__(self) -> None:
         self._marks: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
-        self._has_warned = False
+        self._by_path: dict[str, dict[str, Any]] = {}
+        """For an object that training has put in the place of another."""
+        self._warned_of: set[tuple[type, str]] = set()
 
-    def note(self, part: Any) -> None:
+    def note(self, part: Any, path: str) -> None:
         """Remembers an object's attributes, unless it has been seen before."""
         if (owner := _owner_of(part)) not in self._marks:
             self._marks[owner] = {k: _mark_of(v) for k, v in _attributes_of(owner).items()}
+        self._by_path[path] = self._marks[owner]
 
     def changed_numbers(self, part: Any, path: str) -> dict[str, Any]:
         owner = _owner_of(part)
-        if (marks := self._marks.get(owner)) is None:
+        if (marks := self._marks.get(owner, self._by_path.get(path))) is None:
             return {}
         changed = {k: v for k, v in _attributes_of(owner).items() if _mark_of(v) != marks.get(k)}
         if all(type(value) in _NUMBERS for value in changed.values()):
             return dict(sorted(changed.items()))
         # What began as None or did not exist is taken for a cache.
         lost = sorted(name for name in changed if marks.get(name) is not None)
-        if lost and not self._has_warned and not _saves_itself(owner):
-            self._has_warned = True
+        for name in () if _saves_itself(owner) else lost:
+            if (type(owner), name) in self._warned_of:
+                continue
+            self._warned_of.add((type(owner), name))
             _native.notify(
-                f"warning: '{join(path, lost[0])}' has changed in training, and no state_dict "
+                f"warning: '{join(path, name)}' has changed in training, and no state_dict "
                 "holds it, so a resume starts from its first value. If training depends on it, "
                 "keep it in a persistent buffer, in the optimizer's state or in a tracked dict"
             )

@@ -14,7 +14,7 @@ from . import _native
 from ._baseline import Baseline
 from ._capture_tensors import TensorEncoder, refuse
 from ._native import Comparison, Sharing
-from ._optimizer_parts import inner_optimizers, saved_form_of
+from ._optimizer_parts import groups_of, inner_optimizers, parameter_paths, saved_form_of
 from ._per_rank import PerRank
 from ._sharded import layout_of
 from ._state_kinds import (
@@ -38,7 +38,7 @@ _MAX_DEPTH = 64
 def capture(
     state: Mapping[str, Any], captured: _native.Captured, baseline: Baseline, *, is_tracked: bool
 ) -> None:
-    # The many small nodes would start a full garbage collection, which can take longer than the copy.
+    # The many small nodes would start a full garbage collection, which can outlast the copy.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
@@ -64,14 +64,13 @@ class _Encoder:
         self._tensors = TensorEncoder(captured)
         self._baseline = baseline
         self._is_tracked = is_tracked
-        self._parameter_paths: dict[int, str] = {}
         self._optimizers: list[tuple[torch.optim.Optimizer, dict[str, Any], str, _Place]] = []
         self._rebuilt: set[type] = set()
 
     def encode_all(self, state: Mapping[str, Any]) -> tuple[str, str]:
         """Returns the JSON of the state, and that of this rank's own values."""
         tree = self.encode(dict(state), "", _Place())
-        self._name_parameters()
+        self._name_parameters(parameter_paths(state) if self._optimizers else {})
         self._tensors.link_views()
         return json.dumps(tree, check_circular=False), json.dumps(self._own)
 
@@ -101,16 +100,21 @@ class _Encoder:
             )
         return self._encode_container(value, path, place)
 
-    def _name_parameters(self) -> None:
-        """Names each optimizer's parameters, now that all modules are known."""
+    def _name_parameters(self, paths: dict[int, str]) -> None:
+        """Names each optimizer's parameters, now that all tensors are known."""
         for optimizer, node, path, place in self._optimizers:
-            parameters = parameters_of(optimizer)
-            node["parameters"] = [self._parameter_paths.get(id(p)) for p in parameters]
+            parameters, groups = parameters_of(optimizer), groups_of(optimizer, paths)
+            node["parameters"] = [name for group in groups for name in group]
+            if self._is_tracked and (first := self._baseline.first_groups(path)) not in (
+                None,
+                groups,
+            ):
+                _note_regrouping(node, first, path)
             if any(map(is_distributed, parameters)):
                 node["layouts"] = [is_distributed(p) and layout_of(p, path) for p in parameters]
             # Master weights or a learned temperature may be in no tracked module.
             for index, p in enumerate(parameters if self._is_tracked else ()):
-                if id(p) not in self._parameter_paths and not self._tensors.has_memory_of(p):
+                if id(p) not in paths and not self._tensors.has_memory_of(p):
                     weights = self.encode(p, join(path, f"weights.{index}"), place)
                     node.setdefault("weights", []).append([index, weights])
 
@@ -166,41 +170,36 @@ class _Encoder:
         return node
 
     def _encode_object(self, value: Any, path: str, place: _Place) -> Any:
-        inside, names = place._replace(is_in_object=True), set[str]()
+        inside = place._replace(is_in_object=True)
         if isinstance(value, nn.Module):
-            node = self._encode_module(unwrap(value), path, inside, names)
+            node = self._encode_module(unwrap(value), path, inside)
         elif isinstance(value, torch.optim.Optimizer):
             node = self._encode_optimizer(value, path, inside)
         else:
             node = self.encode(value.state_dict(), path, inside)
         is_checked = self._is_tracked and not place.is_in_object
-        if is_checked and (fault := self._baseline.fault_of_object(path, value, names)):
+        if is_checked and (fault := self._baseline.fault_of_object(path, value)):
             refuse(path, fault)
+        if is_checked and isinstance(value, nn.Module):
+            self._baseline.warn_of_other_submodules(path, value)
         return node
 
-    def _encode_module(self, module: nn.Module, path: str, place: _Place, names: set[str]) -> Any:
-        """Adds the names of its parameters to ``names``."""
+    def _encode_module(self, module: nn.Module, path: str, place: _Place) -> Any:
         entries = module.state_dict()  # First, since FSDP then puts its shards into the module.
-        parts, buffers = dict(submodules(module)), set()
-        frozen, reshaped = [], []
+        parts, names, buffers, frozen = dict(submodules(module)), set(), set[str](), []
         for prefix, part in parts.items():
-            for key, tensor in (*part._parameters.items(), *part._buffers.items()):
-                if tensor is None:
-                    continue
-                name = join(prefix, key)
-                if key in part._buffers:
-                    buffers.add(bare_key(name, ("module",)))
-                else:
-                    names.add(name)
-                    self._parameter_paths.setdefault(id(tensor), join(path, name))
-                    frozen += [] if tensor.requires_grad else [name]
-                reshaped += [name] if self._baseline.is_reshaped(part, key, tensor) else []
+            buffers.update(join(prefix, key) for key in part._buffers)
+            for key, parameter in part._parameters.items():
+                if parameter is not None:
+                    names.add(name := join(prefix, key))
+                    frozen += [] if parameter.requires_grad else [name]
+        buffer_keys = {bare_key(name, ("module",)) for name in buffers}
         as_buffer, pairs = _as_buffer(place), []
         for key, value in entries.items():
-            is_buffer = key not in names and bare_key(key, ("module",)) in buffers
+            is_buffer = key not in names and bare_key(key, ("module",)) in buffer_keys
             pairs.append(self._pair(key, value, path, as_buffer if is_buffer else place))
         node: dict[str, Any] = {"ordered_dict": pairs, "frozen": frozen}
-        if reshaped:
+        if reshaped := self._baseline.reshaped_in(path, module, buffers):
             node["reshaped"] = reshaped
         if self._is_tracked:
             node["training"] = {
@@ -241,6 +240,17 @@ class _Encoder:
         if form is optimizer and hasattr(optimizer, "param_groups"):
             self._optimizers.append((optimizer, node, path, place))
         return node
+
+
+def _note_regrouping(node: dict[str, Any], first: Any, path: str) -> None:
+    """A load finds a parameter by its path, and one without a path only by its place."""
+    if node["parameters"].count(None) != sum(group.count(None) for group in first):
+        refuse(
+            path,
+            "it has gained or lost a parameter that is not tracked, so a restart could not tell "
+            "which. Make the parameter before the loop, and track it or its module",
+        )
+    node["regrouped"] = True
 
 
 def _as_buffer(place: _Place) -> _Place:

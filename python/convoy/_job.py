@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, TypeVar
@@ -17,7 +17,7 @@ from . import _backend, _native
 from ._epochs import ActiveRange, EpochRun, Loop
 from ._front import front_of
 from ._loader_signals import protect_loaders
-from ._loop_rules import LeftoverWatch, warn_of_untracked_parameters
+from ._loop_rules import LeftoverWatch, OptimizerWatch, warn_of_untracked_parameters
 from ._observed import count_updates, log_values
 from ._passes import Passes
 from ._shards import Collate, ShardLoader, seed_python
@@ -263,7 +263,8 @@ class Job:
             self._tracked, self._passes, lambda front: _native.EpochLoop(*settings, front)
         )
         try:
-            yield run
+            with closing(OptimizerWatch(self._tracked)) if self.checkpoint_dir else nullcontext():
+                yield run
         finally:
             self._run = None
             run.close()

@@ -3,53 +3,93 @@
 A script may break most of them on purpose, so these only warn.
 """
 
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from ._per_rank import PerRank
-from ._state_kinds import is_stateful, join, parameters_of
+from ._state_kinds import PLAIN_TYPES, is_stateful, join, parameters_of
+from ._walk import members_of, walk
 from ._warn_once import warn_once
 
 
-def _leaves(tracked: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The tracked objects with their paths, at any depth of dicts and lists."""
-    pending: list[tuple[str, Any]] = list(tracked.items())
-    seen = set()
-    while pending:
-        path, value = pending.pop()
-        if isinstance(value, PerRank):
-            pending.append((path, value.value))
-        elif not isinstance(value, dict | list | tuple):
-            yield path, value
-        elif id(value) not in seen:
-            seen.add(id(value))
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            pending += [(join(path, key), item) for key, item in items]
+def _values(tracked: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Every tracked value with its path, the plain ones too."""
+    for path, value in walk(tracked):
+        yield path, value
+        yield from ((join(path, k), v) for k, v in members_of(value) if type(v) in PLAIN_TYPES)
+
+
+def _may_hide_objects(value: Any) -> bool:
+    """Whether its state dict could hold a module or an optimizer that is not tracked by itself."""
+    known = nn.Module | Optimizer | LRScheduler | torch.amp.GradScaler
+    return is_stateful(value) and not isinstance(value, known)
 
 
 def warn_of_untracked_parameters(tracked: Mapping[str, Any]) -> None:
-    """An optimizer's state does not hold the values of its parameters."""
+    """A loop saves such a parameter with its optimizer, but cannot find the rest of its module."""
     held: set[int] = set()
     optimizers = {}
-    for path, value in _leaves(tracked):
+    for path, value in walk(tracked):
         if isinstance(value, nn.Module):
             held.update(map(id, value.parameters()))
         elif isinstance(value, torch.Tensor):
             held.add(id(value))
-        elif isinstance(value, torch.optim.Optimizer):
+        elif isinstance(value, Optimizer):
             optimizers[path] = value
-        elif is_stateful(value) and not isinstance(value, LRScheduler | torch.amp.GradScaler):
-            return  # It may hold them.
+        elif _may_hide_objects(value):
+            return
     for path, optimizer in optimizers.items():
         if any(p.requires_grad and id(p) not in held for p in parameters_of(optimizer)):
             warn_once(
-                f"the optimizer '{path}' trains a parameter that is not tracked, so a resume or a "
-                "worker that joins gets its initial value. Give its module to job.track"
+                f"the optimizer '{path}' trains a parameter that is not tracked. Its value is "
+                "saved, but no buffer of its module is. Give the module or the tensor to job.track"
             )
+
+
+class OptimizerWatch:
+    """Notices an optimizer that has state and trains a tracked module, but is not tracked.
+
+    A script that makes a new optimizer in its loop leaves the old one tracked in this way.
+    """
+
+    def __init__(self, tracked: Mapping[str, Any]) -> None:
+        self._tracked = tracked
+        self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._hook = register_optimizer_step_post_hook(self._check)
+
+    def _check(self, optimizer: Optimizer, *_: object) -> None:
+        if torch.compiler.is_compiling() or optimizer in self._seen or not optimizer.state:
+            return
+        self._seen.add(optimizer)
+        values = [value for _, value in walk(self._tracked)]
+        known = [o for v in values if isinstance(v, Optimizer) for o in _with_inner_ones(v)]
+        self._seen.update(known)
+        if optimizer in known or any(map(_may_hide_objects, values)):
+            return
+        held = {id(p) for v in values if isinstance(v, nn.Module) for p in v.parameters()}
+        if not held.isdisjoint(map(id, parameters_of(optimizer))):
+            warn_once(
+                f"the {type(optimizer).__name__} that trains a tracked module is not tracked, so "
+                "a resume loses its state. To replace an optimizer in the loop, keep it in a "
+                "tracked dict"
+            )
+
+    def close(self) -> None:
+        self._hook.remove()
+
+
+def _with_inner_ones(optimizer: Optimizer) -> list[Optimizer]:
+    found = [optimizer]
+    for outer in found:
+        for value in vars(outer).values():
+            members = value if type(value) in (list, tuple) else [value]
+            found += [m for m in members if isinstance(m, Optimizer) and m not in found]
+    return found
 
 
 class ShardWatch:
@@ -65,7 +105,7 @@ class ShardWatch:
 
     def _read(self) -> dict[str, Any]:
         state: dict[str, Any] = {}
-        for path, value in _leaves(self._tracked):
+        for path, value in _values(self._tracked):
             if isinstance(value, nn.Module):
                 for name, parameter in value.named_parameters(path):
                     if _has_version(parameter):
@@ -117,7 +157,7 @@ class LeftoverWatch:
     little, it follows one parameter of each optimizer.
     """
 
-    def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
+    def __init__(self, optimizers: list[Optimizer]) -> None:
         self._waiting: torch.Tensor | None = None
         self._hooks = []
         for optimizer in optimizers:

@@ -1,13 +1,41 @@
-"""The state of optimizers whose own ``state_dict`` lacks some of it."""
+"""What an optimizer's own ``state_dict`` leaves out: its parameters, and sometimes state."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.optim import Optimizer
 
 from ._errors import MismatchError
-from ._state_kinds import OWN_KEY
+from ._state_kinds import OWN_KEY, join
+from ._walk import walk
+from ._wrappers import named_parameters
+
+Groups = list[list[str | None]]
+"""The path of each parameter in each group of an optimizer, or None if the state lacks it."""
+
+
+def parameters_in(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """What an optimizer may train, by path: the modules' parameters, and then the bare tensors."""
+    found, bare = dict[str, torch.Tensor](), {}
+    for path, value in walk(state):
+        if isinstance(value, nn.Module):
+            found.update((join(path, name), p) for name, p in named_parameters(value).items())
+        elif isinstance(value, torch.Tensor):
+            bare[path] = value
+    return found | bare
+
+
+def parameter_paths(state: Mapping[str, Any]) -> dict[int, str]:
+    """The first path of each, by its id."""
+    return {id(tensor): path for path, tensor in reversed(parameters_in(state).items())}
+
+
+def groups_of(optimizer: Optimizer, paths: Mapping[int, str]) -> Groups:
+    groups = getattr(optimizer, "param_groups", ())
+    return [[paths.get(id(parameter)) for parameter in group["params"]] for group in groups]
 
 
 def has_own_layout(optimizer: Optimizer) -> bool:

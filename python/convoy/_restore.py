@@ -32,6 +32,7 @@ from ._nodes import (
     refuse_other_kind,
     tag_of,
 )
+from ._optimizer_parts import parameters_in
 from ._per_rank import PerRank
 from ._restore_module import fill_module
 from ._restore_optimizer import fill_optimizer
@@ -40,7 +41,7 @@ from ._state_kinds import MAPPINGS, RESERVED_PREFIX, is_distributed, is_stateful
 from ._tensor_kinds import is_dense, tensor_kind_of
 from ._value_kinds import Kind, class_name, kind_of
 from ._walk import members_of, walk
-from ._wrappers import named_parameters, rename_keys, unwrap
+from ._wrappers import rename_keys, unwrap
 
 
 def stage(
@@ -94,27 +95,26 @@ class Restorer:
         self.is_tracked = is_tracked
         self.tensors = TensorReader(stored)
         self.last: list[Action] = []
-        self.parameters: dict[str, torch.Tensor] = {}
-        """Those of the state's modules, by path."""
+        self.parameters = parameters_in(state)
         self.reshaped_parameters: set[int] = set()
         self.resumes_training = is_tracked
         """Otherwise only weights are loaded, and the script decides what is frozen."""
         self._own = None if stored.own is None else json.loads(stored.own)
         self._filled: set[int] = set()
+        self._optimized: set[int] = set()
         self._present: dict[int, tuple[Any, Any]] = {}
         self._unchecked: list[tuple[Any, Any, Action]] = []
-        for path, value in walk(state):
-            self._survey(path, value)
+        for _, value in walk(state):
+            self._survey(value)
 
-    def _survey(self, path: str, value: Any) -> None:
+    def _survey(self, value: Any) -> None:
         inner = [value]
         if isinstance(value, torch.optim.Optimizer):
             self.resumes_training = True
             inner = [p for group in getattr(value, "param_groups", ()) for p in group["params"]]
+            self._optimized.update(map(id, inner))
         elif is_stateful(value):
             inner = [member for _, member in walk({"": self.present_state(value)})]
-        if isinstance(value, nn.Module):
-            self.parameters.update((join(path, n), p) for n, p in named_parameters(value).items())
         meshes = (tensor.device_mesh for tensor in inner if is_distributed(tensor))
         self.tensors.meshes.update((id(mesh), mesh) for mesh in meshes)
 
@@ -180,7 +180,10 @@ class Restorer:
         is_tensor = tag_of(node) == "tensor" or fact_of(node, "kind", "").endswith("_tensor")
         is_simple = (is_dense(target) or is_distributed(target)) and tag_of(node) == "tensor"
         can_go = not stays and not target.requires_grad
-        if change == "replaced" and not stays:
+        if change and id(target) in self._optimized and fact_of(node, "requires_grad"):
+            self._optimized.remove(id(target))  # Its optimizer needs it to stay the same object.
+            self.reshaped_parameters.add(id(target))
+        elif change == "replaced" and not stays:
             return self.create(node, target, path, place)
         if not is_tensor and not (can_go and self.is_tracked):
             refuse_other_kind(path, "a tensor")

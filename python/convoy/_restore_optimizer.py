@@ -85,29 +85,33 @@ def _find_groups(
 ) -> _Groups | None:
     """The parameters that the saved groups stand for. None if they do not fit the optimizer.
 
-    Names show the parameters that it gained in training, and the order of one built from a set.
+    Names show the parameters that it gained or lost in training, and their order at the save.
     """
     own: _Groups = [list(group["params"]) for group in getattr(target, "param_groups", ())]
     names, sizes = node.get("parameters", ()), list(map(len, numbers))
-    if len(names) == sum(sizes) and len(own) <= len(sizes):
-        known = {id(parameter) for parameter in restorer.parameters.values()}
-        remaining, found = iter(names), []
-        for size, present in zip(sizes, itertools.chain(own, itertools.repeat([])), strict=False):
-            unnamed = (p for p in present if id(p) not in known)
-            group: list[Any] = [
-                next(unnamed, None) if name is None else restorer.parameters.get(name)
-                for name in itertools.islice(remaining, size)
-            ]
-            if any(p is None for p in group) or not {*map(id, present)} <= {*map(id, group)}:
-                break
-            found.append(group)
-        else:
+    known = {id(parameter) for parameter in restorer.parameters.values()}
+    unnamed = (p for group in own for p in group if id(p) not in known)
+    flat: Any = [next(unnamed, None) if n is None else restorer.parameters.get(n) for n in names]
+    if len(flat) == sum(sizes) and not any(p is None for p in flat):
+        remaining = iter(flat)
+        found = [list(itertools.islice(remaining, size)) for size in sizes]
+        # Otherwise the script was edited to train more, which the load must not undo.
+        if (restorer.is_tracked and "regrouped" in node) or _has_all(found, own):
             return found
     return own if list(map(len, own)) == sizes else None
 
 
+def _has_all(groups: _Groups, of: _Groups) -> bool:
+    pairs = zip(of, groups, strict=False)
+    return len(of) <= len(groups) and all({*map(id, a)} <= {*map(id, b)} for a, b in pairs)
+
+
 def _regroup(target: Optimizer, groups: _Groups, saved: list[dict[str, Any]], path: str) -> None:
     """Gives the optimizer the parameters of ``groups``, and ``saved`` the optimizer's order."""
+    del target.param_groups[len(groups) :]
+    for group, wanted in zip(target.param_groups, groups, strict=False):
+        if {*map(id, group["params"])} != {*map(id, wanted)}:
+            group["params"][:] = wanted
     for index, (wanted, settings) in enumerate(zip(groups, saved, strict=True)):
         if index == len(target.param_groups):
             names = settings.get("param_names")
