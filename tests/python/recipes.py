@@ -31,11 +31,12 @@ class Recipe:
     """What must also end as in an unbroken run."""
 
 
-def recipe(function=None, *, refusal=None, ranks=1):
-    """With `refusal`, the first run must fail with a message that matches it."""
+def recipe(function=None, *, refusal=None, warning=None, ranks=1):
+    """With `refusal`, the first run must fail with a message that matches it. With `warning` it
+    must print that, and no exact resume is expected."""
     if function is None:
-        return lambda given: recipe(given, refusal=refusal, ranks=ranks)
-    RECIPES[function.__name__] = function, refusal, ranks
+        return lambda given: recipe(given, refusal=refusal, warning=warning, ranks=ranks)
+    RECIPES[function.__name__] = function, refusal, warning, ranks
     return function
 
 

@@ -3,9 +3,10 @@
 import copy
 
 import torch
-from recipes import Recipe, data, mlp, recipe, usual
+from recipes import Recipe, data, mlp, recipe, update, usual
 from torch import nn, optim
 from torch.nn import functional
+from torch.nn.utils import prune
 
 
 class MergingAdapter(nn.Linear):
@@ -113,3 +114,135 @@ def updates_inside_the_backward_pass_and_an_annealed_temperature():
         model.temperature *= 0.9
 
     return Recipe({"model": model, "optimizers": list(optimizers.values())}, step)
+
+
+@recipe(refusal=r"cannot save 'now\.optimizer': this SGD took the place of the Adam")
+def switch_from_adam_to_sgd():
+    model = mlp()
+    now = {"optimizer": optim.Adam(model.parameters())}
+
+    def step(index):
+        if index == 4:
+            now["optimizer"] = optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        update(now["optimizer"], model(data(index)))
+
+    return Recipe({"model": model, "now": now}, step)
+
+
+@recipe
+def optimizer_and_schedule_that_start_anew_for_each_task():
+    model, now = mlp(), {}
+
+    def start_task():
+        now["optimizer"] = optim.Adam(model.parameters(), 0.1)
+        now["schedule"] = optim.lr_scheduler.OneCycleLR(now["optimizer"], 0.1, 6)
+
+    def step(index):
+        if index % 5 == 4:
+            start_task()
+        update(now["optimizer"], model(data(index)))
+        now["schedule"].step()
+
+    start_task()
+    return Recipe({"model": model, "now": now}, step)
+
+
+@recipe
+def vocabulary_that_grows():
+    model = nn.Sequential(nn.Embedding(3, 6), nn.Linear(6, 2))
+    optimizer = optim.Adam(model.parameters(), 0.1)
+
+    def step(index):
+        if index == 4:
+            old, model[0] = model[0].weight, nn.Embedding(5, 6)
+            model[0].weight.data[:3] = old.data
+            optimizer.param_groups[0]["params"][0] = model[0].weight
+            del optimizer.state[old]
+        update(optimizer, model(torch.randint(model[0].num_embeddings, (4,))))
+
+    return Recipe({"model": model, "optimizer": optimizer}, step)
+
+
+@recipe(warning="the submodule 'model.1' was added, removed or replaced")
+def dropout_that_is_put_in_late():
+    def begin_epoch(epoch):
+        if epoch == 1:
+            model[1] = nn.Dropout()
+
+    return usual(model := mlp(nn.Identity()), optim.Adam(model.parameters()), begin_epoch)
+
+
+@recipe
+def head_that_gains_classes_and_a_teacher_that_is_renewed():
+    model = mlp()
+    now = {"teacher": copy.deepcopy(model).eval(), "optimizer": optim.SGD(model.parameters())}
+
+    def step(index):
+        if index % 3 == 1:
+            now["teacher"] = copy.deepcopy(model).eval().requires_grad_(False)
+            model[2] = nn.Linear(6, model[2].out_features + 2)
+            now["optimizer"] = optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        known = now["teacher"](data(index))
+        update(now["optimizer"], model(data(index))[:, : known.shape[1]] - known - 1)
+
+    return Recipe({"model": model, "now": now}, step)
+
+
+@recipe
+def adapters_that_are_merged_and_restarted():
+    layer = MergingAdapter()
+    base = usual(layer, optimizer := optim.AdamW([layer.down, layer.up], 0.1))
+
+    def step(index):
+        if index % 3 == 1:
+            layer.weight.data += (layer.up @ layer.down).detach()
+            nn.init.zeros_(layer.up)
+            nn.init.normal_(layer.down)
+            del optimizer.state[layer.down]
+            optimizer.state[layer.up]["exp_avg"] *= torch.rand(6, 2) > 0.5
+        base.step(index)
+
+    return Recipe(base.state, step)
+
+
+@recipe
+def masks_that_tighten_on_a_model_pruned_from_the_start():
+    model = mlp()
+    prune.identity(model[0], "weight")
+    base = usual(model, optim.SGD(model.parameters(), 0.1, momentum=0.9))
+
+    def step(index):
+        base.step(index)
+        if index % 3 == 1:
+            prune.l1_unstructured(model[0], "weight", 0.2)
+
+    return Recipe(base.state, step)
+
+
+@recipe(refusal=r"cannot save 'model': its parameter '1\.weight' was tied or untied")
+def head_that_is_untied_from_the_embedding():
+    model = nn.Sequential(nn.Embedding(6, 6), nn.Linear(6, 6, bias=False))
+    model[1].weight = model[0].weight
+    optimizer = optim.Adam(model.parameters(), 0.1)
+
+    def step(index):
+        if index == 4:
+            model[1].weight = nn.Parameter(model[0].weight.detach().clone())
+            optimizer.add_param_group({"params": [model[1].weight]})
+        update(optimizer, model(torch.randint(6, (4,))))
+
+    return Recipe({"model": model, "optimizer": optimizer}, step)
+
+
+@recipe
+def layers_that_are_frozen_and_leave_the_optimizer():
+    model = mlp(nn.Linear(6, 6))
+    optimizer = optim.Adam([{"params": model[i].parameters()} for i in (0, 1, 3)], 0.1)
+
+    def step(index):
+        if index == 4:
+            for parameter in optimizer.param_groups.pop(0)["params"]:
+                del optimizer.state[parameter.requires_grad_(False)]
+        update(optimizer, model(data(index)))
+
+    return Recipe({"model": model, "optimizer": optimizer}, step)

@@ -87,3 +87,34 @@ def tensor_parallel_block_with_activation_checkpointing():
     optimizer = optim.AdamW(model.parameters(), 0.1, foreach=False)
     state = {"model": model, "optimizer": optimizer, "first": copy.deepcopy(model[1])}
     return Recipe(state, lambda index: update(optimizer, model(data(index))))
+
+
+@recipe(ranks=2)
+def inner_and_outer_optimizers_on_ranks_that_meet_every_fifth_step():
+    model = mlp()
+    anchor = [p.detach().clone().requires_grad_() for p in model.parameters()]
+    inner, outer = optim.AdamW(model.parameters(), 0.1), optim.SGD(anchor, 0.7, 0.9, nesterov=True)
+    base = on_own_data(model, inner, outer=outer, anchor=anchor)
+
+    @torch.no_grad()
+    def meet():
+        for slow, fast in zip(anchor, model.parameters(), strict=True):
+            slow.grad = (slow - fast) / 2
+            dist.all_reduce(slow.grad)
+        outer.step()
+        outer.zero_grad()
+        nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(anchor), model.parameters())
+
+    return Recipe(base.state, lambda index: (base.step(index), index % 5 == 4 and meet()))
+
+
+@recipe(ranks=4)
+def hybrid_sharding_from_the_meta_device_with_a_frozen_layer():
+    from torch.distributed.fsdp import fully_shard
+
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(6, 1), nn.Linear(1, 7).requires_grad_(False))
+    fully_shard(model, mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "shards")))
+    for parameter in model.to_empty(device="cpu").parameters():
+        parameter.detach().to_local().normal_()
+    return on_own_data(model, optim.AdamW(model[0].parameters(), 0.1, fused=True))

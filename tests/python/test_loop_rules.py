@@ -49,7 +49,9 @@ def leave_gradients(folder):
     assert printed_by(lambda: (train(4), train(4, job.batches))) == ""
     assert "an epoch ends with accumulated gradients" in printed_by(lambda: train(3))
     assert "last epoch ends with accumulated" in printed_by(lambda: train(3, job.batches))
-    optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+    tracked, optimizer = optimizer, torch.optim.Adam(model.parameters())
+    assert "the Adam that trains a tracked module is not tracked" in printed_by(lambda: train(2))
+    tracked.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
     assert "trains a parameter that is not tracked" in printed_by(lambda: train(2))
 
 

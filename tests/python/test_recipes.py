@@ -7,11 +7,14 @@ import warnings
 
 import numpy as np
 import pytest
+import recipes_at_scale  # noqa: F401
+import recipes_bookkeeping  # noqa: F401
 import recipes_changing  # noqa: F401
+import recipes_custom  # noqa: F401
 import recipes_distributed  # noqa: F401
 import torch
 from exact import describe
-from ranks import error_of, join, on_ranks
+from ranks import error_of, join, on_ranks, printed_by
 from recipes import BATCHES, EPOCHS, RECIPES
 
 STOP = 2 * BATCHES + 2
@@ -40,16 +43,20 @@ def run_once(name, folder, stop):
     torch.set_num_threads(1)
     job = join(checkpoint_dir=folder)
     if stop:
-        return str(error_of(lambda: train(name, job, stop)))
+        errors = []
+        printed = printed_by(lambda: errors.append(error_of(lambda: train(name, job, stop))))
+        return str(errors[0]), printed
     done, resumed = train(name, job, None)
     return done, resumed == train(name, None, None)[1]
 
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_resumes_exactly_or_is_refused_in_its_first_run(tmp_path, name):
-    _, refusal, ranks = RECIPES[name]
-    for error in on_ranks(ranks, run_once, name, tmp_path, STOP):
+    _, refusal, warning, ranks = RECIPES[name]
+    for error, printed in on_ranks(ranks, run_once, name, tmp_path, STOP):
         assert re.search(refusal or "^None$", error), error
-    if refusal is None:
+        assert warning is None or warning in printed
+        assert warning or not re.search("resume (does not repeat|loses its state)", printed)
+    if refusal is None and warning is None:
         expected = list(range(STOP, EPOCHS * BATCHES)), True
         assert on_ranks(ranks, run_once, name, tmp_path, None) == [expected] * ranks
