@@ -1,11 +1,12 @@
 """The attributes of modules and optimizers that training changes, though no state dict has them.
 
-A counter or a temperature is saved. A tensor there is most often a cache or an activation, and a
-number that changes with one describes it, so those only get a warning.
+A counter or a temperature is saved. But a number may also say that a cache or a hook is in place,
+and a resume has neither. So if anything but numbers has changed, a flag included, nothing is saved
+and the user gets a warning.
 """
 
 import weakref
-from collections.abc import Sized
+from collections import deque
 from typing import Any
 
 import torch
@@ -13,9 +14,14 @@ from torch import nn
 
 from . import _native
 from ._nodes import fact_of, plain_value
-from ._state_kinds import join
+from ._state_kinds import PLAIN_TYPES, join, numpy
+from ._tensor_kinds import is_dense
+from ._walk import members_of
 
-_NUMBERS = (bool, int, float)
+_NUMBERS = (int, float)
+_MOST_MEMBERS = 64
+_MOST_ELEMENTS = 1024
+_HOOKS = "convoy.hooks"
 _OF_TORCH = {*vars(nn.Module()), "state", "param_groups", "defaults", "_opt_called"}
 _SAVE_METHODS = ("state_dict", "get_extra_state", "_save_to_state_dict")
 
@@ -35,23 +41,45 @@ def restore_attributes(parts: dict[str, Any], node: Any) -> None:
 
 def _attributes_of(owner: Any) -> dict[str, Any]:
     own = vars(owner)
-    found = {name: own[name] for name in own.keys() - _OF_TORCH}
+    found = {name: own[name] for name in own.keys() - _OF_TORCH if not name.endswith("_hooks")}
     for name in own.get("_non_persistent_buffers_set", ()):
         found[name] = own["_buffers"].get(name)
-    return found
+    # Pruning and weight normalisation compute such an attribute anew in each forward pass.
+    derived = {name.rpartition("_")[0] for name, _ in own.get("_parameters", {}).items()}
+    return {k: v for k, v in found.items() if not (k in derived and torch.is_tensor(v))}
 
 
-def _mark_of(value: Any) -> Any:
-    """Changes when the value does. A tensor is not read for it."""
-    if type(value) in _NUMBERS:
-        return repr(value)
+def _mark_of(value: Any, depth: int = 2) -> Any:
+    """Changes when the value does. Of a large value it notices only some changes."""
+    if type(value) in PLAIN_TYPES:
+        return None if value is None else repr(value)
     if isinstance(value, torch.Tensor):
-        if value.grad_fn is not None:  # It is computed from parameters, as a pruned weight is.
-            return None
-        return "tensor", id(value), 0 if value.is_inference() else value._version
-    if type(value) in (list, dict, set):
-        return "container", len(value)
-    return None if value is None or callable(value) or isinstance(value, Sized) else "object"
+        if value.grad_fn is not None:
+            return None  # It is an activation.
+        if is_dense(value) and value.is_cpu and value.numel() <= _MOST_ELEMENTS:
+            return value.shape, _bytes_of(value)
+        return id(value), 0 if value.is_inference() else value._version
+    if (np := numpy()) and isinstance(value, np.ndarray | np.generic):
+        return value.tobytes() if value.size <= _MOST_ELEMENTS else id(value)
+    if isinstance(value, dict | list | tuple | set | deque) and len(value) > _MOST_MEMBERS:
+        return len(value)
+    if depth > 0 and (members := list(members_of(value))):
+        return [_mark_of(member, depth - 1) for _, member in members]
+    return 0 if isinstance(value, dict | list | tuple | set | deque) else id(value)
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytes:
+    packed = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    packed.view(tensor.shape).copy_(tensor.detach())
+    return bytes(packed.view(torch.uint8).tolist()) if tensor.numel() else b""
+
+
+def _hook_count(owner: Any) -> int:
+    if not isinstance(owner, nn.Module):
+        return 0
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    holders = (*owner.modules(), *owner.parameters())
+    return sum(len(getattr(holder, kind, None) or ()) for holder in holders for kind in kinds)
 
 
 def _saves_itself(owner: Any) -> bool:
@@ -70,6 +98,7 @@ class Attributes:
         """Remembers an object's attributes, unless it has been seen before."""
         if (owner := _owner_of(part)) not in self._marks:
             self._marks[owner] = {k: _mark_of(v) for k, v in _attributes_of(owner).items()}
+            self._marks[owner][_HOOKS] = _hook_count(owner)
         self._by_path[path] = self._marks[owner]
 
     def changed_numbers(self, part: Any, path: str) -> dict[str, Any]:
@@ -77,7 +106,8 @@ class Attributes:
         if (marks := self._marks.get(owner, self._by_path.get(path))) is None:
             return {}
         changed = {k: v for k, v in _attributes_of(owner).items() if _mark_of(v) != marks.get(k)}
-        if all(type(value) in _NUMBERS for value in changed.values()):
+        are_numbers = all(type(value) in _NUMBERS for value in changed.values())
+        if not changed or (are_numbers and _hook_count(owner) == marks[_HOOKS]):
             return dict(sorted(changed.items()))
         # What began as None or did not exist is taken for a cache.
         lost = sorted(name for name in changed if marks.get(name) is not None)

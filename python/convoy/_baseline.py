@@ -1,6 +1,7 @@
 """A state as the script built it, which is how a restart will find it."""
 
 import weakref
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,8 +10,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ._attributes import Attributes
+from ._held_objects import HeldObjects
 from ._optimizer_parts import Groups, groups_of, parameter_paths
+from ._per_rank import PerRank
 from ._state_kinds import is_stateful, join
+from ._tensor_kinds import is_dense
 from ._walk import walk
 from ._warn_once import warn_once
 from ._wrappers import named_parameters, submodules, unwrap
@@ -24,13 +28,39 @@ def _form_of(tensor: torch.Tensor) -> _Form:
     return tensor.shape, tensor.dtype, tensor.layout == torch.strided and tensor.stride()
 
 
-def _forms_in(module: nn.Module) -> dict[str, _Form]:
+def _tensors_in(module: nn.Module) -> dict[str, torch.Tensor]:
     return {
-        join(name, key): _form_of(tensor)
+        join(name, key): tensor
         for name, part in submodules(module)
         for key, tensor in (*part._parameters.items(), *part._buffers.items())
         if tensor is not None
     }
+
+
+def _forms_in(module: nn.Module) -> dict[str, _Form]:
+    return {name: _form_of(tensor) for name, tensor in _tensors_in(module).items()}
+
+
+def _buffers_in(module: nn.Module) -> set[str]:
+    return {
+        join(name, key)
+        for name, part in submodules(module)
+        for key, buffer in part._buffers.items()
+        if buffer is not None and key not in part._non_persistent_buffers_set
+    }
+
+
+def _shared_addresses(state: Mapping[str, Any]) -> dict[str, int]:
+    """By path, for the tensors that are different objects over the same memory."""
+    tensors: dict[str, torch.Tensor] = {}
+    for path, value in walk(state):
+        if isinstance(value, nn.Module):
+            tensors |= {join(path, name): t for name, t in _tensors_in(value).items()}
+        elif isinstance(value, torch.Tensor):
+            tensors[path] = value
+    addresses = {path: t.data_ptr() for path, t in tensors.items() if is_dense(t) and t.numel()}
+    users = Counter({id(tensors[path]): address for path, address in addresses.items()}.values())
+    return {path: address for path, address in addresses.items() if users[address] > 1}
 
 
 def _ties_in(module: nn.Module) -> dict[str, str]:
@@ -47,6 +77,8 @@ class _Object(NamedTuple):
     """As ``_ties_in`` returns them."""
     submodules: dict[str, type]
     forms: dict[str, _Form]
+    buffers: set[str]
+    """The persistent ones."""
 
 
 def _classes_in(module: nn.Module) -> dict[str, type]:
@@ -72,7 +104,10 @@ class Baseline:
         self._tensors: dict[str, tuple[weakref.ref[torch.Tensor], _Form]] = {}
         self._objects: dict[str, _Object] = {}
         self._groups: weakref.WeakKeyDictionary[Optimizer, Groups] = weakref.WeakKeyDictionary()
-        self._groups_by_path: dict[str, Groups] = {}
+        self._groups_by_path: dict[str, tuple[Groups, Groups]] = {}
+        self._containers: dict[str, Any] = {}
+        self._shared: dict[str, int] = {}
+        self._held = HeldObjects()
         self.attributes = Attributes()
 
     def note_modules(self, state: Mapping[str, Any]) -> None:
@@ -84,23 +119,39 @@ class Baseline:
     def note_start_of_loop(self, state: Mapping[str, Any]) -> None:
         self.note_modules(state)
         self._objects, paths = {}, parameter_paths(state)
+        self._shared = _shared_addresses(state) | self._shared
+        self._held.note(state)
         for path, value in walk(state):
             if isinstance(value, torch.Tensor):
                 self._tensors.setdefault(path, (weakref.ref(value), _form_of(value)))
             elif isinstance(value, nn.Module):
                 classes, forms = _classes_in(value), self._modules[unwrap(value)]
-                self._objects[path] = _Object(nn.Module, _ties_in(value), classes, forms)
+                self._objects[path] = _Object(
+                    nn.Module, _ties_in(value), classes, forms, _buffers_in(value)
+                )
                 for name, part in submodules(value):
                     self.attributes.note(part, join(path, name) if name else path)
             elif is_stateful(value):
-                self._objects[path] = _Object(type(value), {}, {}, {})
+                self._objects[path] = _Object(type(value), {}, {}, {}, set())
+            elif not isinstance(value, PerRank | torch.Generator):
+                self._containers.setdefault(path, value)
             if isinstance(value, Optimizer):
                 self.attributes.note(value, path)
-                self._groups_by_path[path] = self._groups.setdefault(value, groups_of(value, paths))
+                now = groups_of(value, paths)
+                self._groups_by_path[path] = self._groups.setdefault(value, now), now
 
-    def first_groups(self, path: str) -> Groups | None:
-        """Those of the optimizer that was at this path when a loop first saw it."""
-        return self._groups_by_path.get(path)
+    def is_regrouped(self, path: str, groups: Groups) -> bool:
+        """Whether an optimizer's groups are others than when a loop first saw it.
+
+        A load finds a parameter by its path, and one without a path only by its place.
+        """
+        first, at_start = self._groups_by_path.get(path, (groups, groups))
+        if sum(g.count(None) for g in groups) != sum(g.count(None) for g in at_start):
+            raise ValueError(
+                f"cannot save '{path}': it has gained or lost a parameter that is not tracked, so "
+                "a restart could not tell which. Make the parameter before the loop, and track it"
+            )
+        return groups != first
 
     def reshaped_in(self, path: str, module: nn.Module, buffers: set[str]) -> list[str]:
         """The tensors that have another shape, type or layout, and the buffers that are new.
@@ -113,8 +164,9 @@ class Baseline:
         before = self._objects[path].forms if before is None else before
         return [
             name
-            for name, form in _forms_in(module).items()
-            if (before[name] not in (None, form) if name in before else name in buffers)
+            for name, tensor in _tensors_in(module).items()
+            if (before[name] not in (None, _form_of(tensor)) if name in before else name in buffers)
+            or (self._shared and self._has_left_shared_memory(join(path, name), tensor))
         ]
 
     def change_in_container(self, path: str, tensor: torch.Tensor) -> str | None:
@@ -123,15 +175,32 @@ class Baseline:
         first, form = self._tensors[path]
         if first() is not tensor:
             return "replaced"
-        return None if form == _form_of(tensor) else "reshaped"
+        is_same = form == _form_of(tensor) and not self._has_left_shared_memory(path, tensor)
+        return None if is_same else "reshaped"
+
+    def _has_left_shared_memory(self, path: str, tensor: torch.Tensor) -> bool:
+        """A moving average may begin on the model's memory, and get its own at its first update."""
+        return path in self._shared and self._shared[path] != tensor.data_ptr()
+
+    def changes_in_containers(self, state: Mapping[str, Any]) -> dict[str, list[str]]:
+        """The paths of the containers that training has replaced, and of what it has taken out."""
+        now = dict(walk(state))
+        replaced = [p for p, first in self._containers.items() if now.get(p, first) is not first]
+        removed = [path for path in self._objects if not is_stateful(now.get(path))]
+        for path in removed:
+            holder, _, index = path.rpartition(".")
+            if isinstance(now.get(holder), list) and int(index) >= len(now[holder]):
+                raise ValueError(
+                    f"cannot save '{path}': it was taken out of its list, so a restart could not "
+                    "tell which objects are left. Put None in its place"
+                )
+        removed += [path for path in self._containers if path not in now]
+        return {k: v for k, v in (("replaced", replaced), ("removed", removed)) if v}
 
     def fault_of_object(self, path: str, value: Any) -> str | None:
         """Why a restart could not fill an object with a state dict."""
         if path not in self._objects:
-            return (
-                f"this {type(value).__name__} was put there after the loop began, so a restart "
-                "would have none to load into. Make it before the loop, or keep its state_dict()"
-            )
+            return None
         first = self._objects[path]
         if first.cls is not (nn.Module if isinstance(value, nn.Module) else type(value)):
             return (
@@ -149,12 +218,26 @@ class Baseline:
                 "build another model. Give the model all its parameters before the loop, or end "
                 "the loop and begin another"
             )
+        buffers = _buffers_in(value) if isinstance(value, nn.Module) else set()
+        homeless = {name for name in buffers if name.rpartition(".")[0] not in first.submodules}
+        if odd := sorted(homeless | (first.buffers - buffers)):
+            change = "came with a new submodule" if odd[0] in homeless else "was removed"
+            return (
+                f"its buffer '{odd[0]}' {change} after the loop began, so a restart would build "
+                "another model. Make that change before the loop"
+            )
         return None
 
-    def warn_of_other_submodules(self, path: str, module: nn.Module) -> None:
-        """A script may well put them in place again after a resume, so this is no fault."""
-        before = self._objects[path].submodules if path in self._objects else {}
-        now = _classes_in(module) if before else {}
+    def warn_of_changes(self, path: str, value: Any) -> None:
+        """Of those that a resume does not repeat, and that a script may be prepared for."""
+        if path not in self._objects:
+            return warn_once(
+                f"'{path}' was put there after the loop began, so a resume returns its state dict "
+                f"in its place. Make the {type(value).__name__} before the loop"
+            )
+        self._held.warn_of_changes(path)
+        before = self._objects[path].submodules
+        now = _classes_in(value) if before else {}
         if odd := [name for name in before | now if before.get(name) is not now.get(name)]:
             warn_once(
                 f"the submodule '{join(path, odd[0])}' was added, removed or replaced after the "

@@ -72,6 +72,8 @@ class _Encoder:
         tree = self.encode(dict(state), "", _Place())
         self._name_parameters(parameter_paths(state) if self._optimizers else {})
         self._tensors.link_views()
+        if self._is_tracked:
+            tree |= self._baseline.changes_in_containers(state)
         return json.dumps(tree, check_circular=False), json.dumps(self._own)
 
     def encode(self, value: Any, path: str, place: _Place) -> Any:
@@ -105,11 +107,8 @@ class _Encoder:
         for optimizer, node, path, place in self._optimizers:
             parameters, groups = parameters_of(optimizer), groups_of(optimizer, paths)
             node["parameters"] = [name for group in groups for name in group]
-            if self._is_tracked and (first := self._baseline.first_groups(path)) not in (
-                None,
-                groups,
-            ):
-                _note_regrouping(node, first, path)
+            if self._is_tracked and self._baseline.is_regrouped(path, groups):
+                node["regrouped"] = True
             if any(map(is_distributed, parameters)):
                 node["layouts"] = [is_distributed(p) and layout_of(p, path) for p in parameters]
             # Master weights or a learned temperature may be in no tracked module.
@@ -147,7 +146,12 @@ class _Encoder:
                 self._rebuilt.add(type(value))
         except Exception as error:
             refuse(path, f"a load could not make this {type(value).__name__} again: {error}")
-        return _with_kind(self._encode_container(parts, path, place), kind, value)
+        node = _with_kind(self._encode_container(parts, path, place), kind, value)
+        own = getattr(value, "__dict__", {})
+        if isinstance(value, dict | list) and own is not value:
+            plain = {k: _encode_plain(v, path) for k, v in own.items() if type(v) in PLAIN_TYPES}
+            node.update({"instance": plain} if plain else {})
+        return node
 
     def _encode_tensor(self, tensor: torch.Tensor, path: str, place: _Place) -> Any:
         if is_dense(tensor):
@@ -180,15 +184,15 @@ class _Encoder:
         is_checked = self._is_tracked and not place.is_in_object
         if is_checked and (fault := self._baseline.fault_of_object(path, value)):
             refuse(path, fault)
-        if is_checked and isinstance(value, nn.Module):
-            self._baseline.warn_of_other_submodules(path, value)
+        if is_checked:
+            self._baseline.warn_of_changes(path, value)
         return node
 
     def _encode_module(self, module: nn.Module, path: str, place: _Place) -> Any:
         entries = module.state_dict()  # First, since FSDP then puts its shards into the module.
         parts, names, buffers, frozen = dict(submodules(module)), set(), set[str](), []
         for prefix, part in parts.items():
-            buffers.update(join(prefix, key) for key in part._buffers)
+            buffers.update(join(prefix, key) for key, _ in part._buffers.items())
             for key, parameter in part._parameters.items():
                 if parameter is not None:
                     names.add(name := join(prefix, key))
@@ -240,17 +244,6 @@ class _Encoder:
         if form is optimizer and hasattr(optimizer, "param_groups"):
             self._optimizers.append((optimizer, node, path, place))
         return node
-
-
-def _note_regrouping(node: dict[str, Any], first: Any, path: str) -> None:
-    """A load finds a parameter by its path, and one without a path only by its place."""
-    if node["parameters"].count(None) != sum(group.count(None) for group in first):
-        refuse(
-            path,
-            "it has gained or lost a parameter that is not tracked, so a restart could not tell "
-            "which. Make the parameter before the loop, and track it or its module",
-        )
-    node["regrouped"] = True
 
 
 def _as_buffer(place: _Place) -> _Place:

@@ -46,12 +46,19 @@ def builder_for(node: dict[str, Any], present: Any, path: str) -> Callable[[Any]
     if name is not None:
         cls = type(present) if class_name(type(present)) == name else find_class(name, kind)
     if name is None or cls is not None:
-        return lambda parts: kind.build(cls, parts)
+        return lambda parts: with_instance_attributes(kind.build(cls, parts), node)
     fault = f"'{path}' was a {name}, and the program has not defined that class"
     if kind.base is None:
         raise MismatchError(f"{fault}. Import or define it before the load")
     _native.notify(f"warning: {fault}, so it is loaded as a {kind.base.__name__}")
     return kind.base
+
+
+def with_instance_attributes(value: Any, node: dict[str, Any]) -> Any:
+    """A subclass of dict or list may keep numbers beside its items, such as a ring's position."""
+    for name, attribute in node.get("instance", {}).items():
+        vars(value)[name] = plain_value(attribute)
+    return value
 
 
 def plain_value(node: Any) -> Any:

@@ -31,6 +31,7 @@ from ._nodes import (
     plain_value,
     refuse_other_kind,
     tag_of,
+    with_instance_attributes,
 )
 from ._optimizer_parts import parameters_in
 from ._per_rank import PerRank
@@ -49,11 +50,12 @@ def stage(
 ) -> Callable[[], None]:
     """Returns what fills ``state``. Entries that only the checkpoint has are added if they are
     plain values or ``state`` is empty; objects among them are otherwise passed over or refused."""
-    nodes = pairs_of(json.loads(stored.state)) or {}
+    root = json.loads(stored.state)
+    nodes = pairs_of(root) or {}
     for key in state:
         if key not in nodes and not str(key).startswith(RESERVED_PREFIX):
             raise MismatchError(f"the checkpoint has no '{key}'")
-    restorer = Restorer(state, stored, is_tracked)
+    restorer = Restorer(state, stored, root, is_tracked)
     actions = {}
     # Modules come first, since an optimizer's state depends on what becomes of its parameters.
     for key, node in sorted(nodes.items(), key=lambda pair: _holds_optimizer(state.get(pair[0]))):
@@ -91,7 +93,9 @@ class Restorer:
     """The loops' state is *tracked*: its containers may gain, lose and replace tensors. A
     Checkpointer's is a template, whose tensors the checkpoint must match."""
 
-    def __init__(self, state: Mapping[str, Any], stored: _native.Stored, is_tracked: bool) -> None:
+    def __init__(
+        self, state: Mapping[str, Any], stored: _native.Stored, root: Any, is_tracked: bool
+    ) -> None:
         self.is_tracked = is_tracked
         self.tensors = TensorReader(stored)
         self.last: list[Action] = []
@@ -102,6 +106,9 @@ class Restorer:
         self._own = None if stored.own is None else json.loads(stored.own)
         self._filled: set[int] = set()
         self._optimized: set[int] = set()
+        self._replaced = set(fact_of(root, "replaced", ()) if is_tracked else ())
+        self._removed = set(fact_of(root, "removed", ()) if is_tracked else ())
+        self._containers: dict[int, Any] = {}
         self._present: dict[int, tuple[Any, Any]] = {}
         self._unchecked: list[tuple[Any, Any, Action]] = []
         for _, value in walk(state):
@@ -146,6 +153,15 @@ class Restorer:
         """With ``must_stay``, the script has no other way to the value than through ``target``."""
         if isinstance(target, PerRank) or tag_of(node) == "per_rank":
             return self._fill_own(target, node, path, place)
+        if path in self._removed:
+            return self.create(node, None, path, place)
+        if path in self._replaced and not must_stay and not holds_objects(target):
+            return self.create(node, target, path, place)  # The script may still use the old one.
+        if isinstance(target, dict | list) and path not in self._replaced:
+            # One container in two places stays one, since training has replaced it in neither.
+            if id(target) in self._containers and self.is_tracked and self.tensors.version > 1:
+                return lambda: target
+            self._containers[id(target)] = target
         if isinstance(target, torch.Tensor):
             return self._fill_tensor(target, node, path, place, must_stay)
         if isinstance(target, torch.Generator):
@@ -236,14 +252,20 @@ class Restorer:
             parts = self.fill(target if is_stand_in else None, parts_of(node), path, place)
             build = builder_for(node, None, path)
             return lambda: build(parts())
-        parts = self.fill(kind.split(target), parts_of(node), path, place)
+        present = kind.split(target)
+        # An inner defaultdict's factory is not stored, but the outer one's can make it again.
+        if isinstance(target, defaultdict) and target.default_factory is not None:
+            for key, member in (pairs_of(node) or {}).items():
+                if key not in present and fact_of(member, "class") == class_name(defaultdict):
+                    present[key] = target.default_factory()
+        parts = self.fill(present, parts_of(node), path, place)
 
         def action() -> Any:
             new = parts()
             if id(target) in self._filled or not kind.assign or kind.assign(target, new) is False:
-                return kind.build(type(target), new)
+                return with_instance_attributes(kind.build(type(target), new), node)
             self._filled.add(id(target))
-            return target
+            return with_instance_attributes(target, node)
 
         return action
 
@@ -259,7 +281,8 @@ class Restorer:
             stored = rename_keys(stored, own)
             # A module's state dict shares its memory with the module.
             is_strict = "_metadata" in getattr(target, "__dict__", ())
-            needed = [k for k in own if k in stored or is_strict or self._must_match(own[k])]
+            kept = [k for k in own if k in stored or join(path, k) not in self._removed]
+            needed = [k for k in kept if k in stored or is_strict or self._must_match(own[k])]
             given = [
                 k
                 for k, v in stored.items()

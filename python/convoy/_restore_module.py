@@ -37,7 +37,7 @@ def fill_module(
         for key in pairs
         if key not in present
         and key in slots
-        and (slots[key][0] in reshaped or slots[key][1]._buffers.get(slots[key][2], 0) is None)
+        and (slots[key][0] in reshaped or _is_empty_buffer(*slots[key][1:]))
     ]
     check_keys(present, pairs.keys() - gained, path)
 
@@ -74,7 +74,8 @@ def fill_module(
             is_replaced = name in reshaped and restorer.resumes_training and is_dense(value)
         if is_replaced:
             replaced.append(key)
-            restorer.reshaped_parameters.add(id(owner._parameters.get(leaf)))
+        if is_replaced and not is_buffer:
+            restorer.reshaped_parameters.add(id(owner._parameters[leaf]))
         if is_replaced or not is_simple or (owner is None and value.numel() == 0):
             actions[key] = restorer.create(inner, value, at, here)
         else:
@@ -108,6 +109,10 @@ def fill_module(
     return action
 
 
+def _is_empty_buffer(owner: nn.Module, name: str) -> bool:
+    return name in owner._buffers and owner._buffers[name] is None
+
+
 def _constant(value: Any) -> Action:
     return lambda: value
 
@@ -117,7 +122,7 @@ def _slots_of(module: nn.Module, reshaped: set[str]) -> dict[str, Any]:
     names = {
         join(name, key)
         for name, part in parts.items()
-        for key in (*part._parameters, *part._buffers)
+        for key, _ in (*part._parameters.items(), *part._buffers.items())
         if key not in part._non_persistent_buffers_set
     }
     places = ((name, *name.rpartition(".")[::2]) for name in names | reshaped)
@@ -127,7 +132,7 @@ def _slots_of(module: nn.Module, reshaped: set[str]) -> dict[str, Any]:
 def _saves_all_parameters(slots: dict[str, _Slot], present: Any) -> bool:
     """A model may leave some out of its state dict, as one with adapters does its frozen base."""
     return all(
-        key in present or owner._parameters.get(leaf) is None
+        key in present or dict(owner._parameters.items()).get(leaf) is None
         for key, (_, owner, leaf) in slots.items()
     )
 

@@ -185,6 +185,11 @@ def _new_mapping(cls: Any, parts: dict[Any, Any]) -> Any:
         with suppress(Exception):
             if _assign_mapping(made := make(), parts):
                 return made
+    if issubclass(cls, dict):  # Its own methods may need attributes that it does not have yet.
+        made, base = cls.__new__(cls), OrderedDict if issubclass(cls, OrderedDict) else dict
+        for key, value in parts.items():
+            base.__setitem__(made, key, value)
+        return made
     raise ValueError(f"a {cls.__name__} can be made neither empty nor from a dict")
 
 

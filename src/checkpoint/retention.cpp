@@ -8,9 +8,6 @@
 namespace convoy::checkpoint {
 namespace {
 
-/// The name that all ranks' values of a tensor share.
-std::string common_name(const Piece& piece) { return piece.name.substr(0, piece.name.find('@')); }
-
 bool is_finite_in(const Reading& reading, const Piece& piece) {
   if (reading.manifest().version > 1) return piece.is_finite;
   const Memory memory = reading.fetch({{piece.name, piece.box}})[0];  // Format 1 does not say.
@@ -23,7 +20,7 @@ std::set<std::string> finite_among(const Reading& reading, const std::set<std::s
   std::set<std::string> others;
   for (const Part& part : reading.manifest().parts) {
     for (const Piece& piece : part.pieces) {
-      const std::string name = common_name(piece);
+      const std::string name = lasting_name(piece.name);
       if (names.contains(name)) (is_finite_in(reading, piece) ? finite : others).insert(name);
     }
   }
@@ -32,6 +29,14 @@ std::set<std::string> finite_among(const Reading& reading, const std::set<std::s
 }
 
 }  // namespace
+
+std::string lasting_name(const std::string& tensor) {
+  std::string name = tensor.substr(0, tensor.find('@'));
+  for (const char* level :
+       {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "module"})
+    name = replace_all(name, concat('.', level, '.'), ".");
+  return name;
+}
 
 std::vector<Id> surplus(const Listing& listing, const Id& good, int keep,
                         const std::set<Id>& damaged) {
@@ -55,7 +60,7 @@ Retention plan_retention(const Directory& directory, const Listing& listing, con
   std::set<std::string> sought;
   for (const Part& part : newest.parts) {
     for (const Piece& piece : part.pieces) {
-      if (!piece.is_finite) sought.insert(common_name(piece));
+      if (!piece.is_finite) sought.insert(lasting_name(piece.name));
     }
   }
   for (const Id& id : listing.committed()) {

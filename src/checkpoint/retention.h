@@ -11,10 +11,14 @@ namespace convoy::checkpoint {
 std::vector<Id> surplus(const Listing& listing, const Id& good, int keep,
                         const std::set<Id>& damaged);
 
+/// A tensor's name without its rank, and without the levels that torch's wrappers add. It is the
+/// same in all checkpoints of a run, even if a wrapper was turned on or off between them.
+std::string lasting_name(const std::string& tensor);
+
 struct Retention {
   std::vector<Id> to_delete;
-  /// The tensors of the newest checkpoint that hold a NaN or an infinity, each with the last
-  /// checkpoint in which it was finite. An attention mask, for example, never was.
+  /// The tensors of the newest checkpoint that hold a NaN or an infinity, by lasting name, each
+  /// with the last checkpoint in which it was finite. An attention mask, for example, never was.
   std::map<std::string, std::optional<Id>> not_finite;
 };
 

@@ -303,7 +303,7 @@ void Saver::warn_of_non_finite(const Task& task, const Retention& retention) {
   std::vector<std::string> names;
   std::optional<Id> last_good;
   for (const TensorInfo& tensor : *task.tensors) {
-    const auto found = retention.not_finite.find(tensor.name.substr(0, tensor.name.find('@')));
+    const auto found = retention.not_finite.find(lasting_name(tensor.name));
     if (found == retention.not_finite.end() || is_further_box(tensor.name)) continue;
     const std::optional<Id> finite_in = found->second;
     if (finite_in || (tensor.sharing != Sharing::kBuffer && !tensor.whole.empty()))

@@ -13,6 +13,8 @@ namespace {
 
 /// How long a node that is leaving waits for the store, at each of two steps.
 constexpr Duration kFarewell = 2s;
+/// A leader that has decided to exit has released its key within this time.
+constexpr Duration kLeaderExitTime = 500ms;
 constexpr Duration kQuietStart = 2s;
 constexpr Duration kQuickStop = 2s;  // After it, a failure is shown ahead of its verdict.
 
@@ -304,7 +306,9 @@ void Node::watch_deadlines(Alarm& alarm) {
 
 bool Node::others_are_leaving() const {
   return std::ranges::all_of(leadership_.inbox()->nodes, [&](const auto& entry) {
-    return entry.second.leaving_with >= 0 || (job_is_over_ && entry.second.run == record_.run);
+    // This node's own record may not show yet that it is leaving.
+    return entry.first == record_.member.id || entry.second.leaving_with >= 0 ||
+           (job_is_over_ && entry.second.run == record_.run);
   });
 }
 
@@ -323,9 +327,15 @@ void Node::wind_up(Alarm& alarm) {
     const bool noticed = job_is_over_ || rank_ < 0 || !seen_ || !seen_->state ||
                          seen_->state->phase != Phase::kRunning ||
                          std::ranges::count(seen_->state->completed, record_.member.id) != 0;
-    const bool may_go = inbox != nullptr
-                            ? is_last || (noticed && !others_are_leaving())
-                            : job_is_over_ || (noticed && registration_.is_stored(record_));
+    // A leader that has not seen this node leave may be leaving too. Then this node must take over,
+    // or else nobody would erase the job's keys.
+    const bool is_left_to_leader =
+        job_is_over_ || !seen_ || !seen_->state ||
+        seen_->state->reason.find(label(record_.member)) != std::string::npos ||
+        (alarm.reached(*leaving_since_ + kLeaderExitTime) && leadership_.has_leader());
+    const bool may_go = inbox != nullptr ? is_last || (noticed && !others_are_leaving())
+                                         : job_is_over_ || (noticed && is_left_to_leader &&
+                                                            registration_.is_stored(record_));
     const Duration patience = job_is_over_ ? std::max(kFarewell, policy_.lease / 2) : kFarewell;
     if (store_is_useless_ || registration_.lease() == 0) {
       release_ = Release::kOver;

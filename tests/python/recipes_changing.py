@@ -60,7 +60,7 @@ def switch_to_bfloat16_with_frozen_batch_norm():
     return usual(model, optim.SGD(model.parameters(), 0.1, momentum=0.9), begin_epoch)
 
 
-@recipe(refusal=r"cannot save 'late\.average': this Sequential was put there after the loop began")
+@recipe(warning="'late.average' was put there after the loop began")
 def average_that_is_made_after_the_warm_up():
     late = {"average": None}
 

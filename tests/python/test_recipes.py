@@ -7,6 +7,7 @@ import warnings
 
 import numpy as np
 import pytest
+import recipes_aliasing  # noqa: F401
 import recipes_at_scale  # noqa: F401
 import recipes_bookkeeping  # noqa: F401
 import recipes_changing  # noqa: F401

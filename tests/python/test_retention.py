@@ -59,6 +59,12 @@ def test_a_finite_checkpoint_of_format_1_stays_too(tmp_path):
     assert steps_in(tmp_path) == [7, 9]
 
 
+def test_the_last_finite_checkpoint_stays_when_a_wrapper_is_taken_off(tmp_path):
+    store(tmp_path, 1, {"net": nn.Sequential(torch.compile(masked_model(1)["model"]))}, keep=1)
+    store(tmp_path, 2, {"net": nn.Sequential(masked_model(math.nan)["model"])}, keep=1)
+    assert steps_in(tmp_path) == [1, 2]
+
+
 def test_retention_neither_follows_a_link_nor_breaks_one(tmp_path):
     run, archive = tmp_path / "run", tmp_path / "archive"
     store(archive, 1, {"x": 1})

@@ -362,23 +362,29 @@ def lamb_follows_the_published_formula_and_hooks_see_the_weights():
 
 @on_two_ranks
 def sync_batch_norm_is_one_large_batch_however_it_is_cut():
+    # Inputs far from 0 magnify float32's rounding, which differs between processors.
+    compare_with_one_large_batch(torch.float32, 2e-4)
+    compare_with_one_large_batch(torch.float64, 1e-11)
+
+
+def compare_with_one_large_batch(dtype, tolerance):
     def network():
         torch.manual_seed(0)
         first = [nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3, momentum=None), nn.Tanh(), nn.Flatten()]
         bare = nn.BatchNorm1d(4, affine=False, track_running_stats=False)
-        return nn.Sequential(*first, nn.Linear(12, 4), nn.BatchNorm1d(4), nn.Tanh(), bare)
+        return nn.Sequential(*first, nn.Linear(12, 4), nn.BatchNorm1d(4), nn.Tanh(), bare).to(dtype)
 
     net = network()
     model, optimizer = wrapped("sync_batch_norm", inner=sgd, net=network())
     reference = sgd(net)
     for cut in (4, 1, 0):
-        x, target = torch.randn(8, 2, 3, 3) + 10, torch.randn(8, 4)
+        x, target = torch.randn(8, 2, 3, 3, dtype=dtype) + 10, torch.randn(8, 4, dtype=dtype)
         own = slice(cut) if join().rank == 0 else slice(cut, None)
         optimizer.minimize(F.mse_loss(model(x[own]), target[own], reduction="sum") / 4)
         reference.zero_grad()
         (F.mse_loss(net(x), target, reduction="sum") / 8).backward()
         reference.step()
-    assert_same(model, net, 2e-5)
+    assert_same(model, net, tolerance)
     if join().rank == 0:  # Evaluation needs no other rank.
         torch.testing.assert_close(model.eval()(x), net.eval()(x), rtol=0, atol=1e-3)
     dist.barrier()

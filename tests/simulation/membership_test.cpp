@@ -151,6 +151,20 @@ TEST(Simulation, AnOutageOfTheStoreRestartsNothing) {
   }
 }
 
+TEST(Simulation, NodesThatAreSignalledAtAlmostTheSameTimeLeaveNoKeys) {
+  for (int seed = 0; seed < CONVOY_SEEDS / 20; ++seed) {
+    World world(seed, {.nodes = {2, 2}, .policy = kElastic});
+    start_all(world, 2);
+    world.run_for(5s);
+    for (const int machine : {seed % 2, 1 - seed % 2}) {
+      world.send(machine, event::Signalled{SIGTERM});
+      world.run_for(world.up_to(20ms));
+    }
+    world.run_for(5s);
+    ASSERT_TRUE(world.store().is_empty()) << "seed " << seed;
+  }
+}
+
 TEST(Simulation, LosingAndAddingNodesCostsNoRestart) {
   for (int seed = 0; seed < CONVOY_SEEDS / 20; ++seed) {
     World world(seed, {.nodes = {1, 3}, .policy = kElastic, .workers_need_peers = true});
