@@ -97,7 +97,7 @@ class DataParallel(nn.Module):
     @torch._disable_dynamo  # type: ignore[attr-defined]
     def _before_forward(self) -> None:
         if not torch.is_grad_enabled():
-            return
+            return self._reducer.before_forward(self.module.training)
         outer = nn.parallel.DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-untyped-call]
         if outer is not None and any(part is self for part in outer.modules()):
             raise ValueError("a DataParallel is inside torch's DDP. Use only one of the wrappers")
@@ -214,7 +214,9 @@ class _BufferLister:
 
 
 def _has_running_statistics(module: nn.Module) -> bool:
-    return any(getattr(part, "track_running_stats", False) for part in module.modules())
+    """Without those that are synchronised, by torch's class or by a strategy's own forward."""
+    own = (p for p in module.modules() if not isinstance(p, nn.SyncBatchNorm))
+    return any(getattr(p, "track_running_stats", False) and "forward" not in vars(p) for p in own)
 
 
 def _check_wrappable(module: nn.Module) -> None:

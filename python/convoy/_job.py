@@ -325,7 +325,9 @@ def init(
     if _job is None:
         _report_uncaught_exceptions()
         count_updates()
-    _job = Job(placement, chosen, limit, policy)
+    earlier, _job = _job, Job(placement, chosen, limit, policy)
+    if earlier is not None:  # The group was destroyed, but the script's loops go on in one order.
+        _job._loops_begun, _job._lobby = earlier._loops_begun, earlier._lobby
     if not placement.is_server:
         _native.report_joined(_job.rank, _job.world_size, chosen)
     _native.join_servers(limit)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _native
+from . import _job, _native
 from ._ps_client import Client, TableInfo, client
 from ._ps_client import session as _session
 from ._ps_client import table_options as _table_options
@@ -127,6 +127,7 @@ class Dense(nn.Module):
         self._mirror = _native.DenseMirror(name, list(module.parameters()), settings)
         self.register_load_state_dict_post_hook(_assign_dense)  # type: ignore[no-untyped-call]
         self._in_table = {id(p) for p in module.parameters() if p.requires_grad}
+        self._first_structure = _structure_of(module)
         _save_with_tables(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -141,6 +142,11 @@ class Dense(nn.Module):
         self._mirror.refresh()
 
     def _tensors_outside_table(self) -> dict[str, torch.Tensor]:
+        if _structure_of(self.module) != self._first_structure and not _is_tracked(self.module):
+            _warn_once(
+                f"the module of '{self.name}' has other buffers or frozen parameters than at its "
+                "start. A resume restores that only if the module is given to job.track"
+            )
         return {k: v for k, v in _tensors_of(self).items() if id(v) not in self._in_table}
 
     def extra_repr(self) -> str:
@@ -159,6 +165,15 @@ def _tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
             if name.rpartition(".")[2] not in part._non_persistent_buffers_set:
                 tensors[name] = buffer
     return tensors
+
+
+def _structure_of(module: nn.Module) -> dict[str, bool]:
+    return {name: t.requires_grad and t.is_leaf for name, t in _tensors_of(module).items()}
+
+
+def _is_tracked(module: nn.Module) -> bool:
+    tracked = _job.init()._tracked.trainables().modules
+    return any(part is module for root in tracked for part in root.modules())
 
 
 def _save_with_tables(module: Embedding | Dense) -> None:

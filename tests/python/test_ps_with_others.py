@@ -32,6 +32,10 @@ def train_beside_an_optimizer():
     scaled.zero_grad()
     assert scaled.minimize(loss())
     rows.requires_grad_(True)
+    adaptive = convoy.ps.Embedding("adaptive", 1, "adam")
+    assert "cancels only a scale" in printed_by(
+        lambda: scaled.minimize(adaptive(KEY) + model.bias + model.weight)
+    )
 
     unscaled = {"init_loss_scaling": 1, "use_dynamic_loss_scaling": False}
     plain = optimizer(amp=True, amp_configs=unscaled)
@@ -45,6 +49,9 @@ def train_beside_an_optimizer():
         assert "no_sync does not hold back" in printed_by(lambda: loss().backward())
     with torch.autocast("cpu", torch.float16):
         assert "float16 autocast" in printed_by(loss)
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(loss()).backward()
+    assert "do not undo that scale" in printed_by(lambda: scaler.step(plain))
     assert "lacks the rows of the table 'rows'" in printed_by(rows.state_dict)
 
     layer = nn.Linear(1, 1)
@@ -123,3 +130,30 @@ def train_until(directory, day):
 def test_a_shrink_after_the_loop_counts_once_for_each_run_that_has_trained(tmp_path):
     results = [on_ranks(1, train_until, tmp_path, day)[0] for day in (1, 2, 2, 3, 3, 4)]
     assert results == [(0, 1), (0, 2), (0, 2), (1, 2), (1, 2), (1, 2)]
+
+
+def freeze_an_untracked_dense_module(directory):
+    job = join(checkpoint_dir=directory)
+    head = convoy.ps.Dense("head", nn.Linear(1, 1))
+    return printed_by(lambda: [head.requires_grad_(False) for _ in job.epochs(1)])
+
+
+def test_an_untracked_dense_module_that_is_frozen_gets_a_warning(tmp_path):
+    assert (
+        "only if the module is given to"
+        in on_ranks(1, freeze_an_untracked_dense_module, tmp_path)[0]
+    )
+
+
+def train_and_shrink_if(directory, day, shrinks):
+    job, rows = join(checkpoint_dir=directory), convoy.ps.Embedding("rows", 1)
+    for epoch in job.epochs(day):
+        rows(torch.tensor([epoch])).backward()
+    if shrinks:
+        convoy.ps.client().shrink("rows", min_count=5)
+    return convoy.ps.client().info("rows").rows
+
+
+def test_a_shrink_that_a_later_run_has_left_out_is_not_repeated(tmp_path):
+    runs = (1, True), (1, False), (2, False)
+    assert [on_ranks(1, train_and_shrink_if, tmp_path, *run)[0] for run in runs] == [0, 1, 2]

@@ -299,3 +299,29 @@ def run_case(case, folder):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 def test(case, tmp_path):
     on_ranks(2, run_case, case, tmp_path)
+
+
+def keep_a_graph_and_grow_a_frozen_table():
+    rank, net = join().rank, nn.Sequential(nn.Embedding(2, 1), nn.BatchNorm1d(1))
+    net[0].requires_grad_(False)
+    net.register_buffer("factor", torch.zeros(1))
+    model = convoy.DataParallel(net)
+    net.factor.fill_(1 + 2 * rank)
+    loss = (model(torch.arange(2)) * net.factor).sum()
+    for _ in range(2):
+        model.zero_grad()
+        loss.backward(retain_graph=True)
+        assert net[1].bias.grad.item() == 4
+
+    net[0].weight.data = torch.arange(3.0)[:, None]
+    net[0].requires_grad_(True)
+    model(torch.arange(3))[rank].backward()
+    assert net[0].weight.grad.shape == (3, 1)
+    assert printed_by(model.eval) == ""
+    with torch.no_grad():
+        model.train()(torch.arange(2) + rank)
+    assert "statistics may differ" in printed_by(model.eval)
+
+
+def test_a_kept_graph_a_grown_table_and_a_last_forward_without_backward():
+    on_ranks(2, keep_a_graph_and_grow_a_frozen_table)

@@ -263,3 +263,38 @@ def test_a_joiner_has_the_frozen_parameters_and_the_groups_of_the_others(run, tm
     launcher = run("--nproc-per-node=2", "train.py")
     assert "True [True, False] 2" in launcher.out
     assert "drifted" not in launcher.err
+
+
+def train_an_adapter_for_each_shard(sizes):
+    job = join()
+    adapters = nn.ParameterList(map(torch.zeros, sizes)).requires_grad_(False)
+    optimizer = tracked(job, adapters)
+    for step in job.steps(range(2), batch=2, shards=2):
+        for task in step:
+            step.backward(adapters[int(task)].requires_grad_().sum())
+            adapters.requires_grad_(False)
+        step.commit(optimizer)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1), (1, 99)])
+def test_workers_that_train_different_parameters_are_refused(sizes):
+    with pytest.raises(convoy.WorkerError, match="the workers train different parameters"):
+        on_ranks(2, train_an_adapter_for_each_shard, sizes)
+
+
+TWO_PHASES = """
+import torch, convoy
+for phase in range(2):
+    job = convoy.init(device="cpu", checkpoint_dir="saves")
+    job.track(model=(model := torch.nn.Linear(1, 1)))
+    for step in job.steps(torch.ones(2, 1), batch=2, shards=2):
+        for x in step:
+            step.backward(model(x).mean())
+        print("phase", phase, step.commit())
+    torch.distributed.destroy_process_group()
+"""
+
+
+def test_a_loop_after_a_new_init_is_the_scripts_next_loop(run, tmp_path):
+    (tmp_path / "train.py").write_text(TWO_PHASES)
+    assert run("--nproc-per-node=2", "train.py").out.count("phase 1 True") == 2

@@ -52,6 +52,7 @@ struct GradientHook::Attachment {
   // Autograd holds an accumulator only while a graph does; this keeps it, and so the hook.
   decltype(autograd::impl::grad_accumulator(std::declval<at::Tensor>())) accumulator;
   std::uintptr_t key;
+  std::vector<std::int64_t> shape;  ///< An accumulator refuses a gradient of any other.
 };
 
 GradientHook::GradientHook(const at::Tensor& parameter, std::function<void()> action) {
@@ -61,17 +62,21 @@ GradientHook::GradientHook(const at::Tensor& parameter, std::function<void()> ac
   auto accumulator = autograd::impl::grad_accumulator(parameter);
   if (is_frozen) parameter.set_requires_grad(false);
   const auto key = accumulator->add_post_hook(std::make_unique<AfterNode>(std::move(action)));
-  attachment_ = std::make_unique<Attachment>(Attachment{std::move(accumulator), key});
+  attachment_ = std::make_unique<Attachment>(
+      Attachment{std::move(accumulator), key, parameter.sizes().vec()});
 }
 
 GradientHook::~GradientHook() { attachment_->accumulator->del_post_hook(attachment_->key); }
 
 bool GradientHook::is_attached_to(const at::Tensor& parameter) const {
-  return autograd::impl::try_get_grad_accumulator(parameter) == attachment_->accumulator;
+  return autograd::impl::try_get_grad_accumulator(parameter) == attachment_->accumulator &&
+         parameter.sizes() == attachment_->shape;
 }
 
 int backward_id() { return autograd::get_current_graph_task_id(); }
 bool inside_backward() { return backward_id() != -1; }
+
+bool is_graph_kept() { return inside_backward() && autograd::get_current_graph_task_keep_graph(); }
 
 void at_end_of_backward(std::function<void()> action) {
   autograd::Engine::get_default_engine().queue_callback([action = std::move(action)] {

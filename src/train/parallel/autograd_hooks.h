@@ -29,6 +29,8 @@ class GradientHook {
 /// Differs for each backward pass of the process. It is -1 outside of one.
 int backward_id();
 bool inside_backward();
+/// Whether this thread is in a backward pass with `retain_graph`.
+bool is_graph_kept();
 
 /// Calls `action` when the running backward pass ends. Where that is nested in another, as under
 /// reentrant checkpointing, it waits for the outermost.

@@ -14,7 +14,8 @@ namespace {
 
 bool can_be_overwritten(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized() &&
-         !tensor.is_meta() && at::has_internal_overlap(tensor) != at::MemOverlap::Yes;
+         !tensor.is_meta() && !tensor.is_conj() && !tensor.is_neg() &&
+         at::has_internal_overlap(tensor) != at::MemOverlap::Yes;
 }
 
 std::string layout_of(const NamedTensor& buffer) {

@@ -123,6 +123,7 @@ void Reducer::attach_hooks() {
   for (std::size_t i = 0; i < slots_.size(); ++i) {
     std::unique_ptr<GradientHook>& hook = slots_[i].hook;
     if ((hook && hook->is_attached_to(tensor_at(i))) || !can_be_trained(tensor_at(i))) continue;
+    hook.reset();  // First, so that autograd makes a new accumulator.
     hook = std::make_unique<GradientHook>(tensor_at(i), [this, i] { on_gradient(i); });
   }
 }
@@ -159,8 +160,9 @@ bool Reducer::buckets_fit() const {
 
 void Reducer::before_forward(bool is_training) {
   // Recomputation calls forward from inside backward.
-  if (group_status() == GroupStatus::kInSteps || !at::GradMode::is_enabled() || inside_backward())
-    return;
+  if (group_status() == GroupStatus::kInSteps || inside_backward()) return;
+  if (is_training && exchange_.size() > 1 && options_.broadcast_buffers) has_unsent_buffers_ = true;
+  if (!at::GradMode::is_enabled()) return;
   if (is_training) is_paused_ = false;
   const std::scoped_lock lock(mutex_);
   if (failure_) std::rethrow_exception(failure_);
@@ -308,7 +310,14 @@ void Reducer::end_pass() {
   }
   const auto traffic = traffic_.lock();
   const bool sends_buffers = !traffic || !traffic->is_held;
-  BufferBroadcast buffers(sends_buffers ? buffers_to_send() : std::vector<NamedTensor>());
+  std::vector<NamedTensor> sent = sends_buffers ? buffers_to_send() : std::vector<NamedTensor>();
+  // A graph that is kept may need a buffer again as it was. Batch norm's backward pass does not.
+  if (is_graph_kept()) {
+    std::erase_if(sent, [](const NamedTensor& buffer) {
+      return !buffer.name.ends_with("running_mean") && !buffer.name.ends_with("running_var");
+    });
+  }
+  BufferBroadcast buffers(std::move(sent));
   const std::size_t count = trained_.size();
   // For each place, the kind of gradient that it has; then 1 + the last rank that lacks one.
   std::vector<std::int32_t> usage(2 * count);

@@ -53,7 +53,7 @@ class Reducer {
   void reduce_accumulated();
   /// For a strategy that holds the passes back, and so decides when buffers are sent.
   void broadcast_buffers();
-  /// Whether a backward pass has only accumulated since the buffers were last sent.
+  /// Whether the model has run in training mode since the buffers were last sent.
   [[nodiscard]] bool has_unsent_buffers() const { return has_unsent_buffers_; }
 
   /// While off, backward only accumulates. Returns the setting before.

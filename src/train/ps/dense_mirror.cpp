@@ -46,6 +46,7 @@ DenseMirror::DenseMirror(std::string table, const std::vector<at::Tensor>& param
     parameters_.push_back(parameter);
   }
   if (parameters_.empty()) fail_invalid("the module of '", table_, "' has no parameter to train");
+  Session::get().note_optimizer(table_, options);
   hooks_.resize(parameters_.size());
   flat_ = flat_values(parameters_);
   Session::get().client().create_dense(table_, span_of<float>(flat_), options);

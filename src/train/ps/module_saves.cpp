@@ -27,20 +27,25 @@ std::function<void()> stage_modules(const Stored& stored) {
   const std::vector<std::string> names = stored.reading().names();
   const std::set<std::string> present(names.begin(), names.end());
   const int rank = stored.own() ? stored.rank() : 0;
-  std::vector<at::Tensor> targets;
+  std::vector<NamedTensor> targets;
   std::vector<checkpoint::Request> requests;
   for (const NamedTensor& own : saved_module_tensors()) {
     const std::string name = stored.resolve(checkpoint::own_name(own.name, rank));
     if (!present.contains(name)) continue;
-    targets.push_back(own.tensor);
+    targets.push_back(own);
     requests.push_back({name});
   }
   return [targets, values = stored.fetch(std::move(requests))] {
     for (std::size_t i = 0; i < targets.size(); ++i) {
-      if (targets[i].sizes() == values[i].sizes()) {
-        targets[i].variable_data().copy_(values[i]);
+      const auto& [name, target, is_sparse] = targets[i];
+      if (name.ends_with(".is_frozen") && !target.equal(values[i])) {
+        notify(concat('\'', name, "' is now ", values[i].item<bool>() ? "true" : "false",
+                      ", as it was at the save"));
+      }
+      if (target.sizes() == values[i].sizes()) {
+        target.variable_data().copy_(values[i]);
       } else {  // A buffer may change its shape in training.
-        targets[i].set_data(values[i].to(targets[i].options(), false, true));
+        target.set_data(values[i].to(target.options(), false, true));
       }
     }
   };

@@ -117,6 +117,7 @@ at::Tensor floats_on_host(const at::Tensor& values) {
 void Session::create_table(const std::string& table, std::int64_t dim,
                            const ps::TableOptions& options) {
   const std::string spec = ps::Spec(table, dim, 0, options).encode();
+  note_optimizer(table, options);
   const std::scoped_lock lock(mutex_);
   const auto earlier = specs_.find(table);
   if (earlier == specs_.end()) {
@@ -127,6 +128,11 @@ void Session::create_table(const std::string& table, std::int64_t dim,
                  "' share one table, so they need the same options, but the first had ",
                  earlier->second, " and this has ", spec);
   }
+}
+
+void Session::note_optimizer(const std::string& table, const ps::TableOptions& options) {
+  const std::scoped_lock lock(mutex_);
+  if (lower_case(options.optimizer) != "sgd") adaptive_tables_.insert(table);
 }
 
 std::int64_t Session::version() const { return version_ + client_.state().changes; }
@@ -229,7 +235,11 @@ void Session::refuse_pushes_from(const at::Tensor& scaled_loss) {
 }
 
 void Session::check_push(const std::string& table) const {
-  if (scaled_backward_ == backward_id()) {
+  if (scaled_backward_ == backward_id() && adaptive_tables_.contains(table)) {
+    warn_once("amp scales the gradients of the parameter-server table '", table,
+              "'. Its optimizer cancels only a scale that stays the same, and cannot skip an "
+              "overflow. Use bfloat16 with no loss scale");
+  } else if (scaled_backward_ == backward_id()) {
     fail_invalid("amp scales the loss, but the parameter-server table '", table,
                  "' would take the scaled gradient as it is. Use bfloat16 with amp_configs "
                  "init_loss_scaling 1 and use_dynamic_loss_scaling false, or freeze the table");

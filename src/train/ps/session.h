@@ -10,6 +10,7 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "train/parallel/replica.h"
 
@@ -52,7 +53,9 @@ class Session {
   bool begin_forward(bool training);
   /// From within a backward pass. `gradient` is called at its end, once for each table.
   void add_dense(const std::string& table, std::function<at::Tensor()> gradient);
-  /// Makes the backward pass of this loss throw before it pushes anything.
+  /// Adam and AdaGrad hardly depend on the scale of their gradients, but SGD does.
+  void note_optimizer(const std::string& table, const ps::TableOptions& options);
+  /// Makes the backward pass of this loss throw before it pushes to a table with SGD.
   void refuse_pushes_from(const at::Tensor& scaled_loss);
   /// How many backward passes of this process have pushed.
   static std::int64_t pushes_so_far();
@@ -101,6 +104,7 @@ class Session {
   std::map<std::string, std::function<at::Tensor()>> dense_;
   std::map<std::string, std::string> specs_;                 ///< Of the modules' tables.
   std::map<std::string, std::vector<ListTensors>> modules_;  ///< By table.
+  std::set<std::string> adaptive_tables_;
   bool is_in_step_ = false;
   bool is_resuming_ = false;
   std::atomic<std::int64_t> version_ = 0;

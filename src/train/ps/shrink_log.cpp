@@ -12,6 +12,7 @@ namespace convoy::train {
 namespace {
 
 constexpr const char* kShrinksFolder = "shrinks";
+constexpr std::string_view kShrinkLogHeader = "convoy-shrinks 1\n";
 constexpr std::size_t kLongestShrinkLog = std::size_t{16} << 20;
 
 std::string shrink_log_prefix(std::int64_t step) { return concat("step-", step, ".rank-"); }
@@ -49,10 +50,13 @@ void log_shrinks(const std::string& directory, std::int64_t step) {
   if (session == nullptr) return;
   ps::Client::State& state = session->client().state();
   const auto turn = state.turn();
-  state.after_shrink = [folder = checkpoint::Directory(directory, current_environment()),
-                        name = concat(shrink_log_prefix(step), state.links.options().rank),
-                        text = std::string()](const std::string& table,
-                                              const ps::ShrinkOptions& options) mutable {
+  const checkpoint::Directory folder(directory, current_environment());
+  const std::string name = concat(shrink_log_prefix(step), state.links.options().rank);
+  // This run has the tables from before an earlier run's shrinks, so those no longer count.
+  if (folder.storage().stat(folder.path_of(kShrinksFolder, name)))
+    folder.storage().remove({folder.path_of(kShrinksFolder, name)});
+  state.after_shrink = [folder, name, text = std::string(kShrinkLogHeader)](
+                           const std::string& table, const ps::ShrinkOptions& options) mutable {
     text += shrink_line(table, options);
     fs::MemorySource source(text);
     folder.storage().write(folder.path_of(kShrinksFolder, name), source);
@@ -76,7 +80,9 @@ void repeat_logged_shrinks(const std::string& directory, std::int64_t step) {
       const std::string path = folder.path_of(kShrinksFolder, file.path);
       const std::string text =
           fs::read_whole(folder.storage(), path, kLongestShrinkLog).value_or("");
-      for (const std::string& line : split(trim(text), '\n'))
+      if (!text.starts_with(kShrinkLogHeader))
+        fail(ErrorKind::kMismatch, path, " is damaged, or is from a later version of Convoy");
+      for (const std::string& line : split(trim(text).substr(kShrinkLogHeader.size()), '\n'))
         repeat_shrink(session->client(), line, path);
     }
   }

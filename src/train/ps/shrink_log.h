@@ -12,8 +12,8 @@
 
 namespace convoy::train {
 
-/// From now on, this trainer's shrinks are logged as following the checkpoint of `step`. The first
-/// one replaces the log of an earlier run.
+/// From now on, this trainer's shrinks are logged as following the checkpoint of `step`. It
+/// deletes the log of an earlier run.
 void log_shrinks(const std::string& directory, std::int64_t step);
 void stop_logging_shrinks();
 

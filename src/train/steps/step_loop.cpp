@@ -8,6 +8,7 @@
 #include <cmath>
 #include <set>
 
+#include "base/checksum.h"
 #include "base/error.h"
 #include "base/system.h"
 #include "base/wire.h"
@@ -26,6 +27,10 @@ constexpr std::int64_t kFirstSteps = 3;
 /// Replicas are compared at most this often, and so that it takes at most this share of the time.
 constexpr Duration kShortestComparePause = 2s;
 constexpr int kTimesTheComparison = 200;
+
+constexpr const char* kOtherParameters =
+    "job.steps: the workers train different parameters. Freeze and unfreeze alike in every shard, "
+    "and have at least as many shards as workers if a shard does so";
 
 struct Signalled : std::exception {};
 
@@ -279,9 +284,17 @@ void StepLoop::ensure_sum() {
         "job.steps: a parameter was added, unfrozen or converted between the shards of a step. Do "
         "that before the loop over the shards");
   }
-  lobby_->attempt([&] {
-    sum_.emplace(lobby_->link(), lobby_->place(), options_.data.shards, std::move(trained));
-  });
+  std::string members;
+  for (const at::Tensor& parameter : model_.parameters) members += is_summed(parameter) ? '1' : '0';
+  summed_parameters_ = checksum_of(members);
+  try {
+    lobby_->attempt([&] {
+      sum_.emplace(lobby_->link(), lobby_->place(), options_.data.shards, std::move(trained));
+    });
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kMismatch) throw;
+    fail(ErrorKind::kMismatch, kOtherParameters, ". ", error.what());
+  }
 }
 
 void StepLoop::end_shard() {
@@ -322,6 +335,7 @@ std::string StepLoop::own_report() {
   WireWriter out;
   out.integer(StopSignals::received()).flag(lobby_->has_news()).flag(state_.is_save_due());
   out.flag(is_first && lobby_->place().size > 1 && Clock::now() >= compare_at_);
+  out.count(summed_parameters_);
   out.text(sum_->used()).text(is_first ? buffers_.changed() : "").count(results_.size());
   for (const ShardResult& result : results_) {
     const double weighted = result.weight > 0 ? result.weight * result.loss.item<double>() : 0;
@@ -351,10 +365,11 @@ void StepLoop::exchange(const std::string& report) {
     agenda.regroup |= in.flag();
     agenda.save |= in.flag();
     agenda.compare |= in.flag();
+    if (static_cast<std::uint64_t>(in.integer()) != summed_parameters_) {
+      fail(ErrorKind::kMismatch, kOtherParameters, ". Rank ", rank,
+           " trains another number of parameters than rank ", lobby_->place().rank, ", or others");
+    }
     const std::string theirs = in.text();
-    if (theirs.size() != used.size())
-      fail(ErrorKind::kMismatch, "rank ", rank, " trains another number of parameters than rank ",
-           lobby_->place().rank);
     std::ranges::transform(used, theirs, used.begin(),
                            [](char a, char b) { return static_cast<char>(a | b); });
     changed += in.text();

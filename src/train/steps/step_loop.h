@@ -101,6 +101,7 @@ class StepLoop {
   ReplicaState state_;
   std::optional<StopSignals> signals_;
   std::optional<GradientSum> sum_;
+  std::uint64_t summed_parameters_ = 0;  ///< A checksum of which parameters `sum_` has.
   StepBuffers buffers_;
   int threads_before_;
 

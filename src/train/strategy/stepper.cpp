@@ -115,6 +115,11 @@ void Stepper::note_grad_scaler() const {
   if (loss_scale() != 1)
     return warn_once(
         "a GradScaler is stepping an optimizer whose amp scales the loss. Use only one");
+  if (Session::pushes_so_far() > pushes_before_) {
+    warn_once(
+        "a GradScaler has scaled a loss that trains a parameter-server table, and the servers do "
+        "not undo that scale. Use bfloat16 and no GradScaler");
+  }
   if (bench_.exchange.size() == 1 || group_status() != GroupStatus::kUsable) return;
   if (gradients_ != Gradients::kReducedInBackward) {
     warn_once(
