@@ -41,12 +41,12 @@ def kill_workers(folder: Path, size: int) -> None:
                 os.kill(int(pid), signal.SIGKILL)
 
 
-def kill_with_guardian(launcher: subprocess.Popen[bytes]) -> None:
+def kill_with_reaper(launcher: subprocess.Popen[bytes]) -> None:
     """As when the machine fails: neither gets to act on the other's end."""
-    guardian = int(Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text())
-    os.kill(guardian, signal.SIGSTOP)
+    reaper = int(Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text())
+    os.kill(reaper, signal.SIGSTOP)
     launcher.kill()
-    os.kill(guardian, signal.SIGKILL)
+    os.kill(reaper, signal.SIGKILL)
 
 
 def recover(
@@ -145,7 +145,7 @@ def main() -> None:
             return recover([*convoy, *flags], nodes, [], lambda: requests_at(address), **options)
 
         rounds = [
-            (embedded(), on_etcd(3)[0], on_etcd(3, kill=kill_with_guardian)[0], torchrun())
+            (embedded(), on_etcd(3)[0], on_etcd(3, kill=kill_with_reaper)[0], torchrun())
             for _ in range(3)
         ]
         counts = [(nodes, on_etcd(nodes)[1]) for nodes in (4, 16, 64)]
@@ -153,7 +153,7 @@ def main() -> None:
     names = [
         "Convoy, embedded store (target: 0.5 s)",
         f"Convoy, etcd (target: {LEASE + 0.5} s)",
-        "Convoy, etcd, with the guardian killed too",
+        "Convoy, etcd, with the reaper killed too",
         "torchrun, c10d",
     ]
     columns = list(zip(*rounds, strict=True))
@@ -166,7 +166,7 @@ def main() -> None:
     print(
         f"\nTimes as fast as torchrun: embedded {verdict(theirs / ours, 10)};",
         f"etcd {verdict(theirs / revoked, 10)};",
-        f"etcd without the guardian {theirs / on_lease:.2f}",
+        f"etcd without the reaper {theirs / on_lease:.2f}",
     )
     rows = [[str(nodes), str(count), f"{count / nodes:.1f}"] for nodes, count in counts]
     print_table("Requests to etcd for one loss", ["nodes", "requests", "a node"], rows)

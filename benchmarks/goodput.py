@@ -37,7 +37,7 @@ def speed(job: Job, kill_every: int | None) -> float:
 def compare_loops() -> None:
     """One worker of the MLP of `step`, with one shard a worker. The loops take turns.
 
-    Only the last steps are timed: during the first, the warm template does its imports.
+    Only the last steps are timed: during the first, the fork server does its imports.
     """
     import torch
     from torch import nn

@@ -12,7 +12,7 @@ ROUNDS = 7
 FLAGS = ["--standalone", "--nproc-per-node", "8", "--no-python"]
 
 # A worker prints the peak memory of each of its ancestors up to this script. Convoy has two: the
-# launcher and its guardian.
+# launcher and its reaper.
 PEAKS = """p=$PPID
 while [ "$p" != "$0" ]; do
   grep VmHWM /proc/$p/status; p=$(awk '/^PPid/ {print $2}' /proc/$p/status)

@@ -19,7 +19,7 @@ SLOW_RANK, SLOWNESS = 613, 0.1
 
 
 def launcher_seconds() -> float:
-    """The CPU time of all threads of the launcher, which is the guardian's parent."""
+    """The CPU time of all threads of the launcher, which is the reaper's parent."""
     launcher = Path(f"/proc/{os.getppid()}/stat").read_text().rpartition(")")[2].split()[1]
     threads = Path(f"/proc/{launcher}/task").glob("*/schedstat")
     return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9

@@ -35,12 +35,24 @@ function(convoy_compile_by_folder target)
   endforeach()
 endfunction()
 
-# One folder of src/ as the static library convoy_<name>. It links only what USES names.
+# One folder of src/ as the library convoy_<name>. Its files may include only the folders that USES
+# leads to, which tools/layers.py checks. Folders WITH_TORCH become parts of libconvoy.
 function(convoy_component name)
-  cmake_parse_arguments(arg "FILE_BY_FILE" "" "SOURCES;USES" ${ARGN})
-  add_library(convoy_${name} STATIC ${arg_SOURCES})
-  target_include_directories(convoy_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src
-                                                   ${PROJECT_SOURCE_DIR}/include)
+  cmake_parse_arguments(arg "FILE_BY_FILE;WITH_TORCH" "" "SOURCES;USES" ${ARGN})
+  set(includes ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
+  if(NOT arg_SOURCES)
+    add_library(convoy_${name} INTERFACE)
+    target_link_libraries(convoy_${name} INTERFACE ${arg_USES})
+    return()
+  elseif(arg_WITH_TORCH)
+    # An archive would lose the files that only register something.
+    add_library(convoy_${name} OBJECT ${arg_SOURCES})
+    # The loops over data are in torch and in the other components. This code only calls them.
+    target_compile_options(convoy_${name} PRIVATE $<$<CONFIG:Release>:-O1>)
+  else()
+    add_library(convoy_${name} STATIC ${arg_SOURCES})
+  endif()
+  target_include_directories(convoy_${name} PUBLIC ${includes})
   target_link_libraries(convoy_${name} PUBLIC ${arg_USES})
   if(NOT arg_FILE_BY_FILE)
     convoy_compile_by_folder(convoy_${name})

@@ -21,6 +21,6 @@ RUN useradd --create-home --uid 1000 trainer
 USER 1000
 WORKDIR /home/trainer
 COPY examples/mnist/*.py mnist/
-# The launcher is process 1: it passes signals on, and its guardian reaps orphans.
+# The launcher is process 1: it passes signals on, and its reaper reaps orphans.
 ENTRYPOINT ["convoy", "run"]
 CMD ["--nproc-per-node", "2", "mnist/mnist.py"]

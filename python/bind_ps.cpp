@@ -4,8 +4,8 @@
 #include "bind.h"
 #include "bind_tensors.h"
 #include "ps/client_state.h"
-#include "train/ps/dense_mirror.h"
-#include "train/ps/table_saves.h"
+#include "train/embedding/dense_mirror.h"
+#include "train/embedding/table_saves.h"
 
 namespace convoy::train {
 namespace {
@@ -108,19 +108,20 @@ void bind_client(py::module_& module) {
 
 void bind_ps(py::module_& module) {
   bind_client(module);
-  py::class_<Session, std::unique_ptr<Session, py::nodelete>>(module, "Session")
-      .def_static("get", Session::get, py::return_value_policy::reference, NoGil())
-      .def_static("pushes_so_far", Session::pushes_so_far)
-      .def("client", [](const Session& self) { return self.client(); })
-      .def("create_table", &Session::create_table, NoGil())
+  py::class_<EmbeddingSession, std::unique_ptr<EmbeddingSession, py::nodelete>>(module,
+                                                                                "EmbeddingSession")
+      .def_static("get", EmbeddingSession::get, py::return_value_policy::reference, NoGil())
+      .def_static("pushes_so_far", EmbeddingSession::pushes_so_far)
+      .def("client", [](const EmbeddingSession& self) { return self.client(); })
+      .def("create_table", &EmbeddingSession::create_table, NoGil())
       .def(
           "add_module",
-          [](Session& self, Name table, const ListDescribed& list) {
+          [](EmbeddingSession& self, Name table, const ListDescribed& list) {
             self.add_module(table, [list] { return named(list()); });
           },
           NoGil())
-      .def("lookup", &Session::lookup, NoGil())
-      .def("prefetch", &Session::prefetch, NoGil());
+      .def("lookup", &EmbeddingSession::lookup, NoGil())
+      .def("prefetch", &EmbeddingSession::prefetch, NoGil());
   py::class_<DenseMirror, Owner<DenseMirror>>(module, "DenseMirror")
       .def(py::init([](Name table, const std::vector<at::Tensor>& parameters,
                        const ps::TableOptions& options) {

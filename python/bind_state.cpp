@@ -4,9 +4,9 @@
 
 #include "base/system.h"
 #include "bind.h"
+#include "train/session/epoch_loop.h"
 #include "train/state/accumulation_watch.h"
-#include "train/state/epoch_loop.h"
-#include "train/state/launcher_link.h"
+#include "train/state/launcher_reports.h"
 
 namespace convoy::train {
 namespace {
@@ -17,8 +17,8 @@ using checkpoint::Sharing;
 using Wanted = std::vector<std::pair<std::string, std::optional<std::pair<Shape, Shape>>>>;
 
 /// Damage passes through the Python code that reads the tensors, and must come out as itself.
-void set_stage(Front& front, decltype(Front::stage) stage) {
-  front.stage = [stage = std::move(stage)](const Stored* stored) {
+void set_stage(StateAdapter& adapter, decltype(StateAdapter::stage) stage) {
+  adapter.stage = [stage = std::move(stage)](const Stored* stored) {
     try {
       return stage(stored);
     } catch (const py::error_already_set& error) {
@@ -43,7 +43,7 @@ std::tuple<std::string, std::uintptr_t, bool> add_dense(Captured& captured, cons
           is_usual};
 }
 
-void bind_front(py::module_& module) {
+void bind_adapter(py::module_& module) {
   py::enum_<Sharing>(module, "Sharing")
       .value("REPLICATED", Sharing::kReplicated)
       .value("BUFFER", Sharing::kBuffer)
@@ -98,14 +98,14 @@ void bind_front(py::module_& module) {
             return self.fetch(std::move(requests));
           },
           NoGil());
-  py::class_<Front>(module, "Front")
+  py::class_<StateAdapter>(module, "StateAdapter")
       .def(py::init<>())
-      .def_readwrite("capture", &Front::capture)
+      .def_readwrite("capture", &StateAdapter::capture)
       .def_property("stage", nullptr, set_stage)
-      .def_readwrite("get_random", &Front::get_random)
-      .def_readwrite("set_random", &Front::set_random)
-      .def_readwrite("is_settled", &Front::is_settled)
-      .def_readwrite("flush", &Front::flush);
+      .def_readwrite("get_random", &StateAdapter::get_random)
+      .def_readwrite("set_random", &StateAdapter::set_random)
+      .def_readwrite("is_settled", &StateAdapter::is_settled)
+      .def_readwrite("flush", &StateAdapter::flush);
 }
 
 std::shared_ptr<Checkpoints> released_without_gil(const std::shared_ptr<Checkpoints>& checkpoints) {
@@ -138,8 +138,8 @@ void bind_checkpoints(py::module_& module) {
       .def("close", &Checkpoints::close, NoGil())
       .def(
           "load",
-          [](Checkpoints& self, const Front& front, std::optional<std::int64_t> step) {
-            const checkpoint::Loaded loaded = self.load(front, step);
+          [](Checkpoints& self, const StateAdapter& adapter, std::optional<std::int64_t> step) {
+            const checkpoint::Loaded loaded = self.load(adapter, step);
             return loaded.id ? std::optional(loaded.id->step) : std::nullopt;
           },
           NoGil());
@@ -151,9 +151,10 @@ void bind_checkpoints(py::module_& module) {
   py::class_<EpochLoop, Owner<EpochLoop>>(module, "EpochLoop")
       .def(py::init([](std::int64_t index, std::int64_t epochs, std::optional<double> interval,
                        at::Device device, const SavePolicy& policy,
-                       const std::shared_ptr<Checkpoints>& checkpoints, const Front& front) {
+                       const std::shared_ptr<Checkpoints>& checkpoints,
+                       const StateAdapter& adapter) {
         const py::gil_scoped_release release;
-        return new EpochLoop({index, epochs, interval, device}, policy, checkpoints, front);
+        return new EpochLoop({index, epochs, interval, device}, policy, checkpoints, adapter);
       }))
       .def("next_epoch", &EpochLoop::next_epoch, py::arg("is_last") = false, NoGil())
       .def("begin_pass", &EpochLoop::begin_pass, NoGil())
@@ -180,7 +181,7 @@ void bind_checkpoints(py::module_& module) {
 }  // namespace
 
 void bind_state(py::module_& module) {
-  bind_front(module);
+  bind_adapter(module);
   bind_checkpoints(module);
 }
 

@@ -2,10 +2,10 @@
 
 #include "base/local_socket.h"
 #include "bind.h"
-#include "events/channel.h"
-#include "train/state/loader_signals.h"
+#include "protocol/channel.h"
+#include "train/data/loader_signals.h"
+#include "train/session/step_loop.h"
 #include "train/state/random.h"
-#include "train/steps/step_loop.h"
 
 namespace convoy::train {
 namespace {
@@ -35,27 +35,27 @@ void bind_plan(py::module_& module) {
 
 void bind_steps(py::module_& module) {
   bind_plan(module);
-  py::class_<Lobby, std::shared_ptr<Lobby>>(module, "Lobby")
+  py::class_<GroupMembership, std::shared_ptr<GroupMembership>>(module, "GroupMembership")
       .def(py::init<GroupPtr, at::Device, Duration>())
-      .def_property_readonly("rank", [](const Lobby& self) { return self.place().rank; })
-      .def_property_readonly("size", [](const Lobby& self) { return self.place().size; })
+      .def_property_readonly("rank", [](const GroupMembership& self) { return self.place().rank; })
+      .def_property_readonly("size", [](const GroupMembership& self) { return self.place().size; })
       .def(
           "all_reduce",
-          [](Lobby& self, const at::Tensor& tensor, const std::string& op) {
+          [](GroupMembership& self, const at::Tensor& tensor, const std::string& op) {
             self.all_reduce(tensor, reduction_named(op));
           },
           NoGil())
-      .def("close", &Lobby::close, NoGil());
+      .def("close", &GroupMembership::close, NoGil());
   py::class_<StepLoop, Owner<StepLoop>>(module, "StepLoop")
       .def(py::init([](std::int64_t index, const DataPlan& plan, std::int64_t epochs, int threads,
                        std::optional<double> interval, at::Device device,
-                       const std::shared_ptr<Lobby>& lobby, const SavePolicy& policy,
-                       const Front& front, const StepLoop::Tensors& parameters,
+                       const std::shared_ptr<GroupMembership>& membership, const SavePolicy& policy,
+                       const StateAdapter& adapter, const StepLoop::Tensors& parameters,
                        const std::function<StepLoop::Tensors()>& buffers,
                        const std::function<void(std::uint64_t)>& seed) {
         const py::gil_scoped_release release;
-        return new StepLoop({index, plan.settings(), epochs, threads, interval, device}, lobby,
-                            policy, front, {parameters, buffers, seed});
+        return new StepLoop({index, plan.settings(), epochs, threads, interval, device}, membership,
+                            policy, adapter, {parameters, buffers, seed});
       }))
       .def("next", &StepLoop::next, NoGil())
       .def("set_parameters", &StepLoop::set_parameters)
@@ -74,9 +74,9 @@ void bind_steps(py::module_& module) {
       });
 
   module.def("ignore_signals_from_others", ignore_signals_from_others);
-  // For the warm template.
+  // For the fork server.
   module.def("call_launcher",
-             [](const std::string& type) { return events::ask({type}).release(); });
+             [](const std::string& type) { return protocol::ask({type}).release(); });
   module.def("die_with_parent", [] { ::prctl(PR_SET_PDEATHSIG, SIGKILL); });
 }
 

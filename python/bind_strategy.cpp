@@ -1,9 +1,9 @@
 #include "bind.h"
-#include "train/strategy/buffer_replay.h"
-#include "train/strategy/settings/fields.h"
-#include "train/strategy/settings/paddle_names.h"
-#include "train/strategy/stepper.h"
-#include "train/strategy/sync_batch_norm.h"
+#include "train/optim/buffer_replay.h"
+#include "train/optim/settings/fields.h"
+#include "train/optim/settings/paddle_names.h"
+#include "train/optim/sync_batch_norm.h"
+#include "train/optim/update_pipeline.h"
 
 namespace convoy::train {
 namespace {
@@ -13,16 +13,16 @@ using ParameterRows = std::vector<std::tuple<std::string, at::Tensor, bool, std:
 using NumbersByUnit = std::map<std::string, std::map<std::string, double>>;
 using TensorsByUnit = std::map<std::string, std::map<std::string, at::Tensor>>;
 
-std::vector<Stepper::Parameter> parameters_from(const ParameterRows& rows) {
-  std::vector<Stepper::Parameter> parameters;
+std::vector<UpdatePipeline::Parameter> parameters_from(const ParameterRows& rows) {
+  std::vector<UpdatePipeline::Parameter> parameters;
   parameters.reserve(rows.size());
   for (const auto& [name, tensor, is_sparse, group, is_reduced] : rows)
     parameters.push_back({{name, tensor, is_sparse}, group, is_reduced});
   return parameters;
 }
 
-Stepper::State state_from(const NumbersByUnit& numbers, const TensorsByUnit& own) {
-  Stepper::State state;
+UpdatePipeline::State state_from(const NumbersByUnit& numbers, const TensorsByUnit& own) {
+  UpdatePipeline::State state;
   for (const auto& [name, values] : numbers) state[name].numbers = values;
   for (const auto& [name, tensors] : own) state[name].own = tensors;
   return state;
@@ -41,64 +41,64 @@ void bind_settings(py::module_& module) {
   });
 }
 
-void bind_stepper(py::module_& module) {
+void bind_pipeline(py::module_& module) {
   py::class_<InnerOptimizer>(module, "InnerOptimizer")
       .def(py::init<decltype(InnerOptimizer::groups), decltype(InnerOptimizer::step),
                     decltype(InnerOptimizer::state)>());
-  py::class_<Stepper, Owner<Stepper>>(module, "Stepper")
+  py::class_<UpdatePipeline, Owner<UpdatePipeline>>(module, "UpdatePipeline")
       .def(py::init(
           [](const std::string& json, const InnerOptimizer& inner, const ParameterRows& rows,
              const std::string& optimizer, const std::string& wrapper,
-             const decltype(Surroundings::submodules)& submodules, const GroupPtr& group) {
+             const decltype(TrainingSetup::submodules)& submodules, const GroupPtr& group) {
             const py::gil_scoped_release release;
-            return new Stepper(
+            return new UpdatePipeline(
                 parse_strategy(json), inner, parameters_from(rows),
                 {.optimizer = optimizer, .wrapper = wrapper, .submodules = submodules}, group);
           }))
       .def(
           "set_parameters",
-          [](Stepper& self, const ParameterRows& rows) {
+          [](UpdatePipeline& self, const ParameterRows& rows) {
             self.set_parameters(parameters_from(rows));
           },
           NoGil())
-      .def("note_left_out", &Stepper::note_left_out)
-      .def("note_grad_scaler", &Stepper::note_grad_scaler)
-      .def("before_backward", &Stepper::before_backward, NoGil())
-      .def("after_backward", &Stepper::after_backward)
-      .def("prepare", &Stepper::prepare, NoGil())
-      .def("clip", &Stepper::clip, NoGil())
-      .def("update", &Stepper::update, NoGil())
-      .def("forget_batch", &Stepper::forget_batch)
-      .def("flush", &Stepper::flush, NoGil())
-      .def("inspect", &Stepper::inspect, NoGil())
-      .def("accept_gradients", &Stepper::accept_gradients)
+      .def("note_left_out", &UpdatePipeline::note_left_out)
+      .def("note_grad_scaler", &UpdatePipeline::note_grad_scaler)
+      .def("before_backward", &UpdatePipeline::before_backward, NoGil())
+      .def("after_backward", &UpdatePipeline::after_backward)
+      .def("prepare", &UpdatePipeline::prepare, NoGil())
+      .def("clip", &UpdatePipeline::clip, NoGil())
+      .def("update", &UpdatePipeline::update, NoGil())
+      .def("forget_batch", &UpdatePipeline::forget_batch)
+      .def("flush", &UpdatePipeline::flush, NoGil())
+      .def("inspect", &UpdatePipeline::inspect, NoGil())
+      .def("accept_gradients", &UpdatePipeline::accept_gradients)
       .def("state",
-           [](Stepper& self) {
-             const Stepper::State state = self.state();
+           [](UpdatePipeline& self) {
+             const UpdatePipeline::State state = self.state();
              std::pair<NumbersByUnit, std::optional<TensorsByUnit>> parts;
              if (is_partly_own(state)) parts.second.emplace();
-             for (const auto& [name, unit] : state) {
-               parts.first[name] = unit.numbers;
-               if (!unit.own.empty()) (*parts.second)[name] = unit.own;
+             for (const auto& [name, stage] : state) {
+               parts.first[name] = stage.numbers;
+               if (!stage.own.empty()) (*parts.second)[name] = stage.own;
              }
              return parts;
            })
       .def("check_loadable",
-           [](const Stepper& self, const NumbersByUnit& numbers) {
+           [](const UpdatePipeline& self, const NumbersByUnit& numbers) {
              self.check_loadable(state_from(numbers, {}));
            })
-      .def("load", [](Stepper& self, const NumbersByUnit& numbers,
+      .def("load", [](UpdatePipeline& self, const NumbersByUnit& numbers,
                       const TensorsByUnit& own) { self.load(state_from(numbers, own)); })
       .def("own_rows",
-           [](const Stepper& self, std::size_t parameter) {
+           [](const UpdatePipeline& self, std::size_t parameter) {
              const std::optional<Rows> rows = self.own_rows(parameter);
              return rows ? std::optional(std::pair(rows->first, rows->count)) : std::nullopt;
            })
-      .def_property_readonly("group", &Stepper::group)
-      .def_property_readonly("has_units", &Stepper::has_units)
-      .def_property_readonly("loss_scale", &Stepper::loss_scale)
-      .def_property_readonly("checkpoints", &Stepper::checkpoints)
-      .def_property_readonly("autocast", [](const Stepper& self) {
+      .def_property_readonly("group", &UpdatePipeline::group)
+      .def_property_readonly("has_stages", &UpdatePipeline::has_stages)
+      .def_property_readonly("loss_scale", &UpdatePipeline::loss_scale)
+      .def_property_readonly("checkpoints", &UpdatePipeline::checkpoints)
+      .def_property_readonly("autocast", [](const UpdatePipeline& self) {
         return self.strategy().amp ? std::optional(std::pair(self.device(), self.autocast_type()))
                                    : std::nullopt;
       });
@@ -110,7 +110,7 @@ void bind_stepper(py::module_& module) {
 
 void bind_strategy(py::module_& module) {
   bind_settings(module);
-  bind_stepper(module);
+  bind_pipeline(module);
   py::class_<BufferReplay>(module, "BufferReplay")
       .def(py::init<TensorList>())
       .def("after_first_run", &BufferReplay::after_first_run)

@@ -4,7 +4,7 @@
 
 #include <tuple>
 
-#include "train/parallel/replica.h"
+#include "train/reduce/replica.h"
 
 namespace convoy::train {
 

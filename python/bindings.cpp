@@ -10,11 +10,11 @@
 #include "bind_fs.h"
 #include "bind_tensors.h"
 #include "checkpoint/piece.h"
-#include "events/cause.h"
-#include "events/progress.h"
-#include "train/job/join.h"
-#include "train/parallel/optimizer_reduction.h"
-#include "train/parallel/reducer.h"
+#include "telemetry/cause.h"
+#include "telemetry/progress.h"
+#include "train/comm/join.h"
+#include "train/reduce/optimizer_reduction.h"
+#include "train/reduce/reducer.h"
 #include "train/state/stop_signals.h"
 
 namespace convoy::train {
@@ -54,17 +54,18 @@ void bind_job(py::module_& module) {
       .def_readonly("world_size", &Placement::world_size)
       .def_readonly("local_rank", &Placement::local_rank)
       .def_readonly("is_server", &Placement::is_server)
-      .def_readonly("stands_for", &Placement::stands_for);
+      .def_readonly("joins_as", &Placement::joins_as);
   module.def("take_device", take_device);
   module.def("open_store", open_store, NoGil());
   module.def("make_process_group", make_process_group, NoGil());
   module.def("remake_default_group", remake_default_group, NoGil());
   module.def("report_joined", report_joined, NoGil());
   module.def("report_failing", report_failing, NoGil());
-  module.def("note_update",
-             [](py::handle optimizer) { events::own_ledger().note_update(optimizer.ptr()); });
+  module.def("note_update", [](py::handle optimizer) {
+    telemetry::own_time_accounting().note_update(optimizer.ptr());
+  });
   module.def("log_value", [](std::string_view name, double value) {
-    events::own_progress().gauges.log(name, value);
+    telemetry::own_progress().gauges.log(name, value);
   });
 }
 
@@ -75,8 +76,8 @@ void bind_spawn(py::module_& module) {
       }))
       .def_property_readonly("variables", &SpawnPlan::variables);
   module.def("usable_cpu_count", [] { return usable_cpu_count(); });
-  module.def("blames_a_peer", events::blames_a_peer);
-  module.attr("WAIT_FOR_CAUSE") = std::chrono::duration<double>(events::kWaitForCause).count();
+  module.def("blames_a_peer", telemetry::blames_a_peer);
+  module.attr("WAIT_FOR_CAUSE") = std::chrono::duration<double>(telemetry::kWaitForCause).count();
 }
 
 void bind_parallel(py::module_& module) {

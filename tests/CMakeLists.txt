@@ -26,8 +26,8 @@ target_compile_definitions(ps_tests PRIVATE CONVOY_FIXTURES="${CMAKE_CURRENT_SOU
 add_dependencies(threaded_tests ps_tests)
 convoy_tests(pure_tests LABEL pure
   SOURCES unit/checkpoint_crash_test.cpp unit/connection_test.cpp unit/events_test.cpp
-          unit/group_death_test.cpp unit/machine_test.cpp unit/reduce_test.cpp unit/seating_test.cpp
-          unit/steps_plan_test.cpp unit/text_test.cpp ../src/train/steps/data_plan.cpp
+          unit/group_death_test.cpp unit/machine_test.cpp unit/reduce_test.cpp 
+          unit/roster_plan_test.cpp unit/steps_plan_test.cpp unit/text_test.cpp ../src/train/data/data_plan.cpp
   USES convoy_collective convoy_launch)
 convoy_tests(store_tests LABEL store
   SOURCES unit/etcd_test.cpp unit/store_test.cpp

@@ -87,7 +87,7 @@ class DistributedOptimizer {
   [[nodiscard]] torch::optim::Optimizer& optimizer() const;
 
   /// Not for users.
-  [[nodiscard]] train::Stepper& stepper() const;
+  [[nodiscard]] train::UpdatePipeline& pipeline() const;
 
  private:
   struct Shared;

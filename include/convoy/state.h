@@ -18,7 +18,7 @@ class Optimizer;
 namespace convoy {
 class DistributedOptimizer;
 namespace train {
-class Stepper;
+class UpdatePipeline;
 }
 
 namespace detail {
@@ -31,8 +31,8 @@ struct StateEntry {
   std::function<void(const c10::IValue&, const std::string&)> check;
   torch::nn::Module* module = nullptr;
   torch::optim::Optimizer* optimizer = nullptr;
-  train::Stepper* stepper = nullptr;  ///< Of a DistributedOptimizer.
-  bool keeps_tensors = true;          ///< Otherwise `set` only reads them.
+  train::UpdatePipeline* pipeline = nullptr;  ///< Of a DistributedOptimizer.
+  bool keeps_tensors = true;                  ///< Otherwise `set` only reads them.
   bool is_per_rank = false;
 };
 

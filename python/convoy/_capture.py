@@ -26,7 +26,7 @@ from ._state_kinds import (
     join,
     numpy,
     parameters_of,
-    stepper_of,
+    pipeline_of,
 )
 from ._tensor_kinds import is_dense, tensor_kind_of
 from ._value_kinds import Kind, class_name, kind_of
@@ -231,7 +231,7 @@ class _Encoder:
         form = saved_form_of(optimizer)
         state = form.state_dict()
         # A strategy that has state for each rank stores what differs by itself.
-        is_settled = stepper_of(optimizer) is not None and OWN_KEY in state
+        is_settled = pipeline_of(optimizer) is not None and OWN_KEY in state
         node = self.encode(
             state, path, place._replace(comparison=Comparison.NONE) if is_settled else place
         )

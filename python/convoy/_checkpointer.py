@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from . import _native
 from ._baseline import Baseline
-from ._front import front_of
 from ._job import default_group
+from ._state_adapter import adapter_of
 from ._state_kinds import check_names
 
 
@@ -87,8 +87,8 @@ class Checkpointer:
     def __repr__(self) -> str:
         return f"Checkpointer({self._core.url!r})"
 
-    def _front(self, state: MutableMapping[str, Any]) -> _native.Front:
+    def _front(self, state: MutableMapping[str, Any]) -> _native.StateAdapter:
         if not isinstance(state, MutableMapping):
             raise ValueError(f"the state must be a dict, not {type(state).__name__}")
         check_names(state)
-        return front_of(state, self._baseline, is_tracked=False)
+        return adapter_of(state, self._baseline, is_tracked=False)

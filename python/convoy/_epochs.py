@@ -7,9 +7,9 @@ from typing import Generic, TypeVar
 import torch
 
 from . import _native
-from ._front import front_of
 from ._passes import Passes, batch_size_of
 from ._per_rank import PerRank
+from ._state_adapter import adapter_of
 from ._state_kinds import parameters_of
 from ._tracked import Tracked
 
@@ -50,17 +50,20 @@ class EpochRun:
     """One run of ``job.epochs``. ``start`` makes the core's loop over a front."""
 
     def __init__(
-        self, tracked: Tracked, passes: Passes, start: Callable[[_native.Front], _native.EpochLoop]
+        self,
+        tracked: Tracked,
+        passes: Passes,
+        start: Callable[[_native.StateAdapter], _native.EpochLoop],
     ) -> None:
         self._passes = passes
         _, optimizers, self._distributed = tracked.trainables()
         self._watches = {optimizer: _native.AccumulationWatch() for optimizer in optimizers}
         self._unprepared = set(self._watches)
         state = {**tracked, "convoy.passes": PerRank(passes)}
-        front = front_of(state, tracked.baseline, is_tracked=True)
-        front.is_settled = self._is_settled
-        front.flush = self._flush
-        self.core = start(front)
+        adapter = adapter_of(state, tracked.baseline, is_tracked=True)
+        adapter.is_settled = self._is_settled
+        adapter.flush = self._flush
+        self.core = start(adapter)
         self._hooks = [o.register_step_post_hook(self._after_update) for o in self._watches]
 
     def close(self) -> None:

@@ -15,12 +15,12 @@ import torch.distributed as dist
 
 from . import _backend, _native
 from ._epochs import ActiveRange, EpochRun, Loop
-from ._front import front_of
 from ._loader_signals import protect_loaders
 from ._loop_rules import LeftoverWatch, OptimizerWatch, warn_of_untracked_parameters
 from ._observed import count_updates, log_values
 from ._passes import Passes
 from ._shards import Collate, ShardLoader, seed_python
+from ._state_adapter import adapter_of
 from ._steps import Step, StepRun
 from ._tracked import Tracked
 
@@ -46,10 +46,10 @@ class Job:
         policy: _native.SavePolicy,
     ) -> None:
         self._local_rank = placement.local_rank
-        self._stands_for = placement.stands_for
+        self._joins_as = placement.joins_as
         self._is_server = placement.is_server
         self._timeout = timeout
-        self._lobby: _native.Lobby | None = None
+        self._membership: _native.GroupMembership | None = None
         self._device = device
         self._policy = policy
         self._tracked = Tracked()
@@ -61,15 +61,15 @@ class Job:
     @property
     def rank(self) -> int:
         """From ``steps`` on, this and ``world_size`` follow the team."""
-        if self._lobby is not None:
-            return self._lobby.rank
-        return self._stands_for[0] if self._stands_for else dist.get_rank()
+        if self._membership is not None:
+            return self._membership.rank
+        return self._joins_as[0] if self._joins_as else dist.get_rank()
 
     @property
     def world_size(self) -> int:
-        if self._lobby is not None:
-            return self._lobby.size
-        return self._stands_for[1] if self._stands_for else dist.get_world_size()
+        if self._membership is not None:
+            return self._membership.size
+        return self._joins_as[1] if self._joins_as else dist.get_world_size()
 
     @property
     def local_rank(self) -> int:
@@ -91,8 +91,8 @@ class Job:
         """
         if op not in _REDUCTIONS:
             raise ValueError(f"op must be one of {', '.join(_REDUCTIONS)}, not {op!r}")
-        if self._lobby is not None:
-            self._lobby.all_reduce(tensor.detach(), op)
+        if self._membership is not None:
+            self._membership.all_reduce(tensor.detach(), op)
         else:
             _native.meet_at_servers()
             dist.all_reduce(tensor.detach(), _REDUCTIONS[op])
@@ -100,7 +100,7 @@ class Job:
 
     def barrier(self) -> None:
         """With parameter servers, it does not wait for trainers that have finished or died."""
-        if self._lobby is not None:
+        if self._membership is not None:
             self.all_reduce(torch.zeros(1))
         elif not _native.meet_at_servers():
             dist.barrier()
@@ -228,11 +228,13 @@ class Job:
 
         def start(parameters: list[torch.Tensor], buffers: Any) -> _native.StepLoop:
             index = self._begin_loop()
-            self._lobby = self._lobby or _native.Lobby(default_group(), self._device, self._timeout)
-            front = front_of(self._tracked, self._tracked.baseline, is_tracked=True)
+            self._membership = self._membership or _native.GroupMembership(
+                default_group(), self._device, self._timeout
+            )
+            adapter = adapter_of(self._tracked, self._tracked.baseline, is_tracked=True)
             settings = (index, plan, epochs, threads, save_interval, self._device)
             return _native.StepLoop(
-                *settings, self._lobby, self._policy, front, parameters, buffers, seed_python
+                *settings, self._membership, self._policy, adapter, parameters, buffers, seed_python
             )
 
         def generate() -> Iterator[Step]:
@@ -260,7 +262,7 @@ class Job:
         self._checkpoints = _native.checkpoints_for(policy, default_group(), self._checkpoints)
         settings = (index, epochs, interval, self._device, policy, self._checkpoints)
         self._run = run = EpochRun(
-            self._tracked, self._passes, lambda front: _native.EpochLoop(*settings, front)
+            self._tracked, self._passes, lambda adapter: _native.EpochLoop(*settings, adapter)
         )
         try:
             with closing(OptimizerWatch(self._tracked)) if self.checkpoint_dir else nullcontext():
@@ -327,7 +329,7 @@ def init(
         count_updates()
     earlier, _job = _job, Job(placement, chosen, limit, policy)
     if earlier is not None:  # The group was destroyed, but the script's loops go on in one order.
-        _job._loops_begun, _job._lobby = earlier._loops_begun, earlier._lobby
+        _job._loops_begun, _job._membership = earlier._loops_begun, earlier._membership
     if not placement.is_server:
         _native.report_joined(_job.rank, _job.world_size, chosen)
     _native.join_servers(limit)
@@ -353,8 +355,8 @@ def _signal_number(signal: int | str | None) -> int | None:
 
 def _leave() -> None:
     _native.leave_servers(hasattr(sys, "last_value") and not hasattr(sys, "ps1"))  # It has raised.
-    if _job is not None and _job._lobby is not None:
-        _job._lobby.close()
+    if _job is not None and _job._membership is not None:
+        _job._membership.close()
     if dist.is_initialized():
         dist.destroy_process_group()
 

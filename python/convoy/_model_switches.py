@@ -31,7 +31,7 @@ def submodules_of(model: nn.Module) -> list[tuple[str, bool]]:
     ]
 
 
-class StandIn:
+class SaveOverride:
     """A module's ``forward`` until ``remove``. A copy or pickle of the model gets the plain one."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -125,7 +125,7 @@ def _recompute_eagerly(
     return result
 
 
-class _Checkpoint(StandIn):
+class _Checkpoint(SaveOverride):
     is_in_stretch = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -134,7 +134,7 @@ class _Checkpoint(StandIn):
         return _recompute(self.plain, [self.module], args, kwargs)
 
 
-class _Stretches(StandIn):
+class _Stretches(SaveOverride):
     """Of a Sequential, whose members up to each checkpoint are recomputed as one."""
 
     def __call__(self, input: Any) -> Any:
@@ -163,7 +163,7 @@ def _run_stretch(layers: list[nn.Module], last: _Checkpoint, value: Any) -> Any:
         last.is_in_stretch = False
 
 
-def recompute(model: nn.Module, checkpoints: Sequence[str]) -> list[StandIn]:
+def recompute(model: nn.Module, checkpoints: Sequence[str]) -> list[SaveOverride]:
     root = _root_of(model)
     parents = {root.get_submodule(name.rpartition(".")[0]) for name in checkpoints}
     chosen = {root.get_submodule(name) for name in checkpoints}
@@ -196,7 +196,7 @@ class _BatchNormOverRanks(TorchFunctionMode):
         return _native.sync_batch_norm(self._group, *tensors, momentum, eps)
 
 
-class _SharedStatistics(StandIn):
+class _SharedStatistics(SaveOverride):
     """The module's own ``forward`` still runs, so a subclass keeps what it adds."""
 
     def __init__(self, module: nn.Module, group: dist.ProcessGroup) -> None:
@@ -212,7 +212,7 @@ class _SharedStatistics(StandIn):
             return self.plain(*args, **kwargs)
 
 
-def sync_batch_norm(model: nn.Module, group: dist.ProcessGroup) -> list[StandIn]:
+def sync_batch_norm(model: nn.Module, group: dist.ProcessGroup) -> list[SaveOverride]:
     norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
     if not norms and group.rank() == 0:
         text = "convoy: warning: sync_batch_norm is on, but the model has no batch norm"
@@ -221,6 +221,6 @@ def sync_batch_norm(model: nn.Module, group: dist.ProcessGroup) -> list[StandIn]
     return [_SharedStatistics(module, group) for module in wanted]
 
 
-def remove_all(stand_ins: list[StandIn]) -> None:
-    for stand_in in reversed(stand_ins):
-        stand_in.remove()
+def remove_all(stand_ins: list[SaveOverride]) -> None:
+    for saved in reversed(stand_ins):
+        saved.remove()

@@ -59,7 +59,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         settings = _native.checked_strategy("{}" if strategy is None else json_of(strategy))
         if isinstance(optimizer, DistributedOptimizer):
             _native.refuse_second_strategy(json_of(optimizer._strategy), settings)
-        self._stepper = _native.Stepper(
+        self._pipeline = _native.UpdatePipeline(
             settings,
             _inner.inner_of(optimizer),
             _inner.describe(optimizer, model),
@@ -72,7 +72,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._strategy: Strategy = Strategy(**json.loads(settings))
         self._model = model
         self._followed = list(map(id, parameters_of(optimizer)))
-        if self._stepper.has_units:
+        if self._pipeline.has_stages:
             put_under_a_strategy(optimizer, self)
             weakref.finalize(self, optimizer.register_step_pre_hook(_warn_of_bypass).remove)
         if model is not None:
@@ -82,13 +82,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
         own = set(self._followed)
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and id(parameter) not in own:
-                self._stepper.note_left_out(name)
+                self._pipeline.note_left_out(name)
                 break
         stand_ins = []
         if self._strategy.sync_batch_norm:
-            stand_ins += _model_switches.sync_batch_norm(model, self._stepper.group)
+            stand_ins += _model_switches.sync_batch_norm(model, self._pipeline.group)
         if self._strategy.recompute:
-            stand_ins += _model_switches.recompute(model, self._stepper.checkpoints)
+            stand_ins += _model_switches.recompute(model, self._pipeline.checkpoints)
         weakref.finalize(self, _model_switches.remove_all, stand_ins)
 
     @property
@@ -98,7 +98,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     @property
     def loss_scale(self) -> float:
-        return self._stepper.loss_scale
+        return self._pipeline.loss_scale
 
     def minimize(self, loss: torch.Tensor, *, clip_norm: float | None = None) -> bool:
         """A whole step: backward, reduction, clipping, update, and clearing the gradients.
@@ -110,14 +110,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self.backward(loss)
         if clip_norm is not None:
             self.clip_gradients(clip_norm)
-        is_due = self._stepper.prepare()
+        is_due = self._pipeline.prepare()
         self.step()
         self.zero_grad()
         return is_due
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The context for the forward pass. Without ``amp`` it changes no type."""
-        if (wanted := self._stepper.autocast) is None:
+        if (wanted := self._pipeline.autocast) is None:
             return nullcontext()
         return torch.autocast(wanted[0].type, wanted[1])
 
@@ -126,7 +126,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise ValueError("the loss must be a tensor of one element that requires a gradient")
         scale = self._following().before_backward(loss)
         torch.autograd.backward(loss if scale == 1 else _native.scaled_loss(loss, scale))
-        self._stepper.after_backward()
+        self._pipeline.after_backward()
 
     def reduce_gradients(self) -> bool:
         """Makes the gradients equal on all ranks. Doing so twice changes nothing.
@@ -148,7 +148,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return nn.utils.clip_grad_norm_(parameters, max_norm)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        if self._stepper.has_units:
+        if self._pipeline.has_stages:
             return self._step_through_units(closure)
         if closure is None:
             self._reduce_and_end_batch()
@@ -160,15 +160,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self._reduce_and_end_batch()
             if not isinstance(loss, torch.Tensor):
                 return loss
-            mean = loss.detach() / self._stepper.group.size()
-            torch.distributed.all_reduce(mean, group=self._stepper.group)
+            mean = loss.detach() / self._pipeline.group.size()
+            torch.distributed.all_reduce(mean, group=self._pipeline.group)
             return mean
 
         return self.optimizer.step(evaluate_everywhere)
 
     def _reduce_and_end_batch(self) -> None:
         self.reduce_gradients()
-        self._stepper.forget_batch()
+        self._pipeline.forget_batch()
 
     def _step_through_units(self, closure: Callable[[], Any] | None) -> Any:
         with torch.enable_grad():
@@ -178,13 +178,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
             for before in list(inner._optimizer_step_pre_hooks.values()):
                 if before is not _warn_of_bypass:
                     before(inner, (inner,), {})
-        if self._stepper.update():
+        if self._pipeline.update():
             for after in list(inner._optimizer_step_post_hooks.values()):
                 after(inner, (inner,), {})
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._stepper.forget_batch()
+        self._pipeline.forget_batch()
         self.optimizer.zero_grad(set_to_none)
 
     def flush(self) -> None:
@@ -238,11 +238,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 for index, values in inner["state"].items()
             }
         self.optimizer.load_state_dict(inner)
-        self._stepper.load(numbers, own)
+        self._pipeline.load(numbers, own)
 
     @property
     def _is_cut(self) -> bool:
-        return bool(self._strategy.sharding) and self._stepper.group.size() > 1
+        return bool(self._strategy.sharding) and self._pipeline.group.size() > 1
 
     @property
     def _place(self) -> str:
@@ -260,7 +260,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if name == "_step_supports_amp_scaling":
             # GradScaler.step asks for this. If it got an answer, it would set its scale on the
             # wrapper, where a fused optimizer does not look.
-            self._stepper.note_grad_scaler()
+            self._pipeline.note_grad_scaler()
             raise AttributeError(name)
         return getattr(self.optimizer, name)
 
@@ -270,10 +270,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def __getstate__(self) -> NoReturn:
         raise TypeError("a DistributedOptimizer cannot be copied or pickled. Use its state_dict()")
 
-    def _following(self) -> _native.Stepper:
+    def _following(self) -> _native.UpdatePipeline:
         """The core, with any group that was added to the wrapped optimizer."""
         identities = list(map(id, parameters_of(self.optimizer)))
         if identities != self._followed:
-            self._stepper.set_parameters(_inner.describe(self.optimizer, self._model))
+            self._pipeline.set_parameters(_inner.describe(self.optimizer, self._model))
             self._followed = identities
-        return self._stepper
+        return self._pipeline

@@ -181,9 +181,9 @@ class Client:
         self.close()
 
 
-def session() -> _native.Session:
+def session() -> _native.EmbeddingSession:
     init()
-    return _native.Session.get()
+    return _native.EmbeddingSession.get()
 
 
 def client() -> Client:

@@ -13,7 +13,7 @@ from ._exact_load import is_from_torch
 from ._nodes import Action, fact_of, items_of, pairs_of, refuse_other_kind, tag_of
 from ._optimizer_parts import has_own_layout, inner_optimizers, saved_form_of
 from ._restore_tensors import ParameterGuide, Place, Role
-from ._state_kinds import SHARD_KEY, join, stepper_of
+from ._state_kinds import SHARD_KEY, join, pipeline_of
 
 if TYPE_CHECKING:
     from ._restore import Restorer
@@ -27,8 +27,8 @@ def fill_optimizer(
     restorer: "Restorer", target: Optimizer, node: Any, path: str, place: Place
 ) -> Action:
     place = place.with_role(Role.TRAINED)._replace(resumes=True)
-    stepper, pairs = stepper_of(target), pairs_of(node) or {}
-    is_custom = has_own_layout(target) and stepper is None
+    pipeline, pairs = pipeline_of(target), pairs_of(node) or {}
+    is_custom = has_own_layout(target) and pipeline is None
     # A checkpoint of format 1 has the consolidated state of a ZeroRedundancyOptimizer.
     form = target if "param_groups" in pairs else saved_form_of(target)
     is_consolidated = form is target and saved_form_of(target) is not target
@@ -49,12 +49,12 @@ def fill_optimizer(
         guide = {**guide, "state": _guides(restorer, target, node, by_number, path)}
         _fill_weights(restorer, node, [p for group in groups for p in group], path, place)
     created = restorer.create(node, guide, path, place)
-    if stepper is not None:
-        stepper.check_loadable(restorer.create(pairs.get("strategy"), None, path, place)() or {})
+    if pipeline is not None:
+        pipeline.check_loadable(restorer.create(pairs.get("strategy"), None, path, place)() or {})
 
     def load() -> None:
         state = created()
-        if stepper is not None:
+        if pipeline is not None:
             state.pop(SHARD_KEY, None)  # This rank's rows have been read, whoever saved them.
         if groups is not None:
             _regroup(target, groups, state["param_groups"], path)
@@ -122,7 +122,7 @@ def _regroup(target: Optimizer, groups: _Groups, saved: list[dict[str, Any]], pa
         if len(own) != len(wanted):
             own[:] = wanted
         elif any(a is not b for a, b in zip(own, wanted, strict=True)):
-            if (stepper := stepper_of(target)) is not None and stepper.has_units:
+            if (pipeline := pipeline_of(target)) is not None and pipeline.has_stages:
                 raise MismatchError(
                     f"the optimizer '{path}' has its parameters in another order than at the "
                     "save. Build it from a list, not from a set"
@@ -165,7 +165,7 @@ def _check_kind(target: Optimizer, pairs: dict[Any, Any], path: str) -> None:
 def _guides(
     restorer: "Restorer", target: Optimizer, node: Any, by_number: dict[int, Any], path: str
 ) -> dict[int, ParameterGuide]:
-    stepper, stored = stepper_of(target), restorer.tensors.stored
+    pipeline, stored = pipeline_of(target), restorer.tensors.stored
     is_torch = is_from_torch(getattr(target, "optimizer", target))
     layouts = dict(enumerate(node.get("layouts", ())))
     guides = {}
@@ -173,7 +173,7 @@ def _guides(
         parameter = by_number.get(number)
         if parameter is None or nn.parameter.is_lazy(parameter):
             continue
-        rows = stepper.own_rows(number) if stepper is not None else None
+        rows = pipeline.own_rows(number) if pipeline is not None else None
         present = target.state.get(parameter)
         guides[number] = ParameterGuide(parameter, layouts.get(number) or None, rows, present)
         if not is_torch or id(parameter) in restorer.reshaped_parameters:

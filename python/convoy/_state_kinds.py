@@ -50,9 +50,9 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"]]
 
 
-def stepper_of(optimizer: object) -> _native.Stepper | None:
+def pipeline_of(optimizer: object) -> _native.UpdatePipeline | None:
     """The core of a DistributedOptimizer."""
-    return getattr(optimizer, "_stepper", None)
+    return getattr(optimizer, "_pipeline", None)
 
 
 def put_under_a_strategy(optimizer: torch.optim.Optimizer, wrapper: object) -> None:

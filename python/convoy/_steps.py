@@ -13,7 +13,7 @@ from . import _native
 from ._epochs import ActiveRange
 from ._loop_rules import ShardWatch, warn_of_untracked_parameters
 from ._shards import ShardLoader
-from ._state_kinds import parameters_of, stepper_of
+from ._state_kinds import parameters_of, pipeline_of
 from ._tracked import Tracked
 from ._warn_once import warn_once
 
@@ -76,8 +76,8 @@ class Step:
         if len(optimizers) == 1 and isinstance(optimizers[0], list | tuple):
             optimizers = tuple(optimizers[0])
         for optimizer in optimizers:
-            stepper = stepper_of(optimizer)
-            has_own_state = stepper is not None and stepper.has_units
+            pipeline = pipeline_of(optimizer)
+            has_own_state = pipeline is not None and pipeline.has_stages
             stateful = optimizer if has_own_state else getattr(optimizer, "optimizer", optimizer)
             if id(stateful) not in self._run.optimizers:
                 raise ValueError(
@@ -141,8 +141,8 @@ class StepRun:
         self.loader = loader
         modules, optimizers, wrappers = tracked.trainables()
         self.optimizers = {id(optimizer) for optimizer in optimizers + wrappers}
-        place = _native.scaler_for_steps([wrapper._stepper for wrapper in wrappers])
-        self.scaler = None if place is None else stepper_of(wrappers[place])
+        place = _native.scaler_for_steps([wrapper._pipeline for wrapper in wrappers])
+        self.scaler = None if place is None else pipeline_of(wrappers[place])
         for module in modules:
             _check_own_collectives(module)
         if not faulthandler.is_enabled() and sys.__stderr__ is not None:
@@ -196,8 +196,8 @@ class StepRun:
         self._is_updating = True
         try:
             for optimizer in optimizers:
-                if stepper := stepper_of(optimizer):
-                    stepper.accept_gradients()
+                if pipeline := pipeline_of(optimizer):
+                    pipeline.accept_gradients()
                 optimizer.step()
         finally:
             self._is_updating = False

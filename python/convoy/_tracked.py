@@ -8,7 +8,7 @@ from torch import nn
 
 from ._baseline import Baseline
 from ._per_rank import PerRank
-from ._state_kinds import check_names, is_stateful, stepper_of
+from ._state_kinds import check_names, is_stateful, pipeline_of
 from ._value_kinds import kind_of
 from ._walk import walk
 
@@ -43,7 +43,7 @@ class Tracked(dict[str, Any]):
                 found.modules.append(value)
             elif isinstance(value, torch.optim.Optimizer):
                 found.optimizers.append(getattr(value, "optimizer", value))
-                if stepper_of(value) is not None:
+                if pipeline_of(value) is not None:
                     found.distributed_optimizers.append(value)
         return found
 

@@ -50,7 +50,7 @@ class Embedding(nn.Module):
 
     def prefetch(self, keys: torch.Tensor) -> None:
         """Starts to pull for a later ``forward`` of equal keys."""
-        _native.Session.get().prefetch(self.name, self.dim, keys, self._trains)
+        _native.EmbeddingSession.get().prefetch(self.name, self.dim, keys, self._trains)
 
     def requires_grad_(self, requires_grad: bool = True) -> "Embedding":
         """Freezes the rows, or trains them again. Call it on this module, not on its parent."""
@@ -63,11 +63,11 @@ class Embedding(nn.Module):
 
     @torch._disable_dynamo  # type: ignore[attr-defined]
     def _lookup(self, keys: torch.Tensor) -> torch.Tensor:
-        return _native.Session.get().lookup(self.name, self.dim, keys, self._trains)
+        return _native.EmbeddingSession.get().lookup(self.name, self.dim, keys, self._trains)
 
     def _save_to_state_dict(self, *arguments: Any) -> None:
         super()._save_to_state_dict(*arguments)
-        if _native.Session.pushes_so_far() > 0 and not _native.is_saving_loop_running():
+        if _native.EmbeddingSession.pushes_so_far() > 0 and not _native.is_saving_loop_running():
             _warn_once(
                 f"a state_dict, and so a Checkpointer or torch.save, lacks the rows of the table "
                 f"'{self.name}'. Save them with job.epochs, or with convoy.ps.client().save"

@@ -1,5 +1,5 @@
 convoy_component(checkpoint
-  SOURCES claim.cpp commit.cpp comparison.cpp contents.cpp directory.cpp export.cpp finite.cpp
-          header.cpp layout.cpp loader.cpp manifest.cpp peers.cpp piece.cpp reading.cpp
+  SOURCES commit.cpp comparison.cpp contents.cpp directory.cpp directory_lock.cpp export.cpp
+          finite.cpp header.cpp layout.cpp loader.cpp manifest.cpp peers.cpp piece.cpp reading.cpp
           retention.cpp saver.cpp slots.cpp snapshot.cpp
   USES convoy_fs)

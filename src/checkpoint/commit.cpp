@@ -131,7 +131,8 @@ Retention store_together(Peers& peers, const Directory& directory, const Label& 
   }
 }
 
-Salvage salvage(const Directory& directory, const std::vector<Image>& images, const Notes& notes) {
+OrphanOutcome store_orphaned(const Directory& directory, const std::vector<Image>& images,
+                             const Notes& notes) {
   const Label& label = images.at(0).label;
   Listing listing;
   const auto is_needed = [&] {
@@ -142,7 +143,7 @@ Salvage salvage(const Directory& directory, const std::vector<Image>& images, co
     check_claim(directory, listing, label.id.claim, label.run);
     return true;
   };
-  if (!is_needed()) return Salvage::kNotNeeded;
+  if (!is_needed()) return OrphanOutcome::kNotNeeded;
 
   std::vector<Manifest> receipts(label.world_size);
   for (const Image& image : images) {
@@ -153,18 +154,18 @@ Salvage salvage(const Directory& directory, const std::vector<Image>& images, co
     directory.storage().publish(directory.path_of(label.id.name(), receipt_name(image.label.rank)),
                                 encode_manifest(receipt));
   }
-  if (!is_needed()) return Salvage::kNotNeeded;
+  if (!is_needed()) return OrphanOutcome::kNotNeeded;
   for (int rank = 0; rank < label.world_size; ++rank) {
     const bool is_known = !receipts[rank].parts.empty();
     if (!is_known && !listing.folders[label.id].contains(receipt_name(rank)))
-      return Salvage::kIncomplete;
+      return OrphanOutcome::kIncomplete;
   }
   for (int rank = 0; rank < label.world_size; ++rank) {
     if (receipts[rank].parts.empty())
       receipts[rank] = directory.read_manifest(label.id, receipt_name(rank));
   }
   commit(directory, listing, label, std::move(receipts), {}, notes);
-  return Salvage::kCommitted;
+  return OrphanOutcome::kCommitted;
 }
 
 }  // namespace convoy::checkpoint

@@ -2,7 +2,7 @@
 
 // From parts to a checkpoint, by the ranks that made them or by whoever has their snapshots.
 
-#include "checkpoint/claim.h"
+#include "checkpoint/directory_lock.h"
 #include "checkpoint/header.h"
 #include "checkpoint/peers.h"
 #include "checkpoint/retention.h"
@@ -25,13 +25,14 @@ Retention store_together(Peers& peers, const Directory& directory, const Label& 
                          const Header& header, fs::Source& source, bool is_in_memory,
                          const std::set<Id>& damaged, const Notes& notes);
 
-enum class Salvage : std::uint8_t {
+enum class OrphanOutcome : std::uint8_t {
   kCommitted,
   kNotNeeded,   ///< It is there already, or a later one is.
   kIncomplete,  ///< These parts are stored. The node that brings the last one commits.
 };
 
 /// Stores parts of one checkpoint whose workers have ended.
-Salvage salvage(const Directory& directory, const std::vector<Image>& images, const Notes& notes);
+OrphanOutcome store_orphaned(const Directory& directory, const std::vector<Image>& images,
+                             const Notes& notes);
 
 }  // namespace convoy::checkpoint

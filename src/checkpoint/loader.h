@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/claim.h"
+#include "checkpoint/directory_lock.h"
 #include "checkpoint/peers.h"
 #include "checkpoint/reading.h"
 

@@ -74,7 +74,7 @@ class Saver {
   SaverOptions options_;
   std::shared_ptr<Peers> callers_;
   std::shared_ptr<Peers> writers_;
-  std::optional<Claim> claim_;
+  std::optional<DirectoryLock> claim_;
   std::set<Id> damaged_;
   std::optional<std::size_t> last_stored_slot_;  ///< The thread's, until it has ended.
   Id last_;

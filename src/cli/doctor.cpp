@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include "cli/arguments.h"
-#include "events/channel.h"
 #include "launch/options/describe.h"
+#include "protocol/channel.h"
 #include "report/text.h"
 
 namespace convoy {
@@ -39,7 +39,7 @@ std::string python_of(const Environment& environment) {
 }
 
 [[noreturn]] void become_collectives_check(const Environment& environment) {
-  if (!environment.contains(events::kChannelVariable) && !environment.contains("WORLD_SIZE")) {
+  if (!environment.contains(protocol::kChannelVariable) && !environment.contains("WORLD_SIZE")) {
     fail_invalid(
         "--collectives needs a job's workers. Run it under the launcher, with your flags:\n"
         "    convoy run --nproc-per-node 2 convoy doctor --collectives");

@@ -11,7 +11,7 @@
 #include "checkpoint/directory.h"
 #include "cli/doctor.h"
 #include "launch/cluster/control.h"
-#include "launch/cluster/meeting_point.h"
+#include "launch/cluster/rendezvous.h"
 
 namespace convoy::doctor {
 namespace {

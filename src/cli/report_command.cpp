@@ -52,7 +52,7 @@ int run_report_command(std::span<const std::string> words) {
   if (output.ends_with(".jsonl"))
     fail_invalid("--output names the file to write, and ", output, " looks like one of events");
 
-  std::vector<events::History> nodes = report::read_logs(
+  std::vector<telemetry::History> nodes = report::read_logs(
       arguments.positional.empty() ? std::vector<std::string>{"log"} : arguments.positional,
       [](const std::string& warning) { complain("warning: " + warning); });
   const auto others = report::keep_one_job(nodes, arguments.text("run").value_or(""));

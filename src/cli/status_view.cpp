@@ -42,8 +42,8 @@ std::string StatusView::progress(const std::string& run) {
     if (run.empty()) fail_invalid("convoy status needs the job's --master, or its --log-dir");
     return "";
   }
-  std::vector<events::History> nodes = report::read_logs({directory}, [](const std::string&) {});
-  if (!run.empty() && std::ranges::count(nodes, run, &events::History::run) == 0)
+  std::vector<telemetry::History> nodes = report::read_logs({directory}, [](const std::string&) {});
+  if (!run.empty() && std::ranges::count(nodes, run, &telemetry::History::run) == 0)
     return was_named ? report::printable(directory) + " has no events of this run yet\n" : "";
   if (run.empty() && !sources_.job_id.empty()) {
     std::erase_if(nodes, [&](const auto& node) { return node.launch.job_id != sources_.job_id; });

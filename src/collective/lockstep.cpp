@@ -76,7 +76,7 @@ Lockstep::Lockstep(std::byte* memory, int member, std::vector<int> ranks)
   std::promise<void> seated;
   const auto is_seated = seated.get_future();
   keeper_ = std::make_unique<std::thread>(
-      [this, seated = std::move(seated)]() mutable { hold_seat(seated); });
+      [this, seated = std::move(seated)]() mutable { hold_presence(seated); });
   is_seated.wait();
 }
 
@@ -89,7 +89,7 @@ Lockstep::~Lockstep() {
   keeper_->join();
 }
 
-void Lockstep::hold_seat(std::promise<void>& seated) {
+void Lockstep::hold_presence(std::promise<void>& seated) {
   const auto leaving = leave_.get_future();
   Seat& seat = seats_[member_];
   pthread_mutexattr_t attributes;

@@ -64,7 +64,7 @@ class Lockstep {
   void sleep_until_all_arrive();
   void check_peers(TimePoint deadline);
   void ring_bell();
-  void hold_seat(std::promise<void>& seated);
+  void hold_presence(std::promise<void>& seated);
 
   Board* board_;
   Seat* seats_;

@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 #include "launch/output/secrets.h"
-#include "launch/process/worker_plan.h"
+#include "launch/plan/worker_plan.h"
 
 namespace convoy::launch {
 

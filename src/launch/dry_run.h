@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "launch/job_spec.h"
+#include "launch/spec/job_spec.h"
 
 namespace convoy::launch {
 

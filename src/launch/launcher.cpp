@@ -8,11 +8,11 @@
 #include "base/error.h"
 #include "base/overloaded.h"
 #include "base/system.h"
-#include "launch/cluster/meeting_point.h"
-#include "launch/cluster/store_link.h"
+#include "launch/cluster/rendezvous.h"
+#include "launch/cluster/store_client.h"
 #include "launch/dry_run.h"
-#include "launch/process/health_check.h"
 #include "launch/record/recorder.h"
+#include "launch/supervise/health_check.h"
 #include "membership/node.h"
 #include "net/ports.h"
 #include "report/dashboard.h"
@@ -42,33 +42,35 @@ std::vector<int> signals_to_watch(const JobSpec& spec) {
   return {signals.begin(), signals.end()};
 }
 
-std::unique_ptr<report::Dashboard> open_dashboard(const JobSpec& spec, Logs& logs) {
+std::unique_ptr<report::Dashboard> open_dashboard(const JobSpec& spec, Logs& logs,
+                                                  const Recorder& recorder) {
   if (!spec.dashboard) return nullptr;
   auto dashboard = std::make_unique<report::Dashboard>(
       report::DashboardOptions{.address = spec.dashboard->address,
                                .may_move = !spec.dashboard->port_was_given,
                                .token = spec.store.token,
                                .log_directory = spec.logs.directory},
-      logs.recorder().journal());
+      recorder.event_log());
   logs.say(LogLevel::kWarning, "the dashboard is at " + dashboard->url());
   return dashboard;
 }
 
 class Launcher {
  public:
-  Launcher(const JobSpec& spec, Guardian& guardian)
+  Launcher(const JobSpec& spec, Reaper& reaper)
       : spec_(spec),
-        guardian_(guardian),
+        reaper_(reaper),
         id_(new_node_id()),
         logs_(loop_, spec, id_),
-        dashboard_(open_dashboard(spec, logs_)),
-        meeting_point_(loop_, spec, logs_),
-        keeper_(loop_, logs_, spec),
-        supervisor_(loop_, guardian, logs_, keeper_, spec),
+        recorder_(loop_, logs_, spec, id_),
+        dashboard_(open_dashboard(spec, logs_, recorder_)),
+        rendezvous_(loop_, spec, logs_),
+        snapshots_(loop_, logs_, spec),
+        supervisor_(loop_, reaper, logs_, recorder_, snapshots_, spec),
         health_check_(loop_, supervisor_, spec),
-        node_(first_record(), spec.policy, meeting_point_.may_lead(), Clock::now()),
-        link_(meeting_point_.store(), JobKeys(spec.store, spec.terms.job_id), id_,
-              spec.policy.lease, listener()),
+        node_(first_record(), spec.policy, rendezvous_.may_lead(), Clock::now()),
+        link_(rendezvous_.store(), JobKeys(spec.store, spec.terms.job_id), id_, spec.policy.lease,
+              listener()),
         signals_(loop_, signals_to_watch(spec), [this](int signal) { on_signal(signal); }),
         alarm_(loop_) {}
 
@@ -76,22 +78,22 @@ class Launcher {
     for (const auto& note : spec_.notes) logs_.say(LogLevel::kWarning, note);
     poll();
     loop_.run();
-    if (exit_code_ == 0 && keeper_.has_failed()) {
+    if (exit_code_ == 0 && snapshots_.has_failed()) {
       say({"the job failed: its last checkpoint could not be stored"});
       exit_code_ = 1;
     }
     // A script that has failed may only have failed to reach its loop.
     if (exit_code_ == 0 || first_signal_ != 0) supervisor_.warn_of_unused_flags();
-    logs_.recorder().finish(exit_code_, exit_code_ == 128 + first_signal_ ? first_signal_ : 0);
+    recorder_.finish(exit_code_, exit_code_ == 128 + first_signal_ ? first_signal_ : 0);
     return exit_code_;
   }
 
  private:
   [[nodiscard]] membership::NodeRecord first_record() const {
-    return {.member = {id_, host_name(), meeting_point_.address(), spec_.workers, spec_.servers},
+    return {.member = {id_, host_name(), rendezvous_.address(), spec_.workers, spec_.servers},
             .terms = spec_.terms,
             .wanted_rank = spec_.wanted_rank,
-            .hosts_store = meeting_point_.hosts_for_others()};
+            .hosts_store = rendezvous_.hosts_for_others()};
   }
 
   std::function<void(membership::Event)> listener() {
@@ -100,18 +102,18 @@ class Launcher {
 
   void say(const effect::Say& news) {
     logs_.say(news.is_routine ? LogLevel::kInfo : LogLevel::kWarning, news.text);
-    if (!news.is_routine) logs_.recorder().note_notice(news.text);
+    if (!news.is_routine) recorder_.note_notice(news.text);
   }
 
   void record(const membership::Event& event) {
     if (const auto* seen = std::get_if<event::StateSeen>(&event); seen != nullptr && seen->state)
-      logs_.recorder().note_state(*seen->state);
+      recorder_.note_state(*seen->state);
     std::optional<membership::Failure> failure;
     if (const auto* failed = std::get_if<event::WorkersFailed>(&event)) failure = failed->failure;
     if (const auto* stopped = std::get_if<event::WorkersStopped>(&event))
       failure = stopped->failure;
-    // A Crew has recorded its failures already, and tells only of their consequences.
-    if (failure && failure->consequence.empty()) logs_.recorder().note_failure(*failure);
+    // A LiveWorkers has recorded its failures already, and tells only of their consequences.
+    if (failure && failure->consequence.empty()) recorder_.note_failure(*failure);
   }
 
   /// Events that arrive together lead to one decision.
@@ -120,7 +122,7 @@ class Launcher {
     if (const auto* answered = std::get_if<event::Answered>(&event);
         answered != nullptr && answered->request == membership::Request::kGrant &&
         answered->answer == membership::Answer::kDone) {
-      guardian_.entrust(answered->value);
+      reaper_.watch_lease(answered->value);
     }
     node_.handle(std::move(event), Clock::now());
     if (!std::exchange(poll_is_due_, true)) loop_.post([this] { poll(); });
@@ -136,14 +138,14 @@ class Launcher {
                                         : supervisor_.stop(stop.signal, spec_.grace);
                             },
                             [&](const effect::CancelJoiners&) {
-                              if (Crew* crew = supervisor_.crew()) crew->note_ending();
+                              if (LiveWorkers* crew = supervisor_.crew()) crew->note_ending();
                             },
                             [&](const effect::Say& news) { say(news); },
                             [&](const effect::Exit& exit) {
-                              guardian_.entrust(0);
+                              reaper_.watch_lease(0);
                               exit_code_ = exit.code;
                               has_exited_ = true;
-                              keeper_.when_idle([this] { loop_.stop(); });
+                              snapshots_.when_idle([this] { loop_.stop(); });
                             },
                             [&](const auto& request) { link_.perform(request); }},
                  effect);
@@ -152,12 +154,12 @@ class Launcher {
   }
 
   void prepare(bool is_live) {
-    const auto conclude = [this, is_live](const std::string& ailment) {
-      Crew* crew = supervisor_.crew();
+    const auto conclude = [this, is_live](const std::string& health_problem) {
+      LiveWorkers* crew = supervisor_.crew();
       const int workers = crew != nullptr ? crew->offer() : is_live ? 0 : spec_.workers;
       // The old ports are held until the new are found, so that the two differ.
       ports_ = net::PortReservation(ports_needed(workers, spec_.servers), spec_.environment);
-      handle(event::Prepared{ports_.ports(), ailment, workers});
+      handle(event::Prepared{ports_.ports(), health_problem, workers});
     };
     // A check would disturb workers that train, and hold up the recovery of all.
     spec_.health_check.empty() || supervisor_.crew() != nullptr ? conclude("")
@@ -166,20 +168,20 @@ class Launcher {
 
   void start_workers(const effect::StartWorkers& start) {
     const membership::JobState& state = *start.state;
-    logs_.recorder().note_generation(state);
+    recorder_.note_generation(state);
     std::vector<std::string> peers;
     for (const auto& member : state.roster) {
       peers.push_back(concat(member.id, '@', member.address));
       if (&member == &state.roster[start.rank] || net::is_loopback(member.address)) continue;
-      if (net::is_loopback(meeting_point_.address()) && member.name != host_name()) {
+      if (net::is_loopback(rendezvous_.address()) && member.name != host_name()) {
         logs_.say(LogLevel::kWarning,
                   concat("warning: ", label(member), " cannot reach this node at ",
-                         meeting_point_.address(), ". Give --host"));
+                         rendezvous_.address(), ". Give --host"));
       }
     }
     const std::string where =
         host_name() + (state.roster.size() > 1
-                           ? concat(" (node ", start.rank, ", ", meeting_point_.address(), ')')
+                           ? concat(" (node ", start.rank, ", ", rendezvous_.address(), ')')
                            : "");
     if (state.is_live) {
       logs_.say(LogLevel::kDebug,
@@ -197,8 +199,7 @@ class Launcher {
   }
 
   void on_signal(int signal) {
-    if (std::ranges::count(spec_.stop_signals, signal) == 0)
-      return guardian_.signal_workers(signal);
+    if (std::ranges::count(spec_.stop_signals, signal) == 0) return reaper_.signal_workers(signal);
     const TimePoint now = Clock::now();
     if (first_signal_ == 0) {
       first_signal_ = signal;
@@ -209,7 +210,7 @@ class Launcher {
     } else if (signal != first_signal_ || now - signalled_at_ > kOneSignal) {
       logs_.say(LogLevel::kInfo, "killing the workers on a second signal, " + signal_name(signal));
       loop_.post([this] { supervisor_.hurry(); });  // After the poll that begins the stop.
-      keeper_.give_up();
+      snapshots_.give_up();
     }
   }
 
@@ -217,17 +218,18 @@ class Launcher {
   static constexpr Duration kOneSignal = 50ms;
 
   const JobSpec& spec_;
-  Guardian& guardian_;
+  Reaper& reaper_;
   std::string id_;
   net::Loop loop_;
   Logs logs_;
+  Recorder recorder_;
   std::unique_ptr<report::Dashboard> dashboard_;
-  MeetingPoint meeting_point_;
-  Keeper keeper_;
+  Rendezvous rendezvous_;
+  SnapshotCache snapshots_;
   Supervisor supervisor_;
   HealthCheck health_check_;
   membership::Node node_;
-  StoreLink link_;
+  StoreClient link_;
   net::SignalWatch signals_;
   net::Timer alarm_;
   net::PortReservation ports_;
@@ -241,12 +243,12 @@ class Launcher {
 }  // namespace
 
 int run_job(const JobSpec& spec) {
-  Guardian guardian([&spec](store::LeaseId lease) { revoke_left_lease(spec, lease); });
+  Reaper reaper([&spec](store::LeaseId lease) { revoke_left_lease(spec, lease); });
   // After the fork, so that workers inherit the user's limits and not these.
   allow_all_descriptors();
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
-  return Launcher(spec, guardian).run();
+  return Launcher(spec, reaper).run();
 }
 
 }  // namespace convoy::launch

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launch/job_spec.h"
+#include "launch/spec/job_spec.h"
 
 namespace convoy::launch {
 

@@ -24,8 +24,8 @@ bool has_same_workers(const Member& a, const Member& b) {
   return a.id == b.id && a.workers == b.workers;
 }
 
-bool is_dismissed(const JobState& state, const std::string& id) {
-  return std::ranges::count(state.dismissed, id, &Dismissal::id) != 0;
+bool is_evicted(const JobState& state, const std::string& id) {
+  return std::ranges::count(state.evictions, id, &Eviction::id) != 0;
 }
 
 /// Whether the record speaks of the state's generation.
@@ -48,12 +48,12 @@ std::string disagreement(const Terms& node, const JobState& state) {
 
 /// A node that has been in this job agreed with it, whatever `convoy scale` has done since.
 bool agrees(const NodeRecord& node, const JobState& state) {
-  return node.terms == state.terms || node.seat.run == state.run ||
+  return node.terms == state.terms || node.last_roster.run == state.run ||
          disagreement(node.terms, state).empty();
 }
 
 bool is_welcome(const NodeRecord& node, const JobState& state) {
-  return node.leaving_with < 0 && agrees(node, state) && !is_dismissed(state, node.member.id);
+  return node.leaving_with < 0 && agrees(node, state) && !is_evicted(state, node.member.id);
 }
 
 /// Whether the node is about to be ready, or to turn out unhealthy.
@@ -63,22 +63,23 @@ bool is_on_its_way(const NodeRecord& node, const JobState& state) {
   return is_welcome(node, state) && !(is_current(node, state) && has_answered);
 }
 
-void dismiss_strangers(JobState& state, const Inbox& inbox) {
-  std::erase_if(state.dismissed, [&](const Dismissal& dismissal) {
-    return !inbox.nodes.contains(dismissal.id) && rank_in(state.roster, dismissal.id) < 0;
+void evict_mismatched_nodes(JobState& state, const Inbox& inbox) {
+  std::erase_if(state.evictions, [&](const Eviction& eviction) {
+    return !inbox.nodes.contains(eviction.id) && rank_in(state.roster, eviction.id) < 0;
   });
   for (const auto& [id, node] : inbox.nodes) {
-    if (agrees(node, state) || is_dismissed(state, id)) continue;
-    state.dismissed.push_back(
+    if (agrees(node, state) || is_evicted(state, id)) continue;
+    state.evictions.push_back(
         {id, concat(label(node.member), " has ", disagreement(node.terms, state)), kUsageError});
   }
 }
 
 /// What the nodes remember of the latest roster, if any does.
-const Seat* latest_seat(const Inbox& inbox) {
-  const Seat* latest = nullptr;
+const LastRoster* latest_known_roster(const Inbox& inbox) {
+  const LastRoster* latest = nullptr;
   for (const auto& [id, node] : inbox.nodes) {
-    if (node.seat.generation > (latest != nullptr ? latest->generation : 0)) latest = &node.seat;
+    if (node.last_roster.generation > (latest != nullptr ? latest->generation : 0))
+      latest = &node.last_roster;
   }
   return latest;
 }
@@ -88,16 +89,16 @@ NodeRange range_of(const JobState& state) {
   return {state.is_live ? 1 : state.nodes.min, state.nodes.max};
 }
 
-void obey(const Command& command, JobState& state, const Inbox& inbox) {
+void apply_command(const Command& command, JobState& state, const Inbox& inbox) {
   if (command.run != state.run || state.phase == Phase::kFinished) return;
   if (command.kind == Command::Kind::kScale) {
     state.nodes = command.nodes;
   } else if (command.kind == Command::Kind::kStop) {
     finish(state, 0, "the job was stopped by `convoy stop`");
-    pronounce(state, state.reason);
+    announce(state, state.reason);
   } else if (const auto node = inbox.nodes.find(command.node_id);
-             node != inbox.nodes.end() && !is_dismissed(state, command.node_id)) {
-    state.dismissed.push_back({command.node_id, label(node->second.member) + " was drained", 0});
+             node != inbox.nodes.end() && !is_evicted(state, command.node_id)) {
+    state.evictions.push_back({command.node_id, label(node->second.member) + " was drained", 0});
   }
 }
 
@@ -150,8 +151,8 @@ JobState Coordinator::decide(const JobState* current, const Inbox& inbox, bool t
   // Its members may all be gone for good, and then its terms bind nobody.
   if (!trust_absence && is_abandoned(state, inbox, true)) return state;
 
-  if (trust_absence || state.roster.empty()) dismiss_strangers(state, inbox);
-  for (const auto& [name, command] : inbox.commands) obey(command, state, inbox);
+  if (trust_absence || state.roster.empty()) evict_mismatched_nodes(state, inbox);
+  for (const auto& [name, command] : inbox.commands) apply_command(command, state, inbox);
 
   // One decision may pass through several phases, but a new roster has to be seen first.
   for (const Phase phase : {Phase::kRunning, Phase::kStopping, Phase::kForming}) {
@@ -168,7 +169,7 @@ JobState Coordinator::decide(const JobState* current, const Inbox& inbox, bool t
       next_notice_ = alarm.now() + kNoticeInterval;
     }
     if (phase == Phase::kRunning) watch_running(round);
-    if (phase == Phase::kStopping) judge(round);
+    if (phase == Phase::kStopping) decide_on_stop(round);
     if (phase == Phase::kForming) form(round);
   }
   return state;
@@ -180,9 +181,9 @@ bool Coordinator::is_abandoned(const JobState& state, const Inbox& inbox, bool t
   if (has_run ? !trust : state.run == own_run_ && state.phase != Phase::kFinished) return false;
   return std::ranges::none_of(inbox.nodes, [&](const auto& entry) {
     const NodeRecord& node = entry.second;
-    return node.run == state.run &&
-           (!has_run || node.seat.run == state.run || rank_in(state.roster, entry.first) >= 0 ||
-            std::ranges::count(state.spares, entry.first) != 0);
+    return node.run == state.run && (!has_run || node.last_roster.run == state.run ||
+                                     rank_in(state.roster, entry.first) >= 0 ||
+                                     std::ranges::count(state.spares, entry.first) != 0);
   });
 }
 
@@ -208,7 +209,7 @@ Losses Coordinator::find_losses(Round& round) {
     const bool has_finished =
         done_.contains(member.id) && member.servers == 0 && state.phase == Phase::kRunning;
     if (node != nullptr && node->leaving_with < 0 && (member.id != id_ || !has_finished)) continue;
-    if (std::ranges::count(state.completed, member.id) != 0 || is_dismissed(state, member.id))
+    if (std::ranges::count(state.completed, member.id) != 0 || is_evicted(state, member.id))
       continue;
     if (has_finished) {
       state.completed.push_back(member.id);
@@ -229,8 +230,8 @@ void Coordinator::watch_running(Round& round) {
   const Losses losses = find_losses(round);
   round.note_failures();
   done_.insert(state.completed.begin(), state.completed.end());
-  const auto drained = std::ranges::find_if(state.dismissed, [&](const Dismissal& dismissal) {
-    return rank_in(state.roster, dismissal.id) >= 0;
+  const auto drained = std::ranges::find_if(state.evictions, [&](const Eviction& eviction) {
+    return rank_in(state.roster, eviction.id) >= 0;
   });
 
   state.is_ending |= state.is_live && !done_.empty();
@@ -245,7 +246,7 @@ void Coordinator::watch_running(Round& round) {
     enter(state, Phase::kStopping, reason);
   } else if (done_.size() == state.roster.size()) {
     finish(state, 0, "all workers have succeeded");
-  } else if (drained != state.dismissed.end()) {
+  } else if (drained != state.evictions.end()) {
     enter(state, Phase::kStopping, drained->reason);
   } else if (const int size = static_cast<int>(state.roster.size());
              size > state.nodes.max || size < range_of(state).min) {
@@ -266,7 +267,7 @@ void Coordinator::list_spares(Round& round) {
   if (round.inbox.nodes.size() == state.roster.size()) return;
   std::set<std::string> others;
   for (const auto& [id, node] : round.inbox.nodes) {
-    if (agrees(node, state) && !is_dismissed(state, id)) others.insert(id);
+    if (agrees(node, state) && !is_evicted(state, id)) others.insert(id);
   }
   for (const Member& member : state.roster) others.erase(member.id);
   state.spares.assign(others.begin(), others.end());
@@ -277,14 +278,14 @@ void Coordinator::consider_growing(Round& round) {
   int count = size;
   if (size < round.state.nodes.max && std::cmp_greater(round.inbox.nodes.size(), size)) {
     int last_count = 0;
-    count = static_cast<int>(next_seating(round, true, last_count).roster.size());
+    count = static_cast<int>(plan_next_roster(round, true, last_count).roster.size());
   }
   if (may_start(round, count, size) && count > size) {
     enter(round.state, Phase::kStopping, counted(count - size, "node") + " joined");
   }
 }
 
-void Coordinator::judge(Round& round) {
+void Coordinator::decide_on_stop(Round& round) {
   JobState& state = round.state;
   // Workers that die while a planned stop is spreading have not failed.
   if (state.failure) round.note_failures();
@@ -294,13 +295,15 @@ void Coordinator::judge(Round& round) {
     return node == nullptr || (is_current(*node, state) && node->activity <= Activity::kUnhealthy);
   });
   if (!all_stopped || losses.doubtful) return;
-  if (pass_verdict(state, losses, policy_)) start_no_sooner_ = running_since_ + kShortestRelaunch;
+  if (decide_after_stop(state, losses, policy_))
+    start_no_sooner_ = running_since_ + kShortestRelaunch;
 }
 
-Seating Coordinator::next_seating(const Round& round, bool with_members, int& last_count) const {
+RosterPlan Coordinator::plan_next_roster(const Round& round, bool with_members,
+                                         int& last_count) const {
   const JobState& state = round.state;
   std::vector<const NodeRecord*> candidates;
-  const Seat* latest = state.roster.empty() ? latest_seat(round.inbox) : nullptr;
+  const LastRoster* latest = state.roster.empty() ? latest_known_roster(round.inbox) : nullptr;
   for (const auto& [id, node] : round.inbox.nodes) {
     const bool ready = node.activity == Activity::kReady && (with_members || node.prepared_late);
     if ((ready || (with_members && node.activity == Activity::kRunning)) &&
@@ -314,14 +317,14 @@ Seating Coordinator::next_seating(const Round& round, bool with_members, int& la
   if (latest != nullptr) {  // The store has lost the roster; the nodes have not.
     previous.resize(std::clamp(latest->roster_size, 0, 1 << 16));
     for (const NodeRecord* node : candidates) {
-      const auto rank = static_cast<std::size_t>(node->seat.rank);
-      if (node->seat.generation == latest->generation && rank < previous.size()) {
+      const auto rank = static_cast<std::size_t>(node->last_roster.rank);
+      if (node->last_roster.generation == latest->generation && rank < previous.size()) {
         previous[rank] = node->member.id;
       }
     }
   }
   last_count = previous.empty() ? policy_.expected_nodes : static_cast<int>(previous.size());
-  return seat_nodes(previous, std::move(candidates), state.nodes, policy_.sort_by_address);
+  return plan_roster(previous, std::move(candidates), state.nodes, policy_.sort_by_address);
 }
 
 bool Coordinator::may_start(Round& round, int count, int last_count) {
@@ -333,15 +336,16 @@ bool Coordinator::may_start(Round& round, int count, int last_count) {
 
 /// In a store that has lost the job's keys, takes them from the nodes. Returns whether the members
 /// of the last roster have had their chance to come back.
-bool Coordinator::recall(Round& round) {
+bool Coordinator::recover_from_nodes(Round& round) {
   JobState& state = round.state;
-  const Seat* latest = latest_seat(round.inbox);
+  const LastRoster* latest = latest_known_roster(round.inbox);
   if (latest == nullptr) return true;
   state.restarts = std::max(state.restarts, latest->restarts);
   if (state.nodes == state.terms.nodes) state.nodes = latest->nodes;
   int back = 0;
   for (const auto& [id, node] : round.inbox.nodes) {
-    const bool was_member = node.seat.generation == latest->generation && node.seat.rank >= 0;
+    const bool was_member =
+        node.last_roster.generation == latest->generation && node.last_roster.rank >= 0;
     if (was_member && is_on_its_way(node, state)) return false;
     if (was_member || node.hosts_store) ++back;
   }
@@ -351,7 +355,7 @@ bool Coordinator::recall(Round& round) {
 void Coordinator::form(Round& round) {
   JobState& state = round.state;
   const bool is_first = state.roster.empty();
-  if (!round.alarm.reached(start_no_sooner_) || (is_first && !recall(round))) return;
+  if (!round.alarm.reached(start_no_sooner_) || (is_first && !recover_from_nodes(round))) return;
   if (!round.alarm.reached(generation_limit_.allowed_at())) {
     state.waiting =
         "the job has regrouped many times within seconds, so it now regroups more slowly";
@@ -362,8 +366,8 @@ void Coordinator::form(Round& round) {
     return;
 
   int last_count = 0;
-  const Seating seating = next_seating(round, false, last_count);
-  const int count = static_cast<int>(seating.roster.size());
+  const RosterPlan roster_plan = plan_next_roster(round, false, last_count);
+  const int count = static_cast<int>(roster_plan.roster.size());
   if (state.is_live) last_count = count;  // Training waits for no newcomer.
   if (!state.is_live && count >= state.nodes.min && count < state.nodes.max) {
     const bool may_be_a_comeback =
@@ -375,7 +379,7 @@ void Coordinator::form(Round& round) {
   }
 
   if (may_start(round, count, last_count)) {
-    start_generation(round, seating);
+    start_generation(round, roster_plan);
   } else if (count >= state.nodes.min) {
     short_since_.reset();
     tell_waiting(round, concat(counted(count, "node"), " ready; starting unless more join within ",
@@ -383,7 +387,7 @@ void Coordinator::form(Round& round) {
   } else {
     const auto missing =
         concat(counted(state.nodes.min - count, "more node"), " (", count, " of ", state.nodes.min,
-               " ready)", seating.objection.empty() ? "" : "; ", seating.objection);
+               " ready)", roster_plan.objection.empty() ? "" : "; ", roster_plan.objection);
     if (!short_since_) short_since_ = round.alarm.now();
     if (!round.alarm.reached(*short_since_ + policy_.join_timeout)) {
       return tell_waiting(round, "waiting for " + missing);
@@ -394,10 +398,10 @@ void Coordinator::form(Round& round) {
   }
 }
 
-void Coordinator::start_generation(Round& round, const Seating& seating) {
+void Coordinator::start_generation(Round& round, const RosterPlan& roster_plan) {
   JobState& state = round.state;
   std::vector<Member> roster;
-  std::ranges::transform(seating.roster, std::back_inserter(roster), &NodeRecord::member);
+  std::ranges::transform(roster_plan.roster, std::back_inserter(roster), &NodeRecord::member);
   const bool is_restart = std::exchange(restarts_at_last_start_, state.restarts) != state.restarts;
   const bool is_repeat = !is_restart && std::ranges::equal(roster, state.roster, has_same_workers);
   generation_limit_.charge(is_repeat ? kCostOfARepeat : kCostOfAGeneration, round.alarm.now());

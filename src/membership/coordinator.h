@@ -7,8 +7,8 @@
 #include "membership/messages.h"
 #include "membership/policy.h"
 #include "membership/rate_limit.h"
-#include "membership/seating.h"
-#include "membership/verdict.h"
+#include "membership/restart_policy.h"
+#include "membership/roster_plan.h"
 
 namespace convoy::membership {
 
@@ -38,13 +38,13 @@ class Coordinator {
   JobState new_run(const JobState* old);
   void watch_running(Round& round);
   static void list_spares(Round& round);
-  bool recall(Round& round);
+  bool recover_from_nodes(Round& round);
   void consider_growing(Round& round);
-  void judge(Round& round);
+  void decide_on_stop(Round& round);
   void form(Round& round);
-  void start_generation(Round& round, const Seating& seating);
+  void start_generation(Round& round, const RosterPlan& roster_plan);
   Losses find_losses(Round& round);
-  Seating next_seating(const Round& round, bool with_members, int& last_count) const;
+  RosterPlan plan_next_roster(const Round& round, bool with_members, int& last_count) const;
   bool may_start(Round& round, int count, int last_count);
   void tell_waiting(Round& round, const std::string& text);
 

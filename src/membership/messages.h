@@ -113,7 +113,7 @@ struct StoreTrouble {
 
 struct Prepared {
   std::vector<int> ports;
-  std::string ailment;         ///< Empty for a healthy node.
+  std::string health_problem;  ///< Empty for a healthy node.
   std::optional<int> workers;  ///< In a live job, how many are in the loop.
 };
 struct WorkersInLoop {};

@@ -6,13 +6,13 @@
 
 #include "base/overloaded.h"
 #include "base/text.h"
-#include "membership/verdict.h"
+#include "membership/restart_policy.h"
 
 namespace convoy::membership {
 namespace {
 
 /// How long a node that is leaving waits for the store, at each of two steps.
-constexpr Duration kFarewell = 2s;
+constexpr Duration kTimeToLeave = 2s;
 /// A leader that has decided to exit has released its key within this time.
 constexpr Duration kLeaderExitTime = 500ms;
 constexpr Duration kQuietStart = 2s;
@@ -72,7 +72,7 @@ void Node::on_answer(const event::Answered& answered, TimePoint now) {
 void Node::on_state(const event::StateSeen& seen) {
   seen_ = seen;
   if (seen.state && seen.state->roster.empty()) registration_.note_present_from_the_start();
-  if (seen.erased && !job_is_over_ && record_.seat.generation > 0) {
+  if (seen.erased && !job_is_over_ && record_.last_roster.generation > 0) {
     job_is_over_ = true;
     give_up("the job has ended while this node was out of touch");
   }
@@ -82,14 +82,14 @@ void Node::on_state(const event::StateSeen& seen) {
   if (rank_ >= 0) registration_.note_present_from_the_start();
   // A finished run that this node never saw alive is an earlier job's, and is about to be replaced.
   if (state.phase == Phase::kFinished && state.run != record_.run) return;
-  if (!silent_) tell_news(state);
+  if (!silent_) print_changes(state);
   told_ = seen.state;
 
-  const auto dismissal = std::ranges::find(state.dismissed, record_.member.id, &Dismissal::id);
-  if (dismissal != state.dismissed.end()) {
-    dismissed_ = true;
+  const auto eviction = std::ranges::find(state.evictions, record_.member.id, &Eviction::id);
+  if (eviction != state.evictions.end()) {
+    is_evicted_ = true;
     // The others still need the store of a host that was drained.
-    if (!record_.hosts_store) leave(dismissal->exit_code);
+    if (!record_.hosts_store) leave(eviction->exit_code);
   }
   // Handled here, since the next event may already be that the state was erased.
   if (state.phase != Phase::kFinished) return;
@@ -97,25 +97,25 @@ void Node::on_state(const event::StateSeen& seen) {
   leave(state.exit_code);
 }
 
-void Node::tell_news(const JobState& state) {
+void Node::print_changes(const JobState& state) {
   const bool same_run = told_ && told_->run == state.run;
   const bool alone = state.terms.nodes.max == 1 && state.nodes.max == 1;
-  if (same_run && state.verdicts != told_->verdicts) {
-    say(state.verdict);
+  if (same_run && state.announcements != told_->announcements) {
+    say(state.announcement);
   } else if (same_run && told_->phase == Phase::kRunning && !state.failure && !state.is_live &&
              state.phase != Phase::kFinished &&
              (state.phase != Phase::kRunning || state.generation != told_->generation)) {
     say("regrouping: " + state.reason);
   }
-  for (const Dismissal& dismissal : state.dismissed) {
-    if (!same_run || std::ranges::count(told_->dismissed, dismissal) == 0) say(dismissal.reason);
+  for (const Eviction& eviction : state.evictions) {
+    if (!same_run || std::ranges::count(told_->evictions, eviction) == 0) say(eviction.reason);
   }
   if (!state.waiting.empty() && (!same_run || state.waiting != told_->waiting)) say(state.waiting);
   if (state.phase != Phase::kRunning || alone) return;
   if (rank_ >= 0 && (!same_run || state.generation != told_->generation)) {
-    const std::string seat =
+    const std::string last_roster =
         concat("generation ", state.generation, ": node rank ", rank_, " of ", state.roster.size());
-    if (!state.is_live) say(seat, true);
+    if (!state.is_live) say(last_roster, true);
     told_of_being_spare_ = false;
   } else if (rank_ < 0 && std::cmp_greater_equal(state.roster.size(), state.nodes.max) &&
              !std::exchange(told_of_being_spare_, true)) {
@@ -126,7 +126,7 @@ void Node::tell_news(const JobState& state) {
 void Node::on_trouble(const event::StoreTrouble& trouble) {
   trouble_ = trouble.reason;
   // A node that has been part of the job rides out a refusal as it would any outage.
-  const bool refused = trouble.fatal && record_.seat.generation == 0;
+  const bool refused = trouble.fatal && record_.last_roster.generation == 0;
   if (refused || (trouble.gone && !policy_.outlives_a_node(is_live()) && record_.generation > 0)) {
     give_up(refused ? "cannot use " + trouble.reason
                     : "the launcher that hosted the store has ended; " + trouble.reason);
@@ -138,15 +138,16 @@ void Node::on_trouble(const event::StoreTrouble& trouble) {
 void Node::on_prepared(const event::Prepared& prepared, TimePoint now) {
   preparing_ = false;
   if (std::exchange(prepared_is_stale_, false)) return;
-  if (prepared.ailment != record_.ailment) {
-    say(prepared.ailment.empty() ? "this node is healthy again"
-                                 : "this node stays out of the job: " + prepared.ailment);
+  if (prepared.health_problem != record_.health_problem) {
+    say(prepared.health_problem.empty()
+            ? "this node is healthy again"
+            : "this node stays out of the job: " + prepared.health_problem);
   }
-  record_.ailment = prepared.ailment;
+  record_.health_problem = prepared.health_problem;
   record_.member.ports = prepared.ports;
   record_.member.workers = prepared.workers.value_or(own_workers_);
   record_.prepared_late = preparing_late_;
-  record_.activity = prepared.ailment.empty() ? Activity::kReady : Activity::kUnhealthy;
+  record_.activity = prepared.health_problem.empty() ? Activity::kReady : Activity::kUnhealthy;
   recheck_at_ = now + policy_.recheck_time;
 }
 
@@ -194,7 +195,7 @@ Effects Node::poll(TimePoint now) {
       follow(*seen_->state, alarm);
     watch_deadlines(alarm);
   }
-  if (record_.leaving_with >= 0) wind_up(alarm);
+  if (record_.leaving_with >= 0) finish_leaving(alarm);
   if (release_ == Release::kNotYet) {
     registration_.poll(record_, alarm, effects_);
     if (!job_is_over_) leadership_.poll(seen_, registration_, alarm, effects_);
@@ -204,7 +205,8 @@ Effects Node::poll(TimePoint now) {
 }
 
 void Node::follow(const JobState& state, Alarm& alarm) {
-  if (record_.seat.run == state.run || std::ranges::count(state.spares, record_.member.id) != 0)
+  if (record_.last_roster.run == state.run ||
+      std::ranges::count(state.spares, record_.member.id) != 0)
     remember(state);
   const bool is_news = state.run != record_.run || state.generation != record_.generation;
   if (is_news || state.phase != Phase::kRunning) {
@@ -214,7 +216,8 @@ void Node::follow(const JobState& state, Alarm& alarm) {
     release_workers();
   }
   // A node without a seat, or in a job that has begun anew, has no use for its workers.
-  if (keeps_workers_ && (!is_live() || dismissed_ || (rank_ < 0 && state.phase == Phase::kRunning)))
+  if (keeps_workers_ &&
+      (!is_live() || is_evicted_ || (rank_ < 0 && state.phase == Phase::kRunning)))
     stop_workers(SIGTERM);
   if (state.is_ending && keeps_workers_ && !std::exchange(told_of_ending_, true))
     effects_.emplace_back(effect::CancelJoiners{});
@@ -247,14 +250,15 @@ void Node::follow(const JobState& state, Alarm& alarm) {
 
 void Node::remember(const JobState& state) {
   record_.highest_generation = std::max(record_.highest_generation, state.generation);
-  record_.seat = {state.run,      state.generation, rank_, static_cast<int>(state.roster.size()),
-                  state.restarts, state.nodes};
+  record_.last_roster = {state.run,      state.generation,
+                         rank_,          static_cast<int>(state.roster.size()),
+                         state.restarts, state.nodes};
 }
 
 void Node::prepare(const JobState& state, Alarm& alarm) {
   const bool forming = state.phase == Phase::kForming;
   // A member waits for the verdict on its roster before it runs hooks for the next.
-  if (preparing_ || dismissed_ || (rank_ >= 0 && !forming)) return;
+  if (preparing_ || is_evicted_ || (rank_ >= 0 && !forming)) return;
   // A live job forms its next roster without waiting for newcomers. So a node for which the job has
   // room prepares now, and keeps that result while the roster forms.
   const bool is_needed =
@@ -313,7 +317,7 @@ bool Node::others_are_leaving() const {
 }
 
 /// Stops the workers, lets the others know, and as the last node erases the job's keys.
-void Node::wind_up(Alarm& alarm) {
+void Node::finish_leaving(Alarm& alarm) {
   stop_workers(SIGTERM);
   // Until its workers are gone, the record keeps a new roster from starting beside them.
   if (workers_ != Workers::kNone && !job_is_over_) return;
@@ -336,7 +340,8 @@ void Node::wind_up(Alarm& alarm) {
     const bool may_go = inbox != nullptr ? is_last || (noticed && !others_are_leaving())
                                          : job_is_over_ || (noticed && is_left_to_leader &&
                                                             registration_.is_stored(record_));
-    const Duration patience = job_is_over_ ? std::max(kFarewell, policy_.lease / 2) : kFarewell;
+    const Duration patience =
+        job_is_over_ ? std::max(kTimeToLeave, policy_.lease / 2) : kTimeToLeave;
     if (store_is_useless_ || registration_.lease() == 0) {
       release_ = Release::kOver;
     } else if (may_go || alarm.reached(*leaving_since_ + patience)) {
@@ -344,7 +349,7 @@ void Node::wind_up(Alarm& alarm) {
       effects_.emplace_back(
           effect::Release{registration_.lease(), clean_up ? leadership_.term() : 0});
       release_ = Release::kAsked;
-      release_by_ = alarm.now() + kFarewell;
+      release_by_ = alarm.now() + kTimeToLeave;
     }
   }
   if (release_ == Release::kAsked && alarm.reached(release_by_)) release_ = Release::kOver;

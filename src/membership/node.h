@@ -29,12 +29,12 @@ class Node {
   void on_signal(int signal);
   [[nodiscard]] std::optional<Failure> known_failure() const;
 
-  void tell_news(const JobState& state);
+  void print_changes(const JobState& state);
   void follow(const JobState& state, Alarm& alarm);
   void remember(const JobState& state);
   void prepare(const JobState& state, Alarm& alarm);
   void watch_deadlines(Alarm& alarm);
-  void wind_up(Alarm& alarm);
+  void finish_leaving(Alarm& alarm);
   [[nodiscard]] bool others_are_leaving() const;
 
   [[nodiscard]] bool is_live() const;
@@ -66,7 +66,7 @@ class Node {
   TimePoint last_led_;  ///< When the job last had a store and a leader.
   TimePoint done_since_;
 
-  bool dismissed_ = false;
+  bool is_evicted_ = false;
   bool job_is_over_ = false;
   bool store_is_useless_ = false;
   std::optional<TimePoint> leaving_since_;

@@ -5,7 +5,7 @@
 namespace convoy::membership {
 
 /// A job that recovers by itself gives up after this many failures in a row with no progress.
-inline constexpr int kMaxFutileFailures = 3;
+inline constexpr int kMaxFailuresWithoutProgress = 3;
 
 /// A worker that asks for a relaunch starts again at most this often.
 inline constexpr Duration kShortestRelaunch = 1s;

@@ -70,7 +70,7 @@ enum class Activity : std::uint8_t {
 
 /// What a member or a spare knows of the last roster. It carries the job over a store that has lost
 /// its keys.
-struct Seat {
+struct LastRoster {
   std::string run;
   std::int64_t generation = 0;
   int rank = -1;
@@ -78,7 +78,7 @@ struct Seat {
   int restarts = 0;
   NodeRange nodes;
 
-  bool operator==(const Seat&) const = default;
+  bool operator==(const LastRoster&) const = default;
 };
 
 struct NodeRecord {
@@ -92,11 +92,11 @@ struct NodeRecord {
   Activity activity = Activity::kPreparing;
   bool prepared_late = false;  ///< It began to prepare only once the next roster needed it.
   std::optional<Failure> failure;
-  std::string ailment;  ///< Why it is unhealthy.
+  std::string health_problem;  ///< Why it is unhealthy.
 
   bool is_in_loop = false;  ///< All its workers have entered `job.steps`.
   int leaving_with = -1;    ///< The code that it is about to exit with.
-  Seat seat;
+  LastRoster last_roster;
   std::int64_t highest_generation = 0;  ///< Of all its seats, in any run.
 
   bool operator==(const NodeRecord&) const = default;
@@ -110,12 +110,12 @@ enum class Phase : std::uint8_t {
 };
 
 /// A node that must exit, and why.
-struct Dismissal {
+struct Eviction {
   std::string id;
   std::string reason;
   int exit_code = 0;
 
-  bool operator==(const Dismissal&) const = default;
+  bool operator==(const Eviction&) const = default;
 };
 
 struct JobState {
@@ -135,17 +135,17 @@ struct JobState {
   std::vector<std::string> completed;  ///< Members that may go, their workers having succeeded.
   std::vector<std::string> spares;     ///< Other nodes that were here while the whole roster was.
   int restarts = 0;
-  std::int64_t stored_step = -1;  ///< The highest that a failure has told of,
-  int futile_failures = 0;        ///< and the failures since it last rose.
+  std::int64_t stored_step = -1;      ///< The highest that a failure has told of,
+  int failures_without_progress = 0;  ///< and the failures since it last rose.
 
   std::string reason;              ///< For the last change of phase.
   std::optional<Failure> failure;  ///< What set off the stop, if a worker did.
-  int verdicts = 0;                ///< Counts the changes of `verdict`.
-  std::string verdict;             ///< The report that every node prints.
+  int announcements = 0;           ///< Counts the changes of `announcement`.
+  std::string announcement;        ///< The report that every node prints.
   int exit_code = 0;
 
   std::string waiting;  ///< What the job is waiting for.
-  std::vector<Dismissal> dismissed;
+  std::vector<Eviction> evictions;
 
   bool operator==(const JobState&) const = default;
 };

@@ -74,8 +74,8 @@ Stream::Stream(int socket, Framing::Side side, const std::string& token, TimePoi
     try {
       framing.receive({&byte, 1});
     } catch (const Error&) {
-      const std::string last_words = framing.take_output();
-      ::send(socket_, last_words.data(), last_words.size(), MSG_NOSIGNAL);
+      const std::string error_excerpt = framing.take_output();
+      ::send(socket_, error_excerpt.data(), error_excerpt.size(), MSG_NOSIGNAL);
       // Closing a socket that holds unread bytes would reset it, and the peer might miss those.
       std::array<char, 256> unread{};
       ::recv(socket_, unread.data(), unread.size(), 0);

@@ -8,9 +8,9 @@ else()
 endif()
 convoy_component(ps
   SOURCES budget.cpp client.cpp client_state.cpp geo.cpp keys.cpp lineage.cpp links.cpp part.cpp
-          protocol.cpp role.cpp router.cpp rows.cpp saves.cpp server.cpp service.cpp shelf.cpp
-          spec.cpp table.cpp team.cpp
-  USES convoy_checkpoint convoy_events ${CONVOY_hwy_LIBRARY})
+          protocol.cpp role.cpp router.cpp rows.cpp saves.cpp server.cpp service.cpp spec.cpp
+          table.cpp table_registry.cpp trainer_sync.cpp
+  USES convoy_checkpoint convoy_telemetry ${CONVOY_hwy_LIBRARY})
 # Or else position-independent code could not inline what a lookup calls for every key.
 target_compile_options(convoy_ps PRIVATE -fno-semantic-interposition)
 # Highway includes this file in itself, so it is a unit of its own.

@@ -44,7 +44,7 @@ Links::Links(ClientOptions options)
   for (Link& link : links_) connect(link, options_.timeout);
 }
 
-void Links::greet(Link& link, TimePoint deadline) {
+void Links::gather_reports(Link& link, TimePoint deadline) {
   link.socket = net::connect_tcp(link.endpoint, deadline);
   try {
     link.stream = std::make_unique<net::Stream>(link.socket.get(), net::Framing::Side::kClient,
@@ -54,7 +54,7 @@ void Links::greet(Link& link, TimePoint deadline) {
     fail(error.kind(), link.name, ": ", error.what());
   }
   net::Frame frame;
-  Writer out = Writer(frame).integer(Op::kHello).integer(0).integer(kProtocolVersion).integer(id_);
+  Writer out = Writer(frame).integer(Op::kReport).integer(0).integer(kProtocolVersion).integer(id_);
   out.integer(&link - links_.data()).integer(size());
   out.integer(options_.rank).integer(options_.trainers).integer(options_.timeout.count());
   link.stream->send(frame.view(), deadline);
@@ -70,7 +70,7 @@ void Links::connect(Link& link, Duration patience) {
     std::string why;
     bool was_refused = false;
     try {
-      return greet(link, Clock::now() + std::clamp<Duration>(patience, 1s, kOneTry));
+      return gather_reports(link, Clock::now() + std::clamp<Duration>(patience, 1s, kOneTry));
     } catch (const net::Broken& error) {
       why = error.what();
       was_refused = error.was_refused;
@@ -179,7 +179,7 @@ void Links::close() {
     Link& link = links_[server];
     request(server, Op::kGoodbye);
     try {
-      if (!link.stream) greet(link, std::min(deadline, Clock::now() + 1s));
+      if (!link.stream) gather_reports(link, std::min(deadline, Clock::now() + 1s));
       link.stream->send(link.request.view(), deadline);
       link.stream->receive(link.reply, kMaxFrameBytes, deadline);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it will count this trainer as lost.

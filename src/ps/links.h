@@ -59,7 +59,7 @@ class Links {
   };
 
   void connect(Link& link, Duration patience);
-  void greet(Link& link, TimePoint deadline);
+  void gather_reports(Link& link, TimePoint deadline);
   void send(Link& link, Duration patience);
   /// False if `action` breaks the connection, and the request is to be sent again.
   template <typename Action>

@@ -98,7 +98,7 @@ class TableContents : public checkpoint::Contents {
 
 struct BlockReader {
   const checkpoint::Reading& reading;
-  Seat seat;
+  Partition partition;
   Budget& budget;
 
   void read(Table& table, bool of_candidates, int server, std::int64_t block) const {
@@ -129,7 +129,7 @@ struct BlockReader {
   /// The row for each key, or null where that is another server's.
   [[nodiscard]] std::vector<float*> place(Rows& rows, const Spec& spec, Keys keys) const {
     const auto is_own = [&](Key key) {
-      return std::cmp_equal(server_of(key, seat.servers), seat.server);
+      return std::cmp_equal(server_of(key, partition.servers), partition.server);
     };
     std::vector<float*> targets;
     rows.find(keys, targets);
@@ -148,8 +148,8 @@ struct BlockReader {
 
 }  // namespace
 
-Written write_tables(const checkpoint::Directory& directory, const checkpoint::Id& id, Seat seat,
-                     const std::vector<Table*>& tables, bool only_unsaved) {
+Written write_tables(const checkpoint::Directory& directory, const checkpoint::Id& id,
+                     Partition partition, const std::vector<Table*>& tables, bool only_unsaved) {
   const auto contents = std::make_shared<TableContents>();
   Json listed = Json::array();
   for (Table* table : tables) {
@@ -157,23 +157,24 @@ Written write_tables(const checkpoint::Directory& directory, const checkpoint::I
     listed.push_back({{"spec", Json::parse(table->spec().encode())},
                       {"steps", table->steps},
                       {"declared_lr", table->declared_lr},
-                      {"rows", contents->add(*table, false, seat.server, only_unsaved)},
-                      {"candidates", contents->add(*table, true, seat.server, only_unsaved)}});
+                      {"rows", contents->add(*table, false, partition.server, only_unsaved)},
+                      {"candidates", contents->add(*table, true, partition.server, only_unsaved)}});
   }
   const checkpoint::Label label{.id = id,
-                                .rank = seat.server,
-                                .world_size = seat.servers,
+                                .rank = partition.server,
+                                .world_size = partition.servers,
                                 .time = wall_microseconds(),
                                 .values = {.own = checkpoint::text_of({{"tables", listed}})}};
   return {encode_manifest(write_live_part(directory, label, contents)), contents->rows_written};
 }
 
-void read_tables(const checkpoint::Directory& directory, const checkpoint::Id& id, Seat seat,
-                 Budget& budget, TablesByName& tables) {
+void read_tables(const checkpoint::Directory& directory, const checkpoint::Id& id,
+                 Partition partition, Budget& budget, TablesByName& tables) {
   const checkpoint::Reading reading(directory, id);
-  const BlockReader blocks{reading, seat, budget};
+  const BlockReader blocks{reading, partition, budget};
   for (const checkpoint::Part& part : reading.manifest().parts) {
-    if (reading.manifest().world_size == seat.servers && part.rank != seat.server) continue;
+    if (reading.manifest().world_size == partition.servers && part.rank != partition.server)
+      continue;
     checkpoint::read_json(part.own, "a part's list of tables", [&](const Json& own) {
       for (const Json& entry : own.at("tables")) {
         const Spec spec = Spec::decode(checkpoint::text_of(entry.at("spec")));

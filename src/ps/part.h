@@ -11,11 +11,11 @@
 namespace convoy::ps {
 
 /// Which server of how many.
-struct Seat {
+struct Partition {
   int server = 0;
   int servers = 1;
 
-  bool operator==(const Seat&) const = default;
+  bool operator==(const Partition&) const = default;
 };
 
 struct Written {
@@ -24,13 +24,13 @@ struct Written {
 };
 
 /// Stores all rows, or those that are unsaved. They count as saved from then on, even if it throws.
-Written write_tables(const checkpoint::Directory& directory, const checkpoint::Id& id, Seat seat,
-                     const std::vector<Table*>& tables, bool only_unsaved);
+Written write_tables(const checkpoint::Directory& directory, const checkpoint::Id& id,
+                     Partition partition, const std::vector<Table*>& tables, bool only_unsaved);
 
 using TablesByName = std::map<std::string, std::unique_ptr<Table>>;
 
 /// This seat's rows of a save, from any number of servers, on top of `tables`. Throws Damage.
-void read_tables(const checkpoint::Directory& directory, const checkpoint::Id& id, Seat seat,
-                 Budget& budget, TablesByName& tables);
+void read_tables(const checkpoint::Directory& directory, const checkpoint::Id& id,
+                 Partition partition, Budget& budget, TablesByName& tables);
 
 }  // namespace convoy::ps

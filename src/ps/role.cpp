@@ -7,7 +7,7 @@
 #include "base/interrupt.h"
 #include "base/system.h"
 #include "base/text_file.h"
-#include "events/channel.h"
+#include "protocol/channel.h"
 #include "ps/server.h"
 
 namespace convoy::ps {
@@ -82,23 +82,23 @@ void serve(const net::Endpoint& address, const std::string& token, const ServerO
         "tables, and make it write saves. Set CONVOY_TOKEN on all nodes");
   }
 
-  Team::Census census;
+  TrainerSync::TrainerCounts counts;
   for (bool has_told = false;; std::this_thread::sleep_for(kWaitSlice)) {
     check_interrupt();
     const int signal = stop_signal;
-    census = server.service().team().census();
-    const bool are_done = census.trainers > 0 && census.finished + census.lost == census.trainers;
+    counts = server.service().sync().counts();
+    const bool are_done = counts.trainers > 0 && counts.finished + counts.lost == counts.trainers;
     if (signal != 0 && !are_done && !std::exchange(has_told, true)) {
-      server.service().team().end_grace();
+      server.service().sync().end_grace();
       // If it came to this process alone, the launcher passes it on to the trainers.
-      events::report({events::kStopping, {{"signal", concat(signal)}, {"own", "1"}}});
+      protocol::report({protocol::kStopping, {{"signal", concat(signal)}, {"own", "1"}}});
     }
-    if (census.connected == 0 && ((are_done && !stays) || signal != 0)) break;
+    if (counts.connected == 0 && ((are_done && !stays) || signal != 0)) break;
   }
-  if (const std::int64_t steps = server.service().shelf().unsaved_steps().value_or(0); steps > 0)
+  if (const std::int64_t steps = server.service().registry().unsaved_steps().value_or(0); steps > 0)
     notify(concat("a resume rolls back the ", counted(steps, "step"),
                   " since this server's last save"));
-  if (stop_signal == 0 && census.finished == 0)
+  if (stop_signal == 0 && counts.finished == 0)
     fail(ErrorKind::kPeerLost, "the server lost a peer: no trainer is left, and none has finished");
 }
 

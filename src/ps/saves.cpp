@@ -1,7 +1,7 @@
 #include "ps/saves.h"
 
 #include "base/system.h"
-#include "checkpoint/claim.h"
+#include "checkpoint/directory_lock.h"
 
 namespace convoy::ps {
 namespace {
@@ -50,7 +50,7 @@ Saves::Saved Saves::save(std::int64_t step, bool incremental, const Retention& r
   if (step < 0) fail_invalid("a save's step must be 0 or more, not ", step);
   if (const std::vector<Id> ids = directory_.list().committed(); !ids.empty()) check_kind(ids[0]);
   const Environment environment = current_environment();
-  const checkpoint::Claim claim(
+  const checkpoint::DirectoryLock claim(
       directory_,
       checkpoint::Holder::self(lookup(environment, "CONVOY_RUN_ID").value_or(""),
                                lookup_integer(environment, "CONVOY_GENERATION").value_or(0)),

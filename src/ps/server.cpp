@@ -20,7 +20,7 @@ Server::~Server() {
   ::shutdown(listener_.get(), SHUT_RDWR);
   acceptor_.join();
   for (const Connection& connection : connections_) ::shutdown(connection.socket.get(), SHUT_RDWR);
-  service_.team().stop();
+  service_.sync().stop();
   for (Connection& connection : connections_) connection.thread.join();
 }
 

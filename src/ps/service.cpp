@@ -1,7 +1,7 @@
 #include "ps/service.h"
 
 #include "base/system.h"
-#include "events/channel.h"
+#include "protocol/channel.h"
 
 namespace convoy::ps {
 namespace {
@@ -20,17 +20,17 @@ checkpoint::Id read_id(Reader& in) {
 Service::Service(ServiceOptions options)
     : options_(std::move(options)),
       incarnation_(random_hex(16)),
-      shelf_(options_.memory_limit),
-      team_(options_.grace) {}
+      registry_(options_.memory_limit),
+      sync_(options_.grace) {}
 
-std::shared_ptr<Service::Caller::Session> Service::admit(std::int64_t client, Seat seat) {
+std::shared_ptr<Service::Caller::Session> Service::admit(std::int64_t client, Partition partition) {
   const std::scoped_lock lock(mutex_);
-  if (seat_.value_or(seat) != seat) {
-    fail(ErrorKind::kMismatch, "this is server ", seat_->server, " of ", seat_->servers,
-         " to earlier clients, not ", seat.server, " of ", seat.servers,
+  if (partition_.value_or(partition) != partition) {
+    fail(ErrorKind::kMismatch, "this is server ", partition_->server, " of ", partition_->servers,
+         " to earlier clients, not ", partition.server, " of ", partition.servers,
          ". Give all clients the same list of servers");
   }
-  seat_ = seat;
+  partition_ = partition;
   if (sessions_.size() >= kMaxSessions && !sessions_.contains(client))
     std::erase_if(sessions_, [](const auto& entry) { return entry.second.use_count() == 1; });
   std::shared_ptr<Caller::Session>& session = sessions_[client];
@@ -39,7 +39,7 @@ std::shared_ptr<Service::Caller::Session> Service::admit(std::int64_t client, Se
 }
 
 bool Service::begin_loop(std::int64_t client, const std::string& directory) {
-  events::report({events::kCheckpointing});  // For a launcher that has no trainers.
+  protocol::report({protocol::kCheckpointing});  // For a launcher that has no trainers.
   const std::scoped_lock lock(mutex_);
   const auto [earlier, earlier_directory] = std::exchange(last_loop_, {client, directory});
   return earlier != client && earlier_directory == directory;
@@ -47,7 +47,7 @@ bool Service::begin_loop(std::int64_t client, const std::string& directory) {
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the rank was checked when it connected.
 Service::Caller::~Caller() {
-  if (rank_) service_.team_.disconnect(*rank_);
+  if (rank_) service_.sync_.disconnect(*rank_);
 }
 
 void Service::Caller::answer(const net::Frame& request, net::Frame& reply) {
@@ -58,9 +58,9 @@ void Service::Caller::answer(const net::Frame& request, net::Frame& reply) {
     Reader in(request);
     const Op op = in.choice(Op::kGoodbye);
     const std::int64_t sequence = in.integer();
-    if ((op == Op::kHello) != (session_ == nullptr))
+    if ((op == Op::kReport) != (session_ == nullptr))
       fail_invalid("a message is malformed: a connection begins with one greeting");
-    if (op == Op::kHello) return greet(in, out);
+    if (op == Op::kReport) return gather_reports(in, out);
     if (op == Op::kPull) return pull(in, out);
     if (op == Op::kGoodbye) return leave(in);
 
@@ -82,21 +82,21 @@ void Service::Caller::answer(const net::Frame& request, net::Frame& reply) {
   if (turn) session_->reply = reply.view();
 }
 
-void Service::Caller::greet(Reader& in, Writer out) {
+void Service::Caller::gather_reports(Reader& in, Writer out) {
   if (const std::int64_t version = in.integer(); version != kProtocolVersion) {
     fail(ErrorKind::kMismatch, "the client speaks version ", version, ", and the server ",
          kProtocolVersion, ". Install the same Convoy on all nodes");
   }
   client_ = in.integer();
   const auto server = static_cast<int>(in.integer(0, kMaxServers - 1));
-  seat_ = {server, static_cast<int>(in.integer(server + 1, kMaxServers))};
+  partition_ = {server, static_cast<int>(in.integer(server + 1, kMaxServers))};
   const auto rank = static_cast<int>(in.integer(0, kMaxTrainers - 1));
   const auto trainers = static_cast<int>(in.integer(rank > 0 ? rank + 1 : 0, kMaxTrainers));
   timeout_ = std::chrono::milliseconds(in.integer(0, kMaxTimeoutMilliseconds));
   in.expect_end();
-  auto session = service_.admit(client_, seat_);
+  auto session = service_.admit(client_, partition_);
   if (trainers > 0) {
-    service_.team_.connect(rank, trainers);
+    service_.sync_.connect(rank, trainers);
     rank_ = rank;
   }
   session_ = std::move(session);
@@ -104,7 +104,7 @@ void Service::Caller::greet(Reader& in, Writer out) {
 }
 
 void Service::Caller::perform(Op op, Reader& in, Writer out) {
-  Shelf& shelf = service_.shelf_;
+  TableRegistry& registry = service_.registry_;
   // A request is read to its end before anything is done about it.
   const auto last = [&in](auto field) {
     in.expect_end();
@@ -113,10 +113,10 @@ void Service::Caller::perform(Op op, Reader& in, Writer out) {
   switch (op) {
     case Op::kDeclare: {
       const Spec spec = Spec::decode(in.text());
-      return shelf.declare(spec, last(in.flag()));
+      return registry.declare(spec, last(in.flag()));
     }
     case Op::kDescribe:
-      return shelf.use(last(in.text()), [&](const Table& table) {
+      return registry.use(last(in.text()), [&](const Table& table) {
         out.text(table.spec().encode()).integer(table.rows.size());
         out.integer(table.rows.bytes() + table.candidates.bytes()).integer(table.steps);
       });
@@ -129,14 +129,14 @@ void Service::Caller::perform(Op op, Reader& in, Writer out) {
                                   static_cast<int>(in.integer(0, kMaxCount)), last(in.real())};
       const bool is_fraction = options.decay >= 0 && options.decay <= 1;
       if (!is_fraction) fail_invalid("decay must be from 0 to 1");
-      out.integer(shelf.shrink(table, options));
+      out.integer(registry.shrink(table, options));
       return;
     }
     case Op::kBarrier:
-      if (last(rank_)) service_.team_.barrier(*rank_, timeout_);
+      if (last(rank_)) service_.sync_.barrier(*rank_, timeout_);
       return;
     case Op::kStatus: {
-      const Shelf::Status status = last(&shelf)->status();
+      const TableRegistry::Status status = last(&registry)->status();
       out.text(status.base).integer(status.rows).integer(status.unsaved_rows);
       return;
     }
@@ -145,7 +145,7 @@ void Service::Caller::perform(Op op, Reader& in, Writer out) {
     case Op::kStage:
       return stage(in, out);
     case Op::kAdopt:
-      return shelf.adopt(last(in.flag()));
+      return registry.adopt(last(in.flag()));
     default:  // kResumes. The others need no turn, and have been answered.
       out.integer(service_.begin_loop(client_, last(in.text())));
   }
@@ -154,7 +154,7 @@ void Service::Caller::perform(Op op, Reader& in, Writer out) {
 /// It does not wait its turn: the request before may be one that Ctrl-C has abandoned.
 void Service::Caller::leave(const Reader& in) {
   in.expect_end();
-  if (rank_) service_.team_.finish(*rank_);
+  if (rank_) service_.sync_.finish(*rank_);
   const std::scoped_lock lock(service_.mutex_);
   service_.sessions_.erase(client_);
 }
@@ -165,7 +165,7 @@ void Service::Caller::pull(Reader& in, Writer out) {
   const bool create = in.flag();
   const Keys keys = in.array<Key>();
   in.expect_end();
-  service_.shelf_.use(name, [&](Table& table) {
+  service_.registry_.use(name, [&](Table& table) {
     table.pull(keys, columns, create,
                out.room_for<float>(keys.size() * table.spec().width(columns)));
   });
@@ -183,14 +183,14 @@ void Service::Caller::push(Reader& in) {
       fail_invalid("a message is malformed: its tables are too many or out of order");
     updates.push_back(std::move(update));
   }
-  Shelf& shelf = service_.shelf_;
-  const auto apply = [&] { shelf.apply(change, updates); };
+  TableRegistry& registry = service_.registry_;
+  const auto apply = [&] { registry.apply(change, updates); };
   if (!rank_ || pace == Pace::kNobody) return apply();
-  if (pace == Pace::kSlowest) return service_.team_.advance(*rank_, apply, staleness, timeout_);
+  if (pace == Pace::kSlowest) return service_.sync_.advance(*rank_, apply, staleness, timeout_);
   if (change != Change::kGradient)
     fail_invalid("a message is malformed: only gradients have a mean");
-  shelf.check(updates);
-  service_.team_.round(*rank_, updates, shelf, timeout_);
+  registry.check(updates);
+  service_.sync_.round(*rank_, updates, registry, timeout_);
 }
 
 void Service::Caller::save(Reader& in, Writer out) {
@@ -200,8 +200,8 @@ void Service::Caller::save(Reader& in, Writer out) {
   const std::string parent = in.text();
   in.expect_end();
   const Written written =
-      service_.shelf_.save(service_.options_.open(url), id, stamp, parent, seat_);
-  events::report({events::kTablesStored, {{"step", concat(id.step)}}});
+      service_.registry_.save(service_.options_.open(url), id, stamp, parent, partition_);
+  protocol::report({protocol::kTablesStored, {{"step", concat(id.step)}}});
   out.text(written.receipt).integer(written.rows);
 }
 
@@ -212,7 +212,8 @@ void Service::Caller::stage(Reader& in, Writer out) {
   std::vector chain{read_id(in)};
   while (!in.is_at_end()) chain.push_back(read_id(in));
   const checkpoint::Directory directory = service_.options_.open(url);
-  const Shelf::Staged staged = service_.shelf_.stage(directory, chain, stamp, is_again, seat_);
+  const TableRegistry::Staged staged =
+      service_.registry_.stage(directory, chain, stamp, is_again, partition_);
   out.integer(staged.rows).text(join(staged.unsaved, ", ")).text(join(staged.undeclared, ", "));
 }
 

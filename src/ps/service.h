@@ -3,7 +3,7 @@
 // A server without its sockets: requests go in, replies come out.
 
 #include "base/environment.h"
-#include "ps/team.h"
+#include "ps/trainer_sync.h"
 
 namespace convoy::ps {
 
@@ -24,8 +24,8 @@ class Service {
 
   explicit Service(ServiceOptions options);
 
-  Team& team() { return team_; }
-  Shelf& shelf() { return shelf_; }
+  TrainerSync& sync() { return sync_; }
+  TableRegistry& registry() { return registry_; }
 
   /// One connection, for its thread.
   class Caller {
@@ -47,7 +47,7 @@ class Service {
       std::string reply;
     };
 
-    void greet(Reader& in, Writer out);
+    void gather_reports(Reader& in, Writer out);
     void perform(Op op, Reader& in, Writer out);
     void pull(Reader& in, Writer out);
     void push(Reader& in);
@@ -58,22 +58,22 @@ class Service {
     Service& service_;
     std::shared_ptr<Session> session_;
     std::int64_t client_ = 0;
-    Seat seat_;
+    Partition partition_;
     std::optional<int> rank_;
     Duration timeout_ = 1min;
   };
 
  private:
-  std::shared_ptr<Caller::Session> admit(std::int64_t client, Seat seat);
+  std::shared_ptr<Caller::Session> admit(std::int64_t client, Partition partition);
   /// Returns whether the last loop was another client's, for the same directory.
   bool begin_loop(std::int64_t client, const std::string& directory);
 
   ServiceOptions options_;
   std::string incarnation_;
-  Shelf shelf_;
-  Team team_;
+  TableRegistry registry_;
+  TrainerSync sync_;
   std::mutex mutex_;
-  std::optional<Seat> seat_;  ///< As the first client said.
+  std::optional<Partition> partition_;  ///< As the first client said.
   std::map<std::int64_t, std::shared_ptr<Caller::Session>> sessions_;
   std::pair<std::int64_t, std::string> last_loop_;
 };

@@ -11,7 +11,7 @@ convoy_component(report
   SOURCES dashboard.cpp incidents.cpp json.cpp lanes.cpp logs.cpp metrics.cpp page.cpp series.cpp
           slow_ranks.cpp summary.cpp text.cpp trace.cpp
           server/http_server.cpp
-  USES convoy_events)
+  USES convoy_telemetry)
 target_sources(convoy_report PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/page_files.cpp)
 set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/page_files.cpp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -67,8 +67,8 @@ bool names_loopback(const std::string& host) {
 
 class Site {
  public:
-  Site(DashboardOptions options, std::shared_ptr<const events::Journal> journal)
-      : options_(std::move(options)), journal_(std::move(journal)) {}
+  Site(DashboardOptions options, std::shared_ptr<const telemetry::EventLog> event_log)
+      : options_(std::move(options)), event_log_(std::move(event_log)) {}
 
   Response answer(const Request& request) {
     const bool is_local = net::is_loopback(options_.address.host) && names_loopback(request.host);
@@ -89,7 +89,7 @@ class Site {
       return {200, json, figures_.get(250ms, [&] { return json_of(job()); })};
     if (request.path == "/metrics") {
       return {200, "text/plain; version=0.0.4; charset=utf-8", metrics_.get(250ms, [&] {
-                return metrics_of(summarize({journal_->history(true)}, wall_seconds()));
+                return metrics_of(summarize({event_log_->history(true)}, wall_seconds()));
               })};
     }
     return {.status = 404, .body = "there are /, /report.json and /metrics\n"};
@@ -97,23 +97,23 @@ class Site {
 
  private:
   Summary job() {
-    const events::History own = journal_->history(true);
-    std::vector<events::History> nodes = others_.get(1s, [&] { return read_others(own); });
+    const telemetry::History own = event_log_->history(true);
+    std::vector<telemetry::History> nodes = others_.get(1s, [&] { return read_others(own); });
     nodes.push_back(own);
     return summarize(std::move(nodes), wall_seconds());
   }
 
-  [[nodiscard]] std::vector<events::History> read_others(const events::History& own) const {
+  [[nodiscard]] std::vector<telemetry::History> read_others(const telemetry::History& own) const {
     std::vector<std::string> files = event_files_in(options_.log_directory);
     std::erase_if(files, [&](const std::string& file) {
       struct stat facts{};
       return file.ends_with(concat('.', own.launch.node, ".jsonl")) ||
              ::stat(file.c_str(), &facts) != 0 ||
-             static_cast<double>(facts.st_mtime) < own.launch.time - events::kLongestSilence;
+             static_cast<double>(facts.st_mtime) < own.launch.time - telemetry::kLongestSilence;
     });
     try {
-      std::vector<events::History> nodes = read_files(files, [](const std::string&) {});
-      std::erase_if(nodes, [&](const events::History& node) {
+      std::vector<telemetry::History> nodes = read_files(files, [](const std::string&) {});
+      std::erase_if(nodes, [&](const telemetry::History& node) {
         return node.run().empty() || node.run() != own.run();
       });
       return nodes;
@@ -123,8 +123,8 @@ class Site {
   }
 
   DashboardOptions options_;
-  std::shared_ptr<const events::Journal> journal_;
-  Recent<std::vector<events::History>> others_;
+  std::shared_ptr<const telemetry::EventLog> event_log_;
+  Recent<std::vector<telemetry::History>> others_;
   Recent<std::string> page_;
   Recent<std::string> data_;
   Recent<std::string> figures_;
@@ -134,9 +134,9 @@ class Site {
 }  // namespace
 
 Dashboard::Dashboard(const DashboardOptions& options,
-                     std::shared_ptr<const events::Journal> journal)
+                     std::shared_ptr<const telemetry::EventLog> event_log)
     : host_(options.address.host) {
-  const auto handler = [site = std::make_shared<Site>(options, std::move(journal))](
+  const auto handler = [site = std::make_shared<Site>(options, std::move(event_log))](
                            const Request& request) { return site->answer(request); };
   try {
     server_.emplace(options.address, handler);

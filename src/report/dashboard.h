@@ -1,7 +1,7 @@
 #pragma once
 
-#include "events/journal.h"
 #include "report/server/http_server.h"
+#include "telemetry/event_log.h"
 
 namespace convoy::report {
 
@@ -16,7 +16,7 @@ struct DashboardOptions {
 class Dashboard {
  public:
   /// Throws if it cannot listen.
-  Dashboard(const DashboardOptions& options, std::shared_ptr<const events::Journal> journal);
+  Dashboard(const DashboardOptions& options, std::shared_ptr<const telemetry::EventLog> event_log);
 
   [[nodiscard]] std::string url() const;
 

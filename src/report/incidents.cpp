@@ -10,8 +10,8 @@
 namespace convoy::report {
 namespace {
 
-namespace note = events::note;
-using events::Note;
+namespace note = telemetry::note;
+using telemetry::Note;
 using Kind = Incident::Kind;
 
 /// How far apart two nodes may record the same thing.
@@ -21,9 +21,9 @@ constexpr double kLatestVerdict = 120;
 
 std::string pause_reason(const std::string& use) {
   if (use == "stopped") return ", stopped by a signal";
-  if (use == events::name_of(Use::kData)) return ", waiting for data";
-  return use == events::name_of(Use::kCheckpoint) ? " for a checkpoint"
-                                                  : " in the script's own code";
+  if (use == telemetry::name_of(TimeUse::kData)) return ", waiting for data";
+  return use == telemetry::name_of(TimeUse::kCheckpoint) ? " for a checkpoint"
+                                                         : " in the script's own code";
 }
 
 class Collector {
@@ -34,7 +34,7 @@ class Collector {
     }
   }
 
-  void take_in(const events::History& node) {
+  void take_in(const telemetry::History& node) {
     node_ = &node;
     for (const Note& failure : node.notes_of(note::kFailure)) {
       // A worker that only lost its peer is no second failure.
@@ -90,7 +90,7 @@ class Collector {
   }
 
   void add_first_non_finite_values() {
-    for (const events::Values& values : node_->values) {
+    for (const telemetry::Values& values : node_->values) {
       for (const auto& [name, mean] : values.means) {
         if (std::isfinite(mean.value) || !non_finite_.insert(name).second) continue;
         add(Kind::kNotice, {.time = values.time},
@@ -102,7 +102,7 @@ class Collector {
   std::map<std::pair<std::string, std::int64_t>, std::size_t> lanes_;  ///< By node and worker.
   std::set<std::pair<std::string, std::int64_t>> generations_;
   std::set<std::string> non_finite_;
-  const events::History* node_ = nullptr;
+  const telemetry::History* node_ = nullptr;
 };
 
 /// Whether `next` only repeats what `kept` has. Pauses of several ranks at once are one.
@@ -138,23 +138,24 @@ const char* Incident::kind_name() const {
 
 bool ends_the_job(const Note& end) { return end.text("of") == "job"; }
 
-bool has_gone_silent(const events::History& node, double now) {
-  return node.notes_of(note::kEnd).empty() && now - node.last_time() > 3 * events::kLongestSilence;
+bool has_gone_silent(const telemetry::History& node, double now) {
+  return node.notes_of(note::kEnd).empty() &&
+         now - node.last_time() > 3 * telemetry::kLongestSilence;
 }
 
-std::vector<Incident> incidents_of(const std::vector<events::History>& nodes,
+std::vector<Incident> incidents_of(const std::vector<telemetry::History>& nodes,
                                    const std::vector<Lane>& lanes) {
   Collector collector(lanes);
   double last = 0;
   double last_end = 0;
-  for (const events::History& node : nodes) {
+  for (const telemetry::History& node : nodes) {
     collector.take_in(node);
     last = std::max(last, node.last_time());
     for (const Note& end : node.notes_of(note::kEnd)) {
       if (ends_the_job(end)) last_end = std::max(last_end, end.time);
     }
   }
-  for (const events::History& node : nodes) {
+  for (const telemetry::History& node : nodes) {
     const bool was_outlived = node.notes_of(note::kEnd).empty() && last_end == last;
     if (node.samples.empty() || (!was_outlived && !has_gone_silent(node, last))) continue;
     collector.incidents.push_back(

@@ -22,13 +22,13 @@ struct Incident {
 };
 
 /// In the order of time.
-std::vector<Incident> incidents_of(const std::vector<events::History>& nodes,
+std::vector<Incident> incidents_of(const std::vector<telemetry::History>& nodes,
                                    const std::vector<Lane>& lanes);
 
 /// Whether an end is that of the whole job, and not of a node that leaves it.
-bool ends_the_job(const events::Note& end);
+bool ends_the_job(const telemetry::Note& end);
 
 /// Whether a launcher has stopped recording, without an end, well before `now`.
-bool has_gone_silent(const events::History& node, double now);
+bool has_gone_silent(const telemetry::History& node, double now);
 
 }  // namespace convoy::report

@@ -21,10 +21,10 @@ Json or_null(const std::optional<Value>& value) {
   return value ? Json(*value) : Json();
 }
 
-Json json_of_split(const Split& split) {
+Json json_of_split(const TimeSplit& split) {
   Json json;
-  for (std::size_t use = 0; use < events::kUses; ++use)
-    json[events::kUseNames[use]] = std::round(split.seconds[use] * 1e6) / 1e6;
+  for (std::size_t use = 0; use < telemetry::kUses; ++use)
+    json[telemetry::kUseNames[use]] = std::round(split.seconds[use] * 1e6) / 1e6;
   return json;
 }
 
@@ -42,15 +42,16 @@ Json json_of_ranks(const Summary& summary) {
 Json json_of_slow_ranks(const Summary& summary) {
   Json ranks = Json::array();
   for (const SlowRank& slow : summary.slow_ranks) {
-    ranks.push_back({{"rank", summary.lanes[slow.lane].rank},
-                     {"host", summary.lanes[slow.lane].host},
-                     {"index", slow.lane},
-                     {"factor", to_milliseconds(slow.factor)},
-                     {"cost_seconds", to_milliseconds(slow.seconds)},
-                     {"in", events::name_of(slow.is_by_data ? Use::kData : Use::kTraining)},
-                     {"since", to_milliseconds(slow.since)},
-                     {"until", to_milliseconds(slow.until)},
-                     {"text", slow_rank_text(summary, slow)}});
+    ranks.push_back(
+        {{"rank", summary.lanes[slow.lane].rank},
+         {"host", summary.lanes[slow.lane].host},
+         {"index", slow.lane},
+         {"factor", to_milliseconds(slow.factor)},
+         {"cost_seconds", to_milliseconds(slow.seconds)},
+         {"in", telemetry::name_of(slow.is_by_data ? TimeUse::kData : TimeUse::kTraining)},
+         {"since", to_milliseconds(slow.since)},
+         {"until", to_milliseconds(slow.until)},
+         {"text", slow_rank_text(summary, slow)}});
   }
   return ranks;
 }
@@ -126,8 +127,9 @@ std::string page_data_of(const Summary& summary, bool is_live) {
   Json curves = Json::array();
   for (Curve& curve : curves_of(summary)) curves.push_back(json_of_curve(std::move(curve)));
   Json uses = Json::array();
-  for (std::size_t use = 0; use < events::kUses; ++use)
-    uses.push_back({{"name", events::kUseNames[use]}, {"title", title_of(static_cast<Use>(use))}});
+  for (std::size_t use = 0; use < telemetry::kUses; ++use)
+    uses.push_back(
+        {{"name", telemetry::kUseNames[use]}, {"title", title_of(static_cast<TimeUse>(use))}});
   const Timeline timeline = timeline_of(summary);
   data["page"] = {
       {"is_live", is_live},

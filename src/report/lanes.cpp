@@ -11,12 +11,12 @@ using Position = std::pair<std::int64_t, std::int64_t>;
 /// A worker's samples follow each other to within their rounding.
 constexpr double kNoGap = 0.01;
 
-Position position_at(double time, const std::vector<events::History>& nodes) {
+Position position_at(double time, const std::vector<telemetry::History>& nodes) {
   Position furthest{-1, 0};
-  for (const events::History& node : nodes) {
+  for (const telemetry::History& node : nodes) {
     if (node.launch.time >= time || node.samples.empty()) continue;
-    const std::vector<events::Sample>& samples = node.samples.begin()->second;
-    const auto after = std::ranges::upper_bound(samples, time, {}, &events::Sample::time);
+    const std::vector<telemetry::Sample>& samples = node.samples.begin()->second;
+    const auto after = std::ranges::upper_bound(samples, time, {}, &telemetry::Sample::time);
     if (after != samples.begin())
       furthest = std::max(furthest, {std::prev(after)->loop, std::prev(after)->step});
   }
@@ -24,8 +24,8 @@ Position position_at(double time, const std::vector<events::History>& nodes) {
 }
 
 /// It goes by counts, so it also holds for a sample in whose midst the job fell back.
-Slice slice_of(const events::Sample& sample, Position& furthest) {
-  Slice slice{sample, sample.spent.busy(), sample.spent[Use::kData]};
+Slice slice_of(const telemetry::Sample& sample, Position& furthest) {
+  Slice slice{sample, sample.spent.busy(), sample.spent[TimeUse::kData]};
   if (sample.loop < 0 || sample.steps == 0) return slice;
   const std::int64_t fresh =
       sample.loop == furthest.first
@@ -33,18 +33,18 @@ Slice slice_of(const events::Sample& sample, Position& furthest) {
       : sample.loop > furthest.first ? sample.steps
                                      : 0;
   const double share = 1 - static_cast<double>(fresh) / static_cast<double>(sample.steps);
-  for (const Use use : {Use::kTraining, Use::kData, Use::kCommunication})
-    slice.spent.move(use, Use::kRedone, slice.spent[use] * share);
+  for (const TimeUse use : {TimeUse::kTraining, TimeUse::kData, TimeUse::kCommunication})
+    slice.spent.move(use, TimeUse::kRedone, slice.spent[use] * share);
   furthest = std::max(furthest, {sample.loop, sample.step});
   return slice;
 }
 
 }  // namespace
 
-std::vector<Lane> lanes_of(const std::vector<events::History>& nodes) {
+std::vector<Lane> lanes_of(const std::vector<telemetry::History>& nodes) {
   std::vector<Lane> lanes;
   std::map<std::pair<int, std::string>, std::size_t> latest;  // By rank and host.
-  for (const events::History& node : nodes) {
+  for (const telemetry::History& node : nodes) {
     const Position inherited = position_at(node.launch.time, nodes);
     for (const auto& [worker, samples] : node.samples) {
       if (samples.empty()) continue;
@@ -57,7 +57,7 @@ std::vector<Lane> lanes_of(const std::vector<events::History>& nodes) {
       Lane& lane = lanes[entry->second];
       lane.nodes.push_back(node.launch.node);
       Position furthest = inherited;
-      for (const events::Sample& sample : samples) {
+      for (const telemetry::Sample& sample : samples) {
         lane.spent.add(lane.slices.emplace_back(slice_of(sample, furthest)).spent);
         lane.steps += sample.steps;
       }

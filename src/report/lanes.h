@@ -1,14 +1,14 @@
 #pragma once
 
-#include "events/history.h"
+#include "telemetry/history.h"
 
 namespace convoy::report {
 
-using events::Split;
-using events::Use;
+using telemetry::TimeSplit;
+using telemetry::TimeUse;
 
 /// A sample in which steps that the job had done before count as redone.
-struct Slice : events::Sample {
+struct Slice : telemetry::Sample {
   double busy = 0;     ///< With all its steps, redone or not.
   double loading = 0;  ///< The part of that in which it waited for data.
 
@@ -22,12 +22,12 @@ struct Lane {
   std::string host;
   std::vector<std::string> nodes;  ///< The launchers under which it ran.
   std::vector<Slice> slices;       ///< At least one.
-  Split spent;
+  TimeSplit spent;
   std::int64_t steps = 0;
 };
 
 /// By rank.
-std::vector<Lane> lanes_of(const std::vector<events::History>& nodes);
+std::vector<Lane> lanes_of(const std::vector<telemetry::History>& nodes);
 
 /// The time in which the job had any worker, or waited for its first.
 double wall_time_of(const std::vector<Lane>& lanes);

@@ -11,12 +11,12 @@
 #include "base/error.h"
 #include "base/system.h"
 #include "base/text_file.h"
-#include "events/lines.h"
+#include "telemetry/lines.h"
 
 namespace convoy::report {
 namespace {
 
-using events::History;
+using telemetry::History;
 
 constexpr int kMaxEventsFileMib = 1024;
 constexpr int kMostReaders = 16;
@@ -32,7 +32,7 @@ FileContent read_event_file(const std::string& path) {
     fail_invalid(path, " has been saved as UTF-16. Events are UTF-8");
   FileContent content;
   try {
-    content.nodes = events::read_lines(text, [&](const std::string& warning) {
+    content.nodes = telemetry::read_lines(text, [&](const std::string& warning) {
       content.warnings.push_back(concat(path, ": ", warning));
     });
   } catch (const Error& error) {
@@ -54,12 +54,12 @@ struct Run {
   void take_in(const History& node) {
     begin = std::min(begin, node.launch.time);
     end = std::max(end, node.last_time());
-    const auto& restores = node.notes_of(events::note::kRestore);
+    const auto& restores = node.notes_of(telemetry::note::kRestore);
     if (!restores.empty()) first_restore = std::min(first_restore, restores[0].time);
-    const auto& saves = node.notes_of(events::note::kSave);
+    const auto& saves = node.notes_of(telemetry::note::kSave);
     if (!saves.empty()) first_progress = std::min(first_progress, saves[0].time);
     for (const auto* notes : {&restores, &saves}) {
-      for (const events::Note& note : *notes) directories.insert(note.text("directory"));
+      for (const telemetry::Note& note : *notes) directories.insert(note.text("directory"));
     }
     for (const auto& [worker, samples] : node.samples) {
       const auto first = std::ranges::find_if(samples, [](const auto& s) { return s.steps > 0; });

@@ -66,9 +66,9 @@ std::string metrics_of(const Summary& summary) {
       .add(summary.goodput());
   out.family("spent_seconds", "A worker's time by use. A step that is lost moves to another use.");
   for (const Lane& lane : summary.lanes) {
-    for (std::size_t use = 0; use < events::kUses; ++use)
+    for (std::size_t use = 0; use < telemetry::kUses; ++use)
       out.add(lane.spent.seconds[use],
-              concat(labels_of(lane), ',', label("use", events::kUseNames[use])));
+              concat(labels_of(lane), ',', label("use", telemetry::kUseNames[use])));
   }
   out.family("slow_rank_ratio", "A steadily slow worker's time for a step, over the usual.");
   for (const SlowRank& slow : summary.slow_ranks)

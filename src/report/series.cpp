@@ -13,10 +13,10 @@ constexpr int kMostColumns = 500;
 constexpr int kThroughputPoints = 200;
 constexpr int kCurvePoints = 600;
 
-std::string letters_of(const std::vector<Split>& row) {
+std::string letters_of(const std::vector<TimeSplit>& row) {
   std::string letters;
-  letters.reserve(row.size() * events::kUses);
-  for (const Split& cell : row) {
+  letters.reserve(row.size() * telemetry::kUses);
+  for (const TimeSplit& cell : row) {
     const double total = cell.total();
     for (const double seconds : cell.seconds)
       letters += static_cast<char>('A' + (total > 0 ? std::lround(25 * seconds / total) : 0));
@@ -32,9 +32,9 @@ Timeline timeline_of(const Summary& summary) {
                   std::clamp(kMostCells / lanes, kFewestColumns, kMostColumns));
   Timeline timeline{grid.columns()};
   timeline.lanes.reserve(summary.lanes.size());
-  std::vector<Split> all(grid.columns());
+  std::vector<TimeSplit> all(grid.columns());
   for (const Lane& lane : summary.lanes) {
-    std::vector<Split> row(grid.columns());
+    std::vector<TimeSplit> row(grid.columns());
     for (const Slice& slice : lane.slices) {
       grid.spread(slice.begin(), slice.time, [&](int column, double share) {
         row[column].add(slice.spent, share);
@@ -78,13 +78,13 @@ Curve throughput_of(const Summary& summary) {
 
 std::vector<Curve> curves_of(const Summary& summary) {
   struct Point {
-    events::Mean mean;
+    telemetry::Mean mean;
     double time = 0;
     std::int64_t step = 0;
   };
   const Grid grid(summary.begin, summary.end, kCurvePoints);
   std::map<std::string, std::vector<Point>> by_name;
-  for (const events::Values& entry : summary.values) {
+  for (const telemetry::Values& entry : summary.values) {
     for (const auto& [name, mean] : entry.means) {
       std::vector<Point>& points = by_name[name];
       if (points.empty() || grid.column_at(points.back().time) != grid.column_at(entry.time))

@@ -93,7 +93,7 @@ bool is_steady(const std::vector<Window>& row, std::size_t all_windows) {
          (row.size() * 4 >= all_windows || row.back().end - row[0].begin >= kLongRow);
 }
 
-std::optional<SlowRank> judge_lane(std::vector<Window> windows) {
+std::optional<SlowRank> explain_lane(std::vector<Window> windows) {
   std::erase_if(windows, [](const Window& w) { return w.usual <= 0 || w.seconds <= 0; });
   std::vector<std::vector<Window>> rows(1);
   for (const Window& window : windows) {
@@ -136,7 +136,7 @@ std::vector<SlowRank> find_slow_ranks(const std::vector<Lane>& lanes, double beg
   }
   std::vector<SlowRank> found;
   for (std::size_t lane = 0; lane < lanes.size(); ++lane) {
-    if (const std::optional<SlowRank> slow = judge_lane(std::move(all[lane])))
+    if (const std::optional<SlowRank> slow = explain_lane(std::move(all[lane])))
       found.emplace_back(*slow).lane = lane;
   }
   std::ranges::sort(found, std::greater(), &SlowRank::seconds);

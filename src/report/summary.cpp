@@ -16,13 +16,13 @@ constexpr std::int64_t kRecentSteps = 3;
 constexpr double kOverdueSeconds = 30;
 constexpr double kOverdueSteps = 10;
 
-void describe_runs(const std::vector<events::History>& nodes, Summary& summary) {
+void describe_runs(const std::vector<telemetry::History>& nodes, Summary& summary) {
   std::map<std::string, std::int64_t> regroupings;
-  const events::Note* latest = nullptr;
+  const telemetry::Note* latest = nullptr;
   summary.begin = nodes[0].launch.time;
-  for (const events::History& node : nodes) {
+  for (const telemetry::History& node : nodes) {
     summary.end = std::max(summary.end, node.last_time());
-    for (const events::Note& generation : node.notes_of(events::note::kGeneration)) {
+    for (const telemetry::Note& generation : node.notes_of(telemetry::note::kGeneration)) {
       std::int64_t& most = regroupings[generation.text("run")];
       most = std::max(most, generation.integer("regrouping", 0));
       if (latest == nullptr || generation.time > latest->time) latest = &generation;
@@ -40,12 +40,12 @@ void describe_runs(const std::vector<events::History>& nodes, Summary& summary) 
 }
 
 void divide_time(Summary& summary) {
-  Split all;
+  TimeSplit all;
   for (const Lane& lane : summary.lanes) all.add(lane.spent);
   if (all.total() > 0) {
     summary.time.add(all, wall_time_of(summary.lanes) / all.total());
   } else {
-    summary.time[Use::kStartUp] = summary.end - summary.begin;
+    summary.time[TimeUse::kStartUp] = summary.end - summary.begin;
   }
 }
 
@@ -69,7 +69,8 @@ double recent_speed(const Lane& lane) {
   for (auto slice = lane.slices.rbegin(); slice != lane.slices.rend(); ++slice) {
     if (steps == 0 && slice->steps == 0) continue;
     steps += slice->steps;
-    seconds += slice->spent.total() - slice->spent[Use::kStartUp] - slice->spent[Use::kRecovery];
+    seconds +=
+        slice->spent.total() - slice->spent[TimeUse::kStartUp] - slice->spent[TimeUse::kRecovery];
     if (seconds >= kRecentSeconds && steps >= kRecentSteps) break;
   }
   return seconds > 0 ? static_cast<double>(steps) / seconds : 0;
@@ -78,11 +79,11 @@ double recent_speed(const Lane& lane) {
 double overall_speed(const Summary& summary) {
   const auto steps =
       static_cast<double>(std::ranges::max_element(summary.lanes, {}, &Lane::steps)->steps);
-  const double seconds = summary.time.total() - summary.time[Use::kStartUp];
+  const double seconds = summary.time.total() - summary.time[TimeUse::kStartUp];
   return seconds > 0 ? steps / seconds : 0;
 }
 
-std::pair<State, std::string> state_at_end(const events::Note& end) {
+std::pair<State, std::string> state_at_end(const telemetry::Note& end) {
   const std::int64_t code = end.integer("code", 0);
   if (!end.text("signal").empty()) return {State::kStopped, "Stopped by " + end.text("signal")};
   if (code == 0) return {State::kFinished, "Finished"};
@@ -91,13 +92,13 @@ std::pair<State, std::string> state_at_end(const events::Note& end) {
 
 std::pair<State, std::string> state_while_running(const Summary& summary) {
   if (!summary.step) {
-    return summary.time[Use::kTraining] > 0 ? std::pair(State::kRunning, "Running")
-                                            : std::pair(State::kStarting, "Starting");
+    return summary.time[TimeUse::kTraining] > 0 ? std::pair(State::kRunning, "Running")
+                                                : std::pair(State::kStarting, "Starting");
   }
   const double waited = summary.now - summary.last_step_time;
   const auto recovers = [&](const Lane& lane) {
     const Slice& last = lane.slices.back();
-    return last.steps == 0 && last.spent[Use::kRecovery] > last.spent.total() / 2;
+    return last.steps == 0 && last.spent[TimeUse::kRecovery] > last.spent.total() / 2;
   };
   if (std::ranges::all_of(summary.lanes, recovers))
     return {State::kRecovering, "Recovering; no step for " + duration_text(waited)};
@@ -106,16 +107,16 @@ std::pair<State, std::string> state_while_running(const Summary& summary) {
   return {State::kRunning, "Training"};
 }
 
-void judge_state(const std::vector<events::History>& nodes, Summary& summary) {
-  const events::Note* end = nullptr;
+void find_job_state(const std::vector<telemetry::History>& nodes, Summary& summary) {
+  const telemetry::Note* end = nullptr;
   bool is_running = false;
-  const auto weight = [](const events::Note& note) {
+  const auto weight = [](const telemetry::Note& note) {
     return std::pair(ends_the_job(note), note.time);
   };
-  for (const events::History& node : nodes) {
+  for (const telemetry::History& node : nodes) {
     if (node.run() != summary.run && !node.run().empty()) continue;
     if (node.run() == summary.run) ++summary.nodes;
-    const std::vector<events::Note>& ends = node.notes_of(events::note::kEnd);
+    const std::vector<telemetry::Note>& ends = node.notes_of(telemetry::note::kEnd);
     if (!ends.empty() && (end == nullptr || weight(ends.back()) > weight(*end))) end = &ends.back();
     is_running |= ends.empty() && !has_gone_silent(node, summary.now);
   }
@@ -139,7 +140,7 @@ const char* Summary::state_name() const {
 }
 
 double Summary::goodput() const {
-  return time.total() > 0 ? time[Use::kTraining] / time.total() : 0;
+  return time.total() > 0 ? time[TimeUse::kTraining] / time.total() : 0;
 }
 
 std::int64_t Summary::count(Incident::Kind kind) const {
@@ -156,14 +157,15 @@ const Incident* Summary::last(Incident::Kind kind) const {
 
 std::map<std::string, double> Summary::last_values() const {
   std::map<std::string, double> last;
-  for (const events::Values& entry : values) {
+  for (const telemetry::Values& entry : values) {
     for (const auto& [name, mean] : entry.means) last[name] = mean.value;
   }
   return last;
 }
 
-Summary summarize(std::vector<events::History> nodes, double now) {
-  std::ranges::stable_sort(nodes, {}, [](const events::History& node) { return node.launch.time; });
+Summary summarize(std::vector<telemetry::History> nodes, double now) {
+  std::ranges::stable_sort(nodes, {},
+                           [](const telemetry::History& node) { return node.launch.time; });
   Summary summary{.now = now, .lanes = lanes_of(nodes)};
   describe_runs(nodes, summary);
   divide_time(summary);
@@ -172,12 +174,12 @@ Summary summarize(std::vector<events::History> nodes, double now) {
   summary.incidents = incidents_of(nodes, summary.lanes);
   if (const Lane* leader = find_last_step(summary))
     summary.steps_per_second = recent_speed(*leader);
-  judge_state(nodes, summary);
+  find_job_state(nodes, summary);
   if (summary.step && summary.state != State::kRunning)
     summary.steps_per_second = summary.is_over() ? overall_speed(summary) : 0;
-  for (events::History& node : nodes)
+  for (telemetry::History& node : nodes)
     std::ranges::move(node.values, std::back_inserter(summary.values));
-  std::ranges::stable_sort(summary.values, {}, &events::Values::time);
+  std::ranges::stable_sort(summary.values, {}, &telemetry::Values::time);
   return summary;
 }
 

@@ -35,7 +35,7 @@ struct Summary {
   double end = 0;
 
   /// The wall time, divided as the ranks' time is. It leaves out the gaps between runs.
-  Split time;
+  TimeSplit time;
   std::optional<std::int64_t> step;  ///< Nothing if none was counted.
   double last_step_time = 0;
   double steps_per_second = 0;  ///< Of late, or once the job is over since its first step.
@@ -44,7 +44,7 @@ struct Summary {
   std::vector<SlowRank> slow_ranks;
   std::vector<Incident> incidents;
   std::int64_t regroupings = 0;
-  std::vector<events::Values> values;  ///< Of all nodes, in the order of time.
+  std::vector<telemetry::Values> values;  ///< Of all nodes, in the order of time.
 
   [[nodiscard]] const char* state_name() const;
   [[nodiscard]] bool is_over() const { return state >= State::kSilent; }
@@ -56,7 +56,7 @@ struct Summary {
 };
 
 /// `nodes` is not empty.
-Summary summarize(std::vector<events::History> nodes, double now);
+Summary summarize(std::vector<telemetry::History> nodes, double now);
 
 /// The time of day, as the events have it.
 double wall_seconds();

@@ -24,15 +24,15 @@ std::string formatted(const char* format, Numbers... numbers) {
 
 std::string time_lines(const Summary& summary, bool with_bars) {
   std::string text;
-  for (std::size_t use = 0; use < events::kUses; ++use) {
+  for (std::size_t use = 0; use < telemetry::kUses; ++use) {
     const double seconds = summary.time.seconds[use];
     const double share = seconds / std::max(summary.time.total(), 1e-9);
-    text += formatted("\n    %-18s %12s %6.1f%%", title_of(static_cast<Use>(use)),
+    text += formatted("\n    %-18s %12s %6.1f%%", title_of(static_cast<TimeUse>(use)),
                       duration_text(seconds).c_str(), 100 * share);
     if (const auto bar = std::lround(share * kBarWidth); with_bars && bar > 0)
       text += "  " + std::string(bar, '#');
   }
-  if (!summary.step && summary.time[Use::kTraining] > 0)
+  if (!summary.step && summary.time[TimeUse::kTraining] > 0)
     text += "\n    no steps were counted, so all the time that the script ran is training";
   const std::size_t told = std::min(summary.slow_ranks.size(), kSlowRanksTold);
   for (std::size_t i = 0; i < told; ++i)
@@ -61,7 +61,7 @@ std::string duration_text(double seconds) {
   return concat(whole / 86400, " d ", whole % 86400 / 3600, " h");
 }
 
-const char* title_of(Use use) {
+const char* title_of(TimeUse use) {
   static constexpr std::array kTitles{"training",      "start-up",          "waiting for data",
                                       "communication", "checkpoint stalls", "recovery",
                                       "redone work"};

@@ -10,7 +10,7 @@ namespace convoy::report {
 std::string duration_text(double seconds);
 
 /// "waiting for data".
-const char* title_of(Use use);
+const char* title_of(TimeUse use);
 
 std::string slow_rank_text(const Summary& summary, const SlowRank& slow);
 

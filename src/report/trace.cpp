@@ -18,7 +18,7 @@ class Trace {
          {"args", {{"name", "job " + summary.job_id}}}});
     for (std::size_t lane = 0; lane < summary.lanes.size(); ++lane) add_lane(lane);
     for (const Incident& incident : summary.incidents) add_incident(incident);
-    for (const events::Values& values : summary.values) {
+    for (const telemetry::Values& values : summary.values) {
       for (const auto& [name, mean] : values.means) {
         if (!std::isfinite(mean.value)) continue;
         add({{"ph", "C"},
@@ -46,9 +46,9 @@ class Trace {
 
   /// A sample has sums, so its uses are laid one after another: what leads up to steps first.
   void add_lane(std::size_t index) {
-    static constexpr std::array kOrder{Use::kStartUp,   Use::kRecovery, Use::kRedone,
-                                       Use::kData,      Use::kTraining, Use::kCommunication,
-                                       Use::kCheckpoint};
+    static constexpr std::array kOrder{
+        TimeUse::kStartUp,  TimeUse::kRecovery,      TimeUse::kRedone,    TimeUse::kData,
+        TimeUse::kTraining, TimeUse::kCommunication, TimeUse::kCheckpoint};
     const Lane& lane = summary_.lanes[index];
     const auto [host, is_new] = processes_.try_emplace(lane.host, processes_.size() + 1);
     const std::size_t pid = host->second;
@@ -62,7 +62,7 @@ class Trace {
     std::int64_t reached = 0;  // Slices that overlap, if only by their rounding, would be dropped.
     for (const Slice& slice : lane.slices) {
       double time = slice.begin();
-      for (const Use use : kOrder) {
+      for (const TimeUse use : kOrder) {
         const std::int64_t from = std::max(stamp(time), reached);
         time += slice.spent[use];
         if (stamp(time) <= from) continue;

@@ -4,9 +4,9 @@
 #include <cstdlib>
 
 #include "base/error.h"
-#include "events/channel.h"
 #include "launch/cluster/codec.h"
 #include "net/framing.h"
+#include "protocol/channel.h"
 #include "store/protocol.h"
 #include "store/table.h"
 
@@ -58,7 +58,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   if (choice == 6) check_request(bytes);
   if (choice == 7) store::decode_reply(bytes);
   if (choice == 8)
-    events::decode(spliced(events::encode({"failing", {{"traceback", "x"}}}), bytes));
+    protocol::decode(spliced(protocol::encode({"failing", {{"traceback", "x"}}}), bytes));
   if (choice == 9) launch::decode_record(spliced(launch::encode(membership::NodeRecord()), bytes));
   if (choice == 10) {
     const membership::JobState state{.roster = {{.ports = {1, 2}}}};

@@ -33,7 +33,7 @@ TEST(Modes, ATrainerThatDiesHoldsNobodyUp) {
     dying.reset();  // Without a goodbye.
     steps.get();
     EXPECT_THAT(rows_of(survivor, "t", {1}), ElementsAre(mode == Mode::kGeo ? -2 : -4));
-    EXPECT_EQ(cluster.servers[0]->service().team().census().lost, 1);
+    EXPECT_EQ(cluster.servers[0]->service().sync().counts().lost, 1);
   }
 }
 

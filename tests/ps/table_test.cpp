@@ -56,7 +56,8 @@ TEST(Table, NewRowsFollowFromTheKeyAloneAndEvaluationStoresNone) {
   EXPECT_NE(rows_of(b, "other", keys), peeked);
   EXPECT_THAT(peeked, Each(testing::FloatNear(0, 0.5)));
   EXPECT_NEAR(std::accumulate(peeked.begin(), peeked.end(), 0.0) / 1500, 0, 0.03);
-  for (const auto& server : three.servers) EXPECT_GT(server->service().shelf().status().rows, 70);
+  for (const auto& server : three.servers)
+    EXPECT_GT(server->service().registry().status().rows, 70);
 }
 
 TEST(Table, AddsTheGradientsOfEqualKeysBeforeOneUpdate) {
@@ -158,7 +159,8 @@ TEST(Table, ADenseOneIsSplitOverTheServers) {
   client.pull_dense("d", pulled);
   std::iota(values.begin(), values.end(), 1.0F);
   EXPECT_EQ(pulled, values);
-  for (const auto& server : cluster.servers) EXPECT_GT(server->service().shelf().status().rows, 5);
+  for (const auto& server : cluster.servers)
+    EXPECT_GT(server->service().registry().status().rows, 5);
 }
 
 TEST(Table, LosesNoUpdateAmongClientsThatGrowShrinkAndSaveIt) {

@@ -123,17 +123,17 @@ class Launch:
         return self._err.read_text(errors="replace")
 
     @property
-    def guardian(self):
+    def reaper(self):
         pid = self.process.pid
         return int(Path(f"/proc/{pid}/task/{pid}/children").read_text())
 
-    def kill_with_guardian(self):
+    def kill_with_reaper(self):
         """As when the machine fails: neither gets to act on the other's end."""
-        guardian = self.guardian
-        os.kill(guardian, signal.SIGSTOP)
+        reaper = self.reaper
+        os.kill(reaper, signal.SIGSTOP)
         self.signal(signal.SIGKILL).process.wait()
         with contextlib.suppress(ProcessLookupError):
-            os.kill(guardian, signal.SIGKILL)
+            os.kill(reaper, signal.SIGKILL)
 
     def wait_for(self, text, count=1):
         def is_there():

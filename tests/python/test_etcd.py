@@ -32,7 +32,7 @@ def test_keys_are_cleaned_up_and_a_job_id_can_be_used_again(etcd, launch, tmp_pa
     job.runs_on(killed)
     job.fail(0, 1)
     job.runs_on(killed, after=1)
-    killed.kill_with_guardian()
+    killed.kill_with_reaper()
     launchers = [job.add("--nnodes=2") for _ in range(2)]
     job.runs_on(*launchers)
     assert starts(launchers[0])[0][2] == "0"
@@ -64,19 +64,19 @@ def test_a_node_that_dies_whole_is_lost_when_its_lease_ends(etcd, launch, tmp_pa
     job = ElasticJob(launch, tmp_path, [etcd.master], *flags)
     killed, survivor = job.add(), job.add()
     generation, _ = job.runs_on(killed, survivor)
-    killed.kill_with_guardian()
+    killed.kill_with_reaper()
     assert job.runs_on(survivor, after=generation)[1] == [0]
     job.finish(survivor)
 
 
-def test_a_guardian_that_cannot_reach_etcd_ends_all_the_same(etcd, launch, tmp_path):
+def test_a_reaper_that_cannot_reach_etcd_ends_all_the_same(etcd, launch, tmp_path):
     job = ElasticJob(launch, tmp_path, [etcd.master], "--lease-time=2")
     launcher = job.add()
     job.runs_on(launcher)
-    guardian = launcher.guardian
+    reaper = launcher.reaper
     etcd.members[0].send_signal(signal.SIGSTOP)
     launcher.signal(signal.SIGKILL)
-    wait_until(lambda: not is_alive(guardian))
+    wait_until(lambda: not is_alive(reaper))
 
 
 @pytest.mark.parametrize("outage", ["pause", "restart"])

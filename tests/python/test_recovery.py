@@ -187,10 +187,10 @@ def test_a_replacement_comes_from_a_template_without_threads_or_the_script(launc
     loaders = Path(f"/proc/{first[1]}/task/{first[1]}/children").read_text().split()
     os.kill(first[1], signal.SIGKILL)
     replacement = team_of(tmp_path, 2, job)[1]
-    assert b"convoy._template" in Path(f"/proc/{replacement}/cmdline").read_bytes()
+    assert b"convoy._fork_server" in Path(f"/proc/{replacement}/cmdline").read_bytes()
     assert "_sqlite3" in Path(f"/proc/{replacement}/maps").read_text()
-    guardian = Path(f"/proc/{replacement}/stat").read_text().rpartition(")")[2].split()[1]
-    others = set(map(int, Path(f"/proc/{guardian}/task/{guardian}/children").read_text().split()))
+    reaper = Path(f"/proc/{replacement}/stat").read_text().rpartition(")")[2].split()[1]
+    others = set(map(int, Path(f"/proc/{reaper}/task/{reaper}/children").read_text().split()))
     waiting = others - {first[0], replacement}
     assert {len(os.listdir(f"/proc/{pid}/task")) for pid in waiting} == {1}
     assert len(loaders) == 2

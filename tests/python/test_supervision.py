@@ -25,14 +25,14 @@ def test_no_descendant_outlives_a_job_that_ends(run, code):
     assert (len(pids), any(map(is_alive, pids))) == (3, False)
 
 
-@pytest.mark.parametrize("victim", ["launcher", "process group", "guardian"])
+@pytest.mark.parametrize("victim", ["launcher", "process group", "reaper"])
 def test_no_descendant_outlives_a_sigkill(launch, victim):
     launcher = launch("--nproc=2", SCRIPTS / "family.py", start_new_session=True).wait_for("pid", 6)
-    guardian = launcher.guardian
+    reaper = launcher.reaper
     pid = launcher.process.pid
-    os.kill({"launcher": pid, "process group": -pid, "guardian": guardian}[victim], signal.SIGKILL)
-    launcher.finish(1 if victim == "guardian" else -signal.SIGKILL)
-    wait_until(lambda: not any(map(is_alive, [guardian, *family_of(launcher)])))
+    os.kill({"launcher": pid, "process group": -pid, "reaper": reaper}[victim], signal.SIGKILL)
+    launcher.finish(1 if victim == "reaper" else -signal.SIGKILL)
+    wait_until(lambda: not any(map(is_alive, [reaper, *family_of(launcher)])))
 
 
 @pytest.mark.parametrize("name", ["TERM", "INT", "HUP", "QUIT"])

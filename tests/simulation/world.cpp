@@ -25,7 +25,7 @@ World::World(std::uint64_t seed, Setup setup)
 }
 
 void World::after(Duration delay, std::function<void()> action) {
-  agenda_.push({now_ + delay, ++scheduled_, std::move(action)});
+  decision_.push({now_ + delay, ++scheduled_, std::move(action)});
 }
 
 void World::on(Process& process, Duration delay, std::function<void()> action) {
@@ -38,10 +38,10 @@ void World::on(Process& process, Duration delay, std::function<void()> action) {
 
 void World::run_for(Duration duration) {
   const TimePoint end = now_ + duration;
-  while (!agenda_.empty() && agenda_.top().time <= end) {
-    now_ = agenda_.top().time;
-    const auto action = std::move(const_cast<Scheduled&>(agenda_.top()).action);
-    agenda_.pop();
+  while (!decision_.empty() && decision_.top().time <= end) {
+    now_ = decision_.top().time;
+    const auto action = std::move(const_cast<Scheduled&>(decision_.top()).action);
+    decision_.pop();
     action();
   }
   now_ = end;

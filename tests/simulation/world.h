@@ -110,7 +110,7 @@ class World {
   std::mt19937_64 random_;
   Setup setup_;
   TimePoint now_ = TimePoint() + 1h;
-  std::priority_queue<Scheduled> agenda_;
+  std::priority_queue<Scheduled> decision_;
   std::int64_t scheduled_ = 0;
   FakeStore store_;
   TimePoint stalled_until_;

@@ -164,14 +164,15 @@ TEST(CheckpointClaim, AHolderOnAnotherMachineIsRefusedWhileItLivesAndReplacedOnc
   const auto quiet = [](const std::string&) {};
   Holder far = Holder::self("first", 1);
   far.host = far.process_space = "far";
-  const Claim living(scratch.directory(), far, quiet, 30ms);
-  EXPECT_THAT(
-      error_of([&] { const Claim second(scratch.directory(), Holder::self("", 0), quiet, 5s); }),
-      HasSubstr("another job saves into"));
+  const DirectoryLock living(scratch.directory(), far, quiet, 30ms);
+  EXPECT_THAT(error_of([&] {
+                const DirectoryLock second(scratch.directory(), Holder::self("", 0), quiet, 5s);
+              }),
+              HasSubstr("another job saves into"));
 
   const Scratch other;
-  const Claim silent(other.directory(), far, quiet, 1h);
-  const Claim successor(other.directory(), Holder::self("", 0), quiet, 20ms);
+  const DirectoryLock silent(other.directory(), far, quiet, 1h);
+  const DirectoryLock successor(other.directory(), Holder::self("", 0), quiet, 20ms);
   EXPECT_THAT(
       error_of([&] { check_claim(other.directory(), other.directory().list(), silent.number()); }),
       HasSubstr("has taken it over"));

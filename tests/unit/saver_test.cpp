@@ -123,9 +123,9 @@ TEST(Saver, NodesThatEachHaveSomeSnapshotsFinishTheCheckpointBetweenThem) {
   const auto quiet = [](const std::string&) {};
   const Image first = *Snapshot(std::move(files[0])).image();
   const Image second = *Snapshot(std::move(files[1])).image();
-  EXPECT_EQ(salvage(scratch.directory(), {second}, quiet), Salvage::kIncomplete);
-  EXPECT_EQ(salvage(scratch.directory(), {first}, quiet), Salvage::kCommitted);
-  EXPECT_EQ(salvage(scratch.directory(), {first}, quiet), Salvage::kNotNeeded);
+  EXPECT_EQ(store_orphaned(scratch.directory(), {second}, quiet), OrphanOutcome::kIncomplete);
+  EXPECT_EQ(store_orphaned(scratch.directory(), {first}, quiet), OrphanOutcome::kCommitted);
+  EXPECT_EQ(store_orphaned(scratch.directory(), {first}, quiet), OrphanOutcome::kNotNeeded);
   EXPECT_EQ(load_step(scratch.directory()), 7);
 }
 

@@ -2,8 +2,8 @@
 
 #include "base/text.h"
 #include "support.h"
-#include "train/steps/data_plan.h"
-#include "train/steps/sum_tree.h"
+#include "train/comm/sum_tree.h"
+#include "train/data/data_plan.h"
 
 namespace convoy::train {
 namespace {

@@ -1,11 +1,11 @@
 // The launcher's readers and writers of text.
 
-#include "events/cause.h"
-#include "events/channel.h"
 #include "launch/options/node_list.h"
 #include "launch/output/screen.h"
 #include "net/address.h"
+#include "protocol/channel.h"
 #include "support.h"
+#include "telemetry/cause.h"
 
 namespace convoy::launch {
 namespace {
@@ -38,8 +38,8 @@ TEST(Endpoint, ReadsNamesAndBothKindsOfAddress) {
 
 TEST(Screen, KeepsLinesWholeWhenVoicesInterleave) {
   Screen screen(false);
-  Voice a{"a: "};
-  Voice b{"b: "};
+  OutputStream a{"a: "};
+  OutputStream b{"b: "};
   EXPECT_EQ(screen.take(a, "one\ntw"), "a: one\n");
   EXPECT_EQ(screen.take(b, "x\r\n"), "b: x\n");
   EXPECT_EQ(screen.take(a, "o\nend"), "a: two\n");
@@ -48,8 +48,8 @@ TEST(Screen, KeepsLinesWholeWhenVoicesInterleave) {
 
 TEST(Screen, ShowsAPromptAndGoesOnBehindIt) {
   Screen screen(true);
-  Voice a{"a: "};
-  Voice b{"b: "};
+  OutputStream a{"a: "};
+  OutputStream b{"b: "};
   screen.take(a, "(Pdb) ");
   EXPECT_EQ(screen.reveal(a), "a: (Pdb) ");
   EXPECT_EQ(screen.take(a, "42\n(Pdb) "), "42\n");
@@ -59,8 +59,8 @@ TEST(Screen, ShowsAPromptAndGoesOnBehindIt) {
 
 TEST(Screen, RedrawsABarOnATerminalAndLetsLinesPassAboveIt) {
   Screen screen(true);
-  Voice bar{"a: "};
-  Voice other{"b: "};
+  OutputStream bar{"a: "};
+  OutputStream other{"b: "};
   screen.take(bar, "\r1%\r2%");
   EXPECT_EQ(screen.reveal(bar), "a: 2%");
   screen.take(bar, "\r3%");
@@ -71,31 +71,31 @@ TEST(Screen, RedrawsABarOnATerminalAndLetsLinesPassAboveIt) {
 
 TEST(Screen, BreaksALineThatNeverEnds) {
   Screen screen(false);
-  Voice voice;
-  EXPECT_EQ(screen.take(voice, std::string(Screen::kMaxLine, 'x')).size(), Screen::kMaxLine + 1);
-  EXPECT_TRUE(voice.line.empty());
+  OutputStream source;
+  EXPECT_EQ(screen.take(source, std::string(Screen::kMaxLine, 'x')).size(), Screen::kMaxLine + 1);
+  EXPECT_TRUE(source.line.empty());
 }
 
 TEST(LastWords, AreTheLastTracebackOrElseTheLastLines) {
-  EXPECT_EQ(
-      events::last_words("noise\n[rank1]: Traceback (most recent call last):\n  x\nKeyError\n"),
-      "[rank1]: Traceback (most recent call last):\n  x\nKeyError");
-  EXPECT_EQ(events::last_words("1%\r2%\n\nSegmentation fault"), "2%\nSegmentation fault");
+  EXPECT_EQ(telemetry::error_excerpt(
+                "noise\n[rank1]: Traceback (most recent call last):\n  x\nKeyError\n"),
+            "[rank1]: Traceback (most recent call last):\n  x\nKeyError");
+  EXPECT_EQ(telemetry::error_excerpt("1%\r2%\n\nSegmentation fault"), "2%\nSegmentation fault");
 }
 
 TEST(LastWords, HaveNoCodesForATerminal) {
-  EXPECT_EQ(events::last_words("noise\n\033[31mTraceback (most recent call last):\033[0m\n"
-                               "\033[1;35mKeyError\033(B\033[m: größe\n\033[A\033[?25h\n"),
+  EXPECT_EQ(telemetry::error_excerpt("noise\n\033[31mTraceback (most recent call last):\033[0m\n"
+                                     "\033[1;35mKeyError\033(B\033[m: größe\n\033[A\033[?25h\n"),
             "Traceback (most recent call last):\nKeyError: größe");
-  EXPECT_EQ(events::last_words("\033]8;;file:///a\033\\a.py\033]8;;\a:3"), "a.py:3");
-  EXPECT_EQ(events::last_words("done\r\033[0m\ncut\033[3\noff\033"), "done\ncut\noff");
+  EXPECT_EQ(telemetry::error_excerpt("\033]8;;file:///a\033\\a.py\033]8;;\a:3"), "a.py:3");
+  EXPECT_EQ(telemetry::error_excerpt("done\r\033[0m\ncut\033[3\noff\033"), "done\ncut\noff");
 }
 
 TEST(Channel, AnEventKeepsTheEndOfALongFieldAndSurvivesBadBytes) {
   const auto event =
-      events::decode(events::encode({"t", {{"text", std::string(99999, 'a') + "\xff cause"}}}));
+      protocol::decode(protocol::encode({"t", {{"text", std::string(99999, 'a') + "\xff cause"}}}));
   EXPECT_TRUE(event.value().fields.at("text").ends_with(" cause"));
-  EXPECT_FALSE(events::decode(R"({"version":2,"type":"t","fields":{}})"));
+  EXPECT_FALSE(protocol::decode(R"({"version":2,"type":"t","fields":{}})"));
 }
 
 }  // namespace

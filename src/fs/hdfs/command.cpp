@@ -119,7 +119,7 @@ class Child {
         continue;
       }
       if (Clock::now() - last_activity > patience) {
-        throw Fault(true, concat(command_.arguments[0], " made no progress", last_words()),
+        throw Fault(true, concat(command_.arguments[0], " made no progress", error_excerpt()),
                     patience);
       }
       std::array<pollfd, 3> awaited{{{is_feeding_ ? input_.get() : -1, POLLOUT, 0},
@@ -141,7 +141,7 @@ class Child {
     return command_.input != nullptr ? command_.input->size() : 0;
   }
 
-  [[nodiscard]] std::string last_words() const {
+  [[nodiscard]] std::string error_excerpt() const {
     const std::string_view text = trim(error_text_);
     return text.empty() ? "" : concat(" after: ", text.substr(text.rfind('\n') + 1));
   }

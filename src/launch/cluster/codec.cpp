@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
-#include "launch/process/worker_plan.h"
+#include "launch/plan/worker_plan.h"
 
 template <>
 struct nlohmann::adl_serializer<std::optional<convoy::membership::Failure>> {
@@ -20,15 +20,15 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Terms, job_id, mode, nodes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, id, name, address, workers, servers, ports)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Failure, summary, evidence, exit_code, time, bystander,
                                    resumable, stored_step, consequence)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Seat, run, generation, rank, roster_size, restarts, nodes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LastRoster, run, generation, rank, roster_size, restarts, nodes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NodeRecord, member, terms, wanted_rank, hosts_store, run,
-                                   generation, activity, prepared_late, failure, ailment,
-                                   is_in_loop, leaving_with, seat, highest_generation)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dismissal, id, reason, exit_code)
+                                   generation, activity, prepared_late, failure, health_problem,
+                                   is_in_loop, leaving_with, last_roster, highest_generation)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Eviction, id, reason, exit_code)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(JobState, run, terms, nodes, max_restarts, is_live, is_ending,
                                    phase, generation, roster, completed, spares, restarts,
-                                   stored_step, futile_failures, reason, failure, verdicts, verdict,
-                                   exit_code, waiting, dismissed)
+                                   stored_step, failures_without_progress, reason, failure,
+                                   announcements, announcement, exit_code, waiting, evictions)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Command, kind, run, nodes, node_id)
 
 }  // namespace convoy::membership
@@ -51,7 +51,23 @@ using membership::Member;
 constexpr int kVersion = 1;
 constexpr std::int64_t kMaxGeneration = std::int64_t{1} << 53;
 
+/// The members that version 1 stores under another name.
+constexpr std::array<std::pair<const char*, const char*>, 6> kStoredNames{
+    {{"health_problem", "ailment"},
+     {"last_roster", "seat"},
+     {"failures_without_progress", "futile_failures"},
+     {"announcement", "verdict"},
+     {"announcements", "verdicts"},
+     {"evictions", "dismissed"}}};
+
+void rename_member(nlohmann::json& object, const char* from, const char* to) {
+  if (!object.contains(from)) return;
+  object[to] = object[from];
+  object.erase(from);
+}
+
 std::string dump(nlohmann::json object) {
+  for (const auto& [name, stored] : kStoredNames) rename_member(object, name, stored);
   object["version"] = kVersion;
   return object.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
@@ -59,11 +75,12 @@ std::string dump(nlohmann::json object) {
 template <typename Record>
 Record parse(const std::string& text) {
   try {
-    const auto object = nlohmann::json::parse(text);
+    auto object = nlohmann::json::parse(text);
     if (const int version = object.at("version"); version != kVersion) {
       fail(ErrorKind::kMismatch, "a record has version ", version, ", and this Convoy reads ",
            kVersion);
     }
+    for (const auto& [name, stored] : kStoredNames) rename_member(object, stored, name);
     return object.get<Record>();
   } catch (const nlohmann::json::exception& error) {
     fail_invalid("a record is malformed: ", error.what());
@@ -94,7 +111,7 @@ membership::NodeRecord decode_record(const std::string& text) {
   auto record = parse<membership::NodeRecord>(text);
   require(is_sound(record.member, record.activity == membership::Activity::kReady) &&
           record.activity <= membership::Activity::kStopping &&
-          record.highest_generation < kMaxGeneration && is_sound(record.seat.nodes));
+          record.highest_generation < kMaxGeneration && is_sound(record.last_roster.nodes));
   return record;
 }
 

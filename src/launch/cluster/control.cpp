@@ -19,7 +19,7 @@ bool shows(const membership::JobState& state, const membership::Command& command
   if (command.kind == Kind::kStop) return state.phase == membership::Phase::kFinished;
   if (command.kind == Kind::kScale) return state.nodes == command.nodes;
   return !node_is_there ||
-         std::ranges::count(state.dismissed, command.node_id, &membership::Dismissal::id) != 0;
+         std::ranges::count(state.evictions, command.node_id, &membership::Eviction::id) != 0;
 }
 
 }  // namespace

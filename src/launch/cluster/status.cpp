@@ -32,15 +32,15 @@ Row row_of(const JobView& view, const Member& member, int rank) {
   if (found != view.nodes.end()) {
     const membership::NodeRecord& node = found->second;
     row.status = kNames.at(static_cast<std::size_t>(node.activity));
-    row.detail = node.ailment;
+    row.detail = node.health_problem;
     if (node.activity == Activity::kReady && rank < 0 && view.state.phase == Phase::kRunning)
       row.status = "spare";
     if (node.leaving_with >= 0) row.status = "leaving";
   }
   if (std::ranges::count(view.state.completed, member.id) != 0) row.status = "done";
-  const auto& dismissed = view.state.dismissed;
-  const auto dismissal = std::ranges::find(dismissed, member.id, &membership::Dismissal::id);
-  if (dismissal != dismissed.end()) row.status = dismissal->exit_code == 0 ? "drained" : "refused";
+  const auto& evictions = view.state.evictions;
+  const auto eviction = std::ranges::find(evictions, member.id, &membership::Eviction::id);
+  if (eviction != evictions.end()) row.status = eviction->exit_code == 0 ? "drained" : "refused";
   return row;
 }
 

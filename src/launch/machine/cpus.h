@@ -2,9 +2,12 @@
 
 #include <vector>
 
-#include "launch/job_spec.h"
+#include <cstdint>
+#include <string>
 
 namespace convoy::launch {
+
+enum class NumaBinding : std::uint8_t { kNone, kNode, kSocket, kExclusive, kCoreComplex };
 
 /// A logical CPU. Each group that it belongs to is known by a number.
 struct Cpu {

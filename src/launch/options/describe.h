@@ -2,8 +2,8 @@
 
 // Settings become a JobSpec. Each function fills one part of it, or throws, naming the flag.
 
-#include "launch/job_spec.h"
 #include "launch/options/settings.h"
+#include "launch/spec/job_spec.h"
 
 namespace convoy::launch {
 

@@ -1,9 +1,9 @@
 #include <algorithm>
 
-#include "events/channel.h"
 #include "launch/options/describe.h"
 #include "launch/options/empty_values.h"
 #include "launch/options/hosts.h"
+#include "protocol/channel.h"
 
 namespace convoy::launch {
 namespace {
@@ -137,7 +137,7 @@ void describe_nodes(const Settings& settings, JobSpec& spec) {
   // What Paddle's clusters and Kubernetes' indexed Jobs call this node.
   for (const char* name : {"PADDLE_TRAINER_ID", "JOB_COMPLETION_INDEX"}) {
     const int index = lookup_integer(spec.environment, name).value_or(-1);
-    const bool is_a_workers = spec.environment.contains(events::kChannelVariable);
+    const bool is_a_workers = spec.environment.contains(protocol::kChannelVariable);
     if (spec.wanted_rank < 0 && index >= 0 && index < spec.terms.nodes.max && !is_a_workers)
       spec.wanted_rank = index;
   }

@@ -2,8 +2,8 @@
 
 // An empty value usually comes from a shell variable that was not set, as in --ips="$HOSTS".
 
-#include "launch/job_spec.h"
 #include "launch/options/settings.h"
+#include "launch/spec/job_spec.h"
 
 namespace convoy::launch {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "base/system.h"
-#include "events/channel.h"
 #include "launch/options/node_list.h"
+#include "protocol/channel.h"
 
 namespace convoy::launch {
 namespace {
@@ -79,7 +79,7 @@ std::optional<KnownNodes> nodes_from_slurm(JobSpec& spec) {
   const Environment& environment = spec.environment;
   const auto list = lookup(environment, "SLURM_STEP_NODELIST");
   const auto tasks = lookup_integer(environment, "SLURM_STEP_NUM_TASKS");
-  if (!list || !tasks || environment.contains(events::kChannelVariable)) return std::nullopt;
+  if (!list || !tasks || environment.contains(protocol::kChannelVariable)) return std::nullopt;
   if (is_typed_into_slurm_shell(environment)) {
     if (*tasks > 1 && spec.terms.nodes.max == 1) {
       spec.notes.emplace_back(
@@ -101,7 +101,7 @@ std::optional<KnownNodes> nodes_from_slurm(JobSpec& spec) {
 }
 
 std::optional<KnownNodes> nodes_from_paddle_cloud(const JobSpec& spec) {
-  if (spec.environment.contains(events::kChannelVariable)) return std::nullopt;
+  if (spec.environment.contains(protocol::kChannelVariable)) return std::nullopt;
   for (const char* name :
        {"DISTRIBUTED_TRAINER_ENDPOINTS", "PADDLE_TRAINER_ENDPOINTS", "PADDLE_TRAINERS"}) {
     const auto text = lookup(spec.environment, name);

@@ -2,8 +2,8 @@
 
 // Jobs whose nodes are known in advance: from a scheduler, or from lists that the user gave.
 
-#include "launch/job_spec.h"
 #include "launch/options/settings.h"
+#include "launch/spec/job_spec.h"
 
 namespace convoy::launch {
 

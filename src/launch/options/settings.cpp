@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "events/channel.h"
 #include "launch/options/config_file.h"
+#include "protocol/channel.h"
 
 namespace convoy::launch {
 namespace {
@@ -59,7 +59,7 @@ void read_command_line(std::span<const std::string> words, FlagsStand where, Set
 /// The first of the flag's variables that has a value, or else the first that is set but empty.
 std::optional<Setting> read_variable(const Flag& flag, const Environment& environment) {
   // Paddle uses some names both for flags and for what a launcher tells its workers.
-  const bool in_a_worker = environment.contains(events::kChannelVariable);
+  const bool in_a_worker = environment.contains(protocol::kChannelVariable);
   std::optional<Setting> setting;
   for (const auto& variable : split(flag.variables, ' ')) {
     const auto found = environment.find(variable);

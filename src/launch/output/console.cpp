@@ -67,21 +67,21 @@ void Console::send(Outlet& outlet, std::string bytes, bool urgent) {
   }
 }
 
-void Console::write(Voice& voice, Stream stream, std::string_view bytes) {
+void Console::write(OutputStream& source, Stream stream, std::string_view bytes) {
   Outlet& outlet = outlet_of(stream);
-  send(outlet, outlet.screen.take(voice, bytes));
+  send(outlet, outlet.screen.take(source, bytes));
   // A line that has only just begun gets its full time, or a stream of lines that are written in
   // two pieces would be shown in pieces.
-  if (bytes.find('\n') != std::string_view::npos) unfinished_.erase(&voice);
-  if (!voice.has_news) return;
+  if (bytes.find('\n') != std::string_view::npos) unfinished_.erase(&source);
+  if (!source.has_update) return;
   const Duration delay = outlet.screen.is_terminal() ? kRevealOnTerminal : kRevealElsewhere;
-  unfinished_.try_emplace(&voice, Unfinished{stream, Clock::now() + delay});
+  unfinished_.try_emplace(&source, Unfinished{stream, Clock::now() + delay});
   if (!reveal_timer_.is_set()) reveal_timer_.after(kRevealOnTerminal, [this] { reveal(); });
 }
 
 void Console::reveal() {
   std::erase_if(unfinished_, [&](const auto& entry) {
-    if (entry.first->has_news && Clock::now() < entry.second.due) return false;
+    if (entry.first->has_update && Clock::now() < entry.second.due) return false;
     Outlet& outlet = outlet_of(entry.second.stream);
     send(outlet, outlet.screen.reveal(*entry.first));
     return true;
@@ -89,10 +89,10 @@ void Console::reveal() {
   if (!unfinished_.empty()) reveal_timer_.after(kRevealOnTerminal, [this] { reveal(); });
 }
 
-void Console::finish(Voice& voice, Stream stream) {
+void Console::finish(OutputStream& source, Stream stream) {
   Outlet& outlet = outlet_of(stream);
-  send(outlet, outlet.screen.finish(voice));
-  unfinished_.erase(&voice);
+  send(outlet, outlet.screen.finish(source));
+  unfinished_.erase(&source);
 }
 
 void Console::say(const std::string& text) {

@@ -3,9 +3,9 @@
 #include <map>
 #include <memory>
 
-#include "launch/job_spec.h"
 #include "launch/output/screen.h"
 #include "launch/output/writer.h"
+#include "launch/spec/job_spec.h"
 #include "net/loop.h"
 
 namespace convoy::launch {
@@ -18,8 +18,8 @@ class Console {
   Console& operator=(const Console&) = delete;
   ~Console();
 
-  void write(Voice& voice, Stream stream, std::string_view bytes);
-  void finish(Voice& voice, Stream stream);
+  void write(OutputStream& source, Stream stream, std::string_view bytes);
+  void finish(OutputStream& source, Stream stream);
 
   /// Prints a message of the launcher's to stderr.
   void say(const std::string& text);
@@ -37,7 +37,7 @@ class Console {
 
   std::shared_ptr<Outlet> out_;
   std::shared_ptr<Outlet> err_;  ///< The same, where both are one terminal or file.
-  std::map<Voice*, Unfinished> unfinished_;
+  std::map<OutputStream*, Unfinished> unfinished_;
   net::Timer reveal_timer_;
 };
 

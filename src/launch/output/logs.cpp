@@ -7,7 +7,6 @@
 #include <filesystem>
 
 #include "base/error.h"
-#include "launch/record/recorder.h"
 
 namespace convoy::launch {
 namespace {
@@ -26,12 +25,7 @@ Logs::Logs(net::Loop& loop, const JobSpec& spec, const std::string& pod_name)
     : spec_(spec.logs), secrets_(spec.environment, spec.store), console_(loop), writer_(0.9) {
   usable_ = spec_.directory != "/dev/null";  // As in torchrun.
   if (usable_) open_directory(spec, pod_name);
-  recorder_ = std::make_unique<Recorder>(
-      loop, *this, spec, pod_name,
-      usable_ ? concat(spec_.directory, "/convoy/events.", pod_name, ".jsonl") : "");
 }
-
-Logs::~Logs() = default;
 
 void Logs::open_directory(const JobSpec& spec, const std::string& pod_name) {
   std::error_code error;

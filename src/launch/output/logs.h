@@ -8,15 +8,12 @@
 
 namespace convoy::launch {
 
-class Recorder;
-
 /// The log directory and the console. Beside the workers' logs and the pod log, every file lies
 /// under convoy/, since Paddle's users count the files at the top.
 class Logs {
  public:
   /// Throws if a directory that the user named cannot be made, unless the disk is just full.
   Logs(net::Loop& loop, const JobSpec& spec, const std::string& pod_name);
-  ~Logs();
 
   /// To the pod log, and from the chosen level up also to the console.
   void say(LogLevel level, const std::string& text);
@@ -28,7 +25,8 @@ class Logs {
   [[nodiscard]] const LogSpec& spec() const { return spec_; }
   [[nodiscard]] const Secrets& secrets() const { return secrets_; }
   Console& console() { return console_; }
-  Recorder& recorder() { return *recorder_; }
+  /// Whether the directory exists, so that files can be written in it.
+  [[nodiscard]] bool is_usable() const { return usable_; }
 
   /// Tells the user that a file cannot be written.
   void warn_once(const std::string& name, const std::string& cause);
@@ -44,7 +42,6 @@ class Logs {
   std::set<std::string> opened_;
   std::set<std::string> warned_;
   std::shared_ptr<Target> pod_log_;
-  std::unique_ptr<Recorder> recorder_;
 };
 
 }  // namespace convoy::launch

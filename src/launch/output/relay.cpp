@@ -7,7 +7,7 @@
 
 #include "base/system.h"
 #include "base/text.h"
-#include "events/cause.h"
+#include "telemetry/cause.h"
 
 namespace convoy::launch {
 namespace {
@@ -47,7 +47,7 @@ Relay::Relay(net::Loop& loop, Logs& logs, const WorkerPlan& plan)
 
 Relay::~Relay() {
   for (Side* side : {&out_, &err_}) {
-    if (side->voice) logs_.console().finish(*side->voice, side->stream);
+    if (side->source) logs_.console().finish(*side->source, side->stream);
   }
 }
 
@@ -67,11 +67,11 @@ void Relay::set_up(net::Loop& loop, Side& side, const WorkerPlan& plan) {
       is_worker && spec.console_ranks && !spec.console_ranks->contains(plan.local_index);
   if ((redirected && !teed) || filtered_out || plan.role == Role::kHealthCheck) return;
 
-  side.voice = Voice{.tag = tag_for(spec, plan, teed)};
+  side.source = OutputStream{.tag = tag_for(spec, plan, teed)};
   const std::vector<std::string>& words = spec.filters.at(side.stream);
   if (words.empty()) return;
-  side.voice->on_line = [this, &words, tag = side.voice->tag,
-                         file = logs_.open("convoy/filtered_" + name)](std::string_view line) {
+  side.source->on_line = [this, &words, tag = side.source->tag,
+                          file = logs_.open("convoy/filtered_" + name)](std::string_view line) {
     const auto in_line = [&](const auto& word) {
       return line.find(word) != std::string_view::npos;
     };
@@ -88,7 +88,7 @@ bool Relay::read_once(Side& side) {
   bytes_read_ += bytes.size();
   logs_.write(log_, bytes);
   logs_.write(side.own_file, bytes);
-  if (side.voice) logs_.console().write(*side.voice, side.stream, bytes);
+  if (side.source) logs_.console().write(*side.source, side.stream, bytes);
   keep_tail(tail_, bytes);
   if (side.stream == Stream::kErr) {
     keep_tail(error_tail_, bytes);
@@ -106,12 +106,12 @@ void Relay::catch_up() {
   }
 }
 
-std::string Relay::last_words() const {
+std::string Relay::error_excerpt() const {
   // Before long lines are cut, which could leave the start of a secret.
-  std::string errors = events::last_words(logs_.secrets().hide(error_tail_));
+  std::string errors = telemetry::error_excerpt(logs_.secrets().hide(error_tail_));
   return errors.find("Traceback") != std::string::npos && output_since_error_ < kOutputThatOutdates
              ? errors
-             : events::last_words(logs_.secrets().hide(tail_));
+             : telemetry::error_excerpt(logs_.secrets().hide(tail_));
 }
 
 }  // namespace convoy::launch

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "launch/output/logs.h"
-#include "launch/process/worker_plan.h"
+#include "launch/plan/worker_plan.h"
 
 namespace convoy::launch {
 
@@ -22,14 +22,14 @@ class Relay {
   [[nodiscard]] std::uint64_t bytes_read() const { return bytes_read_; }
 
   /// Its traceback, or else its last lines.
-  [[nodiscard]] std::string last_words() const;
+  [[nodiscard]] std::string error_excerpt() const;
 
  private:
   struct Side {
     Stream stream;
     Pipe pipe;
     std::optional<net::ReadWatch> watch;
-    std::optional<Voice> voice;  ///< Absent if the console does not show this stream.
+    std::optional<OutputStream> source;  ///< Absent if the console does not show this stream.
     std::shared_ptr<Target> own_file;
   };
 

@@ -20,64 +20,64 @@ std::size_t overdrawn(std::string_view line) {
 
 }  // namespace
 
-std::string Screen::take(Voice& voice, std::string_view bytes) {
+std::string Screen::take(OutputStream& source, std::string_view bytes) {
   std::string out;
   out.reserve(bytes.size() + bytes.size() / 4);
   for (auto end = bytes.find('\n'); end != std::string_view::npos; end = bytes.find('\n')) {
     const std::string_view piece = bytes.substr(0, end);
-    end_line(voice, voice.line.empty() ? piece : std::string_view(voice.line += piece), out);
+    end_line(source, source.line.empty() ? piece : std::string_view(source.line += piece), out);
     bytes.remove_prefix(end + 1);
   }
   if (bytes.empty()) return out;
-  voice.line += bytes;
-  voice.has_news = true;
-  if (bytes.find('\r') != std::string_view::npos) voice.is_bar = true;
-  if (voice.is_bar) voice.line.erase(0, overdrawn(voice.line));
-  if (voice.line.size() >= kMaxLine) end_line(voice, voice.line, out);
+  source.line += bytes;
+  source.has_update = true;
+  if (bytes.find('\r') != std::string_view::npos) source.is_bar = true;
+  if (source.is_bar) source.line.erase(0, overdrawn(source.line));
+  if (source.line.size() >= kMaxLine) end_line(source, source.line, out);
   return out;
 }
 
-void Screen::end_line(Voice& voice, std::string_view text, std::string& out) {
+void Screen::end_line(OutputStream& source, std::string_view text, std::string& out) {
   text = without_trailing_returns(text.substr(overdrawn(text)));
-  draw(voice, text, out);
+  draw(source, text, out);
   out += '\n';
   open_ = nullptr;
-  if (voice.on_line) voice.on_line(text);
-  voice.line.clear();
-  voice.is_bar = voice.has_news = false;
+  if (source.on_line) source.on_line(text);
+  source.line.clear();
+  source.is_bar = source.has_update = false;
 }
 
-void Screen::draw(const Voice& voice, std::string_view text, std::string& out) {
-  if (open_ == &voice && text.starts_with(shown_)) {
+void Screen::draw(const OutputStream& source, std::string_view text, std::string& out) {
+  if (open_ == &source && text.starts_with(shown_)) {
     out += text.substr(shown_.size());
     return;
   }
   clear_the_way(out);
-  out += voice.tag;
+  out += source.tag;
   out += text;
 }
 
 /// On a terminal a bar gives way, and is drawn again at its next change. Anything else stays.
 void Screen::clear_the_way(std::string& out) {
-  if (const Voice* open = std::exchange(open_, nullptr)) {
+  if (const OutputStream* open = std::exchange(open_, nullptr)) {
     out += is_terminal_ && open->is_bar ? kWipeLine : "\n";
   }
 }
 
-std::string Screen::reveal(Voice& voice) {
+std::string Screen::reveal(OutputStream& source) {
   std::string out;
-  const std::string_view text = without_trailing_returns(voice.line);
-  if (!std::exchange(voice.has_news, false) || text.empty()) return out;
-  draw(voice, text, out);
-  open_ = &voice;
+  const std::string_view text = without_trailing_returns(source.line);
+  if (!std::exchange(source.has_update, false) || text.empty()) return out;
+  draw(source, text, out);
+  open_ = &source;
   shown_ = text;
   return out;
 }
 
-std::string Screen::finish(Voice& voice) {
+std::string Screen::finish(OutputStream& source) {
   std::string out;
-  if (!without_trailing_returns(voice.line).empty()) end_line(voice, voice.line, out);
-  if (open_ == &voice) clear_the_way(out);
+  if (!without_trailing_returns(source.line).empty()) end_line(source, source.line, out);
+  if (open_ == &source) clear_the_way(out);
   return out;
 }
 

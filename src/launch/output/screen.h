@@ -7,12 +7,12 @@
 namespace convoy::launch {
 
 /// One stream of one worker, on its way to a Screen.
-struct Voice {
+struct OutputStream {
   std::string tag;
   std::function<void(std::string_view)> on_line;  ///< Optional; hears each whole line.
   std::string line;                               ///< Begun, and not yet ended.
   bool is_bar = false;                            ///< It has been redrawn with carriage returns.
-  bool has_news = false;
+  bool has_update = false;
 };
 
 /// Lays out the lines of many voices for one console, as pure code. Its methods return the bytes to
@@ -25,13 +25,13 @@ class Screen {
   explicit Screen(bool is_terminal) : is_terminal_(is_terminal) {}
 
   /// Lays out the lines that `bytes` complete. The rest waits in the voice.
-  std::string take(Voice& voice, std::string_view bytes);
+  std::string take(OutputStream& source, std::string_view bytes);
 
   /// Shows the voice's unfinished line, if that has changed: a prompt, or a progress bar.
-  std::string reveal(Voice& voice);
+  std::string reveal(OutputStream& source);
 
   /// Ends the voice's last line. The voice may then be destroyed.
-  std::string finish(Voice& voice);
+  std::string finish(OutputStream& source);
 
   /// The launcher's own lines.
   std::string announce(std::string_view text);
@@ -39,12 +39,12 @@ class Screen {
   [[nodiscard]] bool is_terminal() const { return is_terminal_; }
 
  private:
-  void draw(const Voice& voice, std::string_view text, std::string& out);
-  void end_line(Voice& voice, std::string_view text, std::string& out);
+  void draw(const OutputStream& source, std::string_view text, std::string& out);
+  void end_line(OutputStream& source, std::string_view text, std::string& out);
   void clear_the_way(std::string& out);
 
   bool is_terminal_;
-  const Voice* open_ = nullptr;  ///< Whose line the cursor stands in.
+  const OutputStream* open_ = nullptr;  ///< Whose line the cursor stands in.
   std::string shown_;
 };
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "launch/job_spec.h"
+#include "launch/spec/job_spec.h"
 
 namespace convoy::launch {
 

@@ -11,8 +11,7 @@
 #include "base/error.h"
 #include "base/local_socket.h"
 #include "base/system.h"
-#include "events/cause.h"
-#include "launch/record/recorder.h"
+#include "telemetry/cause.h"
 
 namespace convoy::launch {
 namespace {
@@ -26,19 +25,19 @@ void write_overflow(const WorkerPlan& plan) {
 
 }  // namespace
 
-Worker::Starter Worker::by_exec(Guardian& guardian) {
-  return [&guardian](const WorkerPlan& plan, const Environment& environment, const Fd& out,
-                     const Fd& err) {
-    return guardian.spawn(plan.command, environment, plan.cpus, out, err);
+Worker::Starter Worker::by_exec(Reaper& reaper) {
+  return [&reaper](const WorkerPlan& plan, const Environment& environment, const Fd& out,
+                   const Fd& err) {
+    return reaper.spawn(plan.command, environment, plan.cpus, out, err);
   };
 }
 
 Worker::Worker(net::Loop& loop, Logs& logs, WorkerPlan plan, Environment environment,
-               const Starter& start, Hearer hearer)
+               const Starter& start, MessageHandler handler)
     : loop_(loop),
       logs_(logs),
       plan_(std::move(plan)),
-      hearer_(std::move(hearer)),
+      handler_(std::move(handler)),
       relay_(loop, logs, plan_),
       oom_before_(read_oom_kills()) {
   const std::string channel_name = "convoy-channel-" + random_hex(24);
@@ -52,10 +51,9 @@ Worker::Worker(net::Loop& loop, Logs& logs, WorkerPlan plan, Environment environ
   environment.erase("CONVOY_JOINER");
   if (plan_.role == Role::kTuner) environment.erase("PADDLE_MASTER");
   for (const auto& [name, value] : plan_.variables) environment[name] = value;
-  environment[events::kChannelVariable] = channel_name;
+  environment[protocol::kChannelVariable] = channel_name;
   trainer_ = pid_ = start(plan_, environment, relay_.take_write_end(Stream::kOut),
                           relay_.take_write_end(Stream::kErr));
-  logs_.recorder().note_start(*this);
 }
 
 void Worker::accept_callers() {
@@ -71,37 +69,36 @@ void Worker::accept_callers() {
 void Worker::listen_to(std::list<Caller>::iterator caller) {
   if (!is_readable(caller->socket.get())) return;
   auto message = receive_local(caller->socket.get());
-  auto event = message ? events::decode(message->bytes) : std::nullopt;
+  auto event = message ? protocol::decode(message->bytes) : std::nullopt;
   // A connection carries one report. Whoever takes the socket reads what follows.
   caller->watch.reset();
   Fd socket = std::move(caller->socket);
   callers_.erase(caller);
   if (!event) return;
   Report report{std::move(*event), std::move(message->descriptors), socket};
-  hear(report);
+  on_message(report);
 }
 
-void Worker::hear(Report& report) {
-  const events::Event& event = report.event;
-  if (event.type == events::kFailing) {
+void Worker::on_message(Report& report) {
+  const protocol::Event& event = report.event;
+  if (event.type == protocol::kFailing) {
     announced_at_ = wall_microseconds();
-    traceback_ = events::last_words(logs_.secrets().hide(event.text("traceback")));
+    traceback_ = telemetry::error_excerpt(logs_.secrets().hide(event.text("traceback")));
   } else {
-    logs_.say(LogLevel::kDebug, concat(plan_.label, " reports ", events::encode(event)));
+    logs_.say(LogLevel::kDebug, concat(plan_.label, " reports ", protocol::encode(event)));
   }
-  if (event.type == events::kHandlesSignals || event.type == events::kProgress) {
+  if (event.type == protocol::kHandlesSignals || event.type == protocol::kProgress) {
     // The session shows that the id is that of a process under this worker.
     if (const pid_t caller = process_behind(report.socket.get()); ::getsid(caller) == pid_)
       trainer_ = caller;
   }
-  if (event.type == events::kHandlesSignals) handles_signals_ = event.integer("on") != 0;
-  if (event.type == events::kProgress && !report.descriptors.empty())
-    progress_ = events::map_progress(report.descriptors[0]);
-  if (event.type == events::kEntered) team_socket_ = std::move(report.socket);
-  if (event.type == events::kBroken) last_break_ = event;
-  if (event.type == events::kStopping) agreed_signal_ = static_cast<int>(event.integer("signal"));
-  logs_.recorder().hear(*this, report);
-  hearer_(*this, report);
+  if (event.type == protocol::kHandlesSignals) handles_signals_ = event.integer("on") != 0;
+  if (event.type == protocol::kProgress && !report.descriptors.empty())
+    progress_ = telemetry::map_progress(report.descriptors[0]);
+  if (event.type == protocol::kEntered) team_socket_ = std::move(report.socket);
+  if (event.type == protocol::kBroken) last_break_ = event;
+  if (event.type == protocol::kStopping) agreed_signal_ = static_cast<int>(event.integer("signal"));
+  handler_(*this, report);
 }
 
 bool Worker::signal_alone(int signal) const {
@@ -111,17 +108,17 @@ bool Worker::signal_alone(int signal) const {
 
 bool Worker::was_killed() const {
   const int signal = end_ ? shell_exit_code(end_->wait_status) - 128 : 0;
-  return !verdict_.empty() || signal == SIGKILL || signal == SIGTERM;
+  return !kill_reason_.empty() || signal == SIGKILL || signal == SIGTERM;
 }
 
 bool Worker::is_in_loop() const {
   return has_entered_loop() && !has_ended() && !announced_at_ && agreed_signal_ == 0 &&
-         verdict_.empty() && !is_victim_;
+         kill_reason_.empty() && !is_victim_;
 }
 
-void Worker::tell(const events::Event& event) const {
+void Worker::tell(const protocol::Event& event) const {
   // It reads between steps, and only the last counts. One that does not is about to be killed.
-  const std::string message = events::encode(event);
+  const std::string message = protocol::encode(event);
   ::send(team_socket_.get(), message.data(), message.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
@@ -136,18 +133,17 @@ void Worker::catch_up() {
   accept_callers();
 }
 
-void Worker::note_end(const Tidings& tidings) {
-  end_ = tidings;
+void Worker::note_end(const ExitStatus& status) {
+  end_ = status;
   catch_up();
-  logs_.recorder().note_exit(*this, tidings.wait_status);
 }
 
 std::optional<std::int64_t> Worker::failing_since() const {
-  return has_ended() || events::blames_a_peer(traceback_) ? std::nullopt : announced_at_;
+  return has_ended() || telemetry::blames_a_peer(traceback_) ? std::nullopt : announced_at_;
 }
 
 membership::Failure Worker::failure(const std::string& where) const {
-  membership::Failure failure{.evidence = traceback_.empty() ? relay_.last_words() : traceback_};
+  membership::Failure failure{.evidence = traceback_.empty() ? relay_.error_excerpt() : traceback_};
   failure.time = std::min(announced_at_.value_or(INT64_MAX), end_ ? end_->time : INT64_MAX);
   failure.summary = concat(plan_.label, " on ", where, ' ',
                            end_ ? describe_exit(end_->wait_status) : "raised an exception");
@@ -158,8 +154,8 @@ membership::Failure Worker::failure(const std::string& where) const {
             .time = failure.time,
             .bystander = true};
   }
-  if (!verdict_.empty()) {
-    failure.summary = concat(plan_.label, " on ", where, ' ', verdict_, ". Its stacks are in ",
+  if (!kill_reason_.empty()) {
+    failure.summary = concat(plan_.label, " on ", where, ' ', kill_reason_, ". Its stacks are in ",
                              logs_.spec().directory, '/', plan_.log_name);
     failure.evidence = logs_.secrets().hide(failure.evidence);
     return failure;
@@ -168,7 +164,7 @@ membership::Failure Worker::failure(const std::string& where) const {
   // A lost peer shows as an exception or an abort. Any other signal is a failure of its own.
   const bool crashed = failure.exit_code > 128 && failure.exit_code != 128 + SIGABRT;
   failure.bystander = !crashed && failure.exit_code != membership::kRelaunchCode &&
-                      events::blames_a_peer(failure.evidence);
+                      telemetry::blames_a_peer(failure.evidence);
   if (const OomKills now = killed ? read_oom_kills() : oom_before_;
       end_ && now.count > oom_before_.count) {
     failure.summary +=

@@ -2,17 +2,17 @@
 
 #include <list>
 
-#include "events/channel.h"
-#include "events/progress.h"
 #include "launch/machine/oom.h"
 #include "launch/output/relay.h"
-#include "launch/process/guardian.h"
+#include "launch/process/reaper.h"
+#include "protocol/channel.h"
+#include "telemetry/progress.h"
 
 namespace convoy::launch {
 
 /// What a worker has said on its channel. To answer, take the socket.
 struct Report {
-  events::Event event;
+  protocol::Event event;
   std::vector<Fd> descriptors;
   Fd& socket;
 };
@@ -23,14 +23,14 @@ class Worker {
   static constexpr std::size_t kMaxChannelConnections = 64;
 
   /// Hears the reports that concern more than this process.
-  using Hearer = std::function<void(Worker&, Report&)>;
+  using MessageHandler = std::function<void(Worker&, Report&)>;
 
   /// Makes the process, with these for its stdout and stderr.
   using Starter = std::function<pid_t(const WorkerPlan&, const Environment&, const Fd&, const Fd&)>;
-  static Starter by_exec(Guardian& guardian);
+  static Starter by_exec(Reaper& reaper);
 
   Worker(net::Loop& loop, Logs& logs, WorkerPlan plan, Environment environment,
-         const Starter& start, Hearer hearer);
+         const Starter& start, MessageHandler handler);
 
   [[nodiscard]] const WorkerPlan& plan() const { return plan_; }
   [[nodiscard]] pid_t pid() const { return pid_; }
@@ -43,18 +43,18 @@ class Worker {
   /// The process that trains: this one, or the one that it wraps.
   [[nodiscard]] pid_t trainer() const { return trainer_; }
   /// Null until it has one.
-  [[nodiscard]] events::Progress* progress() const { return progress_.get(); }
+  [[nodiscard]] telemetry::Progress* progress() const { return progress_.get(); }
   [[nodiscard]] std::uint64_t output_bytes() const { return relay_.bytes_read(); }
 
   [[nodiscard]] bool has_entered_loop() const { return static_cast<bool>(team_socket_); }
   /// Whether it has entered `job.steps`, and can still be in a team.
   [[nodiscard]] bool is_in_loop() const;
-  void tell(const events::Event& event) const;
+  void tell(const protocol::Event& event) const;
   /// Its last report that its team is broken.
-  [[nodiscard]] const events::Event& last_break() const { return last_break_; }
+  [[nodiscard]] const protocol::Event& last_break() const { return last_break_; }
 
   /// Says how it ended, in place of the signal that the watchdog is about to send.
-  void note_verdict(std::string verdict) { verdict_ = std::move(verdict); }
+  void note_kill_reason(std::string announcement) { kill_reason_ = std::move(announcement); }
   void kill_as_victim();
   [[nodiscard]] bool is_victim() const { return is_victim_; }
 
@@ -64,7 +64,7 @@ class Worker {
   /// If the process saves on a stop signal, sends it to that process alone and returns true.
   [[nodiscard]] bool signal_alone(int signal) const;
 
-  void note_end(const Tidings& tidings);
+  void note_end(const ExitStatus& status);
 
   /// Reads all that the process has written or reported so far.
   void catch_up();
@@ -83,27 +83,27 @@ class Worker {
 
   void accept_callers();
   void listen_to(std::list<Caller>::iterator caller);
-  void hear(Report& report);
+  void on_message(Report& report);
 
   net::Loop& loop_;
   Logs& logs_;
   WorkerPlan plan_;
-  Hearer hearer_;
+  MessageHandler handler_;
   Relay relay_;
   Fd channel_;
   std::optional<net::ReadWatch> channel_watch_;
   std::list<Caller> callers_;
   OomKills oom_before_;
   pid_t pid_;
-  std::optional<Tidings> end_;
+  std::optional<ExitStatus> end_;
   std::optional<std::int64_t> announced_at_;
   std::string traceback_;
   pid_t trainer_;
   bool handles_signals_ = false;
-  std::shared_ptr<events::Progress> progress_;
+  std::shared_ptr<telemetry::Progress> progress_;
   Fd team_socket_;
-  events::Event last_break_;
-  std::string verdict_;
+  protocol::Event last_break_;
+  std::string kill_reason_;
   bool is_victim_ = false;
   int agreed_signal_ = 0;
 };

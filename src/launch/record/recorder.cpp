@@ -10,8 +10,8 @@
 namespace convoy::launch {
 namespace {
 
-namespace note = events::note;
-using events::steady_seconds;
+namespace note = telemetry::note;
+using telemetry::steady_seconds;
 
 /// A short job still gets curves, and a long one few writes.
 constexpr double kShortestLook = 0.25;
@@ -34,8 +34,8 @@ int rank_of(const Worker& worker) {
   return lookup_integer(worker.plan().variables, "CONVOY_RANK").value_or(0);
 }
 
-events::Note about(const Worker& worker, const char* type) {
-  events::Note entry{type, {{"process", worker.plan().label}, {"pid", as_field(worker.pid())}}};
+telemetry::Note about(const Worker& worker, const char* type) {
+  telemetry::Note entry{type, {{"process", worker.plan().label}, {"pid", as_field(worker.pid())}}};
   if (worker.plan().role != Role::kWorker) return entry;
   entry.fields.insert(
       {{"worker", as_field(worker.plan().local_index)}, {"rank", as_field(rank_of(worker))}});
@@ -48,13 +48,12 @@ bool is_of_the_job(const Worker& worker) {
 
 }  // namespace
 
-Recorder::Recorder(net::Loop& loop, Logs& logs, const JobSpec& spec, const std::string& node,
-                   std::string path)
+Recorder::Recorder(net::Loop& loop, Logs& logs, const JobSpec& spec, const std::string& node)
     : logs_(logs),
-      path_(std::move(path)),
-      journal_(std::make_shared<events::Journal>(
-          events::Launch{began_at_ + to_wall_, spec.terms.job_id, node, host_name(),
-                         command_line(spec, logs.secrets())},
+      path_(logs.is_usable() ? concat(spec.logs.directory, "/convoy/events.", node, ".jsonl") : ""),
+      event_log_(std::make_shared<telemetry::EventLog>(
+          telemetry::Launch{began_at_ + to_wall_, spec.terms.job_id, node, host_name(),
+                            command_line(spec, logs.secrets())},
           path_)),
       timer_(loop) {
   look();
@@ -64,7 +63,7 @@ Recorder::~Recorder() {
   if (timer_.is_set()) add({note::kEnd, {{"code", 1.0}, {"of", "node"}}});  // On an exception.
 }
 
-void Recorder::add(events::Note note, double seconds_ago) {
+void Recorder::add(telemetry::Note note, double seconds_ago) {
   last_entry_at_ = steady_seconds();
   note.time = last_entry_at_ + to_wall_ - seconds_ago;
   for (auto& [name, field] : note.fields) {
@@ -73,22 +72,22 @@ void Recorder::add(events::Note note, double seconds_ago) {
     *text = logs_.secrets().hide(*text);
     text->erase(0, text->size() - std::min(text->size(), kLongestText));
   }
-  journal_->add(note);
+  event_log_->add(note);
 }
 
 void Recorder::note_generation(const membership::JobState& state) {
   // To enter `job.steps` takes a generation, and that is no regrouping.
-  const bool is_regrouping = std::exchange(was_live_, state.is_live) == state.is_live && seated_at_;
+  const bool is_regrouping = std::exchange(was_live_, state.is_live) == state.is_live && joined_at_;
   // The wait for the first nodes is start-up. That of a spare costs the job nothing.
-  if (!seated_at_) seated_at_ = state.generation == 1 ? began_at_ : steady_seconds();
+  if (!joined_at_) joined_at_ = state.generation == 1 ? began_at_ : steady_seconds();
   run_ = state.run;
   int workers = 0;
   for (const membership::Member& member : state.roster) workers += member.workers;
-  events::Note entry{note::kGeneration,
-                     {{"run", state.run},
-                      {"generation", as_field(state.generation)},
-                      {"nodes", as_field(std::ssize(state.roster))},
-                      {"workers", as_field(workers)}}};
+  telemetry::Note entry{note::kGeneration,
+                        {{"run", state.run},
+                         {"generation", as_field(state.generation)},
+                         {"nodes", as_field(std::ssize(state.roster))},
+                         {"workers", as_field(workers)}}};
   if (is_regrouping)
     entry.fields.insert({{"regrouping", as_field(++regroupings_)}, {"reason", state.reason}});
   add(std::move(entry));
@@ -108,22 +107,22 @@ void Recorder::note_start(const Worker& worker) {
   if (worker.plan().role != Role::kWorker) return;
   const int index = worker.plan().local_index;
   Lane& lane =
-      lanes_.try_emplace(index, Lane{{index, seated_at_.value_or(began_at_)}}).first->second;
+      lanes_.try_emplace(index, Lane{{index, joined_at_.value_or(began_at_)}}).first->second;
   lane.label = worker.plan().label;
   lane.rank = rank_of(worker);
-  lane.sheet.start(lane.rank, steady_seconds());
+  lane.accounting.start(lane.rank, steady_seconds());
 }
 
-void Recorder::hear(const Worker& worker, const Report& report) {
-  const events::Event& event = report.event;
-  if (event.type == events::kStored && event.integer("part") == 0) {
+void Recorder::on_message(const Worker& worker, const Report& report) {
+  const protocol::Event& event = report.event;
+  if (event.type == protocol::kStored && event.integer("part") == 0) {
     add({note::kSave,
          {{"step", as_field(event.integer("steps"))},
           {"checkpoint", as_field(event.integer("step"))},
           {"seconds", as_field(event.integer("microseconds")) / 1e6},
           {"directory", event.text("directory")}}});
-  } else if (event.type == events::kRestored && event.fields.contains("step")) {
-    events::Note entry = about(worker, note::kRestore);
+  } else if (event.type == protocol::kRestored && event.fields.contains("step")) {
+    telemetry::Note entry = about(worker, note::kRestore);
     entry.fields.insert({{"step", as_field(event.integer("steps"))},
                          {"checkpoint", as_field(event.integer("step"))},
                          {"from", event.text("from")},
@@ -131,19 +130,19 @@ void Recorder::hear(const Worker& worker, const Report& report) {
     add(std::move(entry));
   }
   Lane* lane = lane_of(worker);
-  if (event.type == events::kJoined && lane != nullptr) lane->sheet.note_library();
-  if (event.type != events::kProgress || report.descriptors.empty() || lane == nullptr) return;
-  if (lane->books().begun_at > 0) {  // A shell script runs one program after another.
+  if (event.type == protocol::kJoined && lane != nullptr) lane->accounting.note_library();
+  if (event.type != protocol::kProgress || report.descriptors.empty() || lane == nullptr) return;
+  if (lane->totals().begun_at > 0) {  // A shell script runs one program after another.
     end_process(worker.plan().local_index, *lane, true);
-    lane->sheet.start(lane->rank, steady_seconds());
+    lane->accounting.start(lane->rank, steady_seconds());
   }
   lane->trainer = worker.trainer();
-  lane->page = events::map_progress(report.descriptors[0]);
+  lane->page = telemetry::map_progress(report.descriptors[0]);
 }
 
 void Recorder::end_process(int worker, Lane& lane, bool has_succeeded) {
   look_at(worker, lane);
-  lane.sheet.end(lane.books(), steady_seconds(), has_succeeded);
+  lane.accounting.end(lane.totals(), steady_seconds(), has_succeeded);
   lane.page.reset();
   lane.was_stopped = false;
 }
@@ -151,17 +150,17 @@ void Recorder::end_process(int worker, Lane& lane, bool has_succeeded) {
 void Recorder::note_exit(const Worker& worker, int wait_status) {
   if (Lane* lane = lane_of(worker)) end_process(worker.plan().local_index, *lane, wait_status == 0);
   if (!is_of_the_job(worker)) return;
-  events::Note entry = about(worker, note::kExit);
+  telemetry::Note entry = about(worker, note::kExit);
   entry.fields["code"] = as_field(shell_exit_code(wait_status));
   add(std::move(entry));
 }
 
 void Recorder::note_failure(const membership::Failure& failure, bool is_chaos) {
   if (failure.exit_code == membership::kRelaunchCode) return;
-  events::Note entry{note::kFailure,
-                     {{"cause", failure.summary + (is_chaos ? ", for --chaos" : "")},
-                      {"log", failure.evidence},
-                      {"code", as_field(failure.exit_code)}}};
+  telemetry::Note entry{note::kFailure,
+                        {{"cause", failure.summary + (is_chaos ? ", for --chaos" : "")},
+                         {"log", failure.evidence},
+                         {"code", as_field(failure.exit_code)}}};
   if (failure.bystander) entry.fields["bystander"] = 1.0;
   for (const auto& [worker, lane] : lanes_) {
     if (failure.summary.starts_with(lane.label + " on "))
@@ -174,54 +173,55 @@ void Recorder::note_failure(const membership::Failure& failure, bool is_chaos) {
 void Recorder::note_notice(const std::string& text) { add({note::kNotice, {{"text", text}}}); }
 
 /// Returns the draft of what follows.
-events::Sample Recorder::look_at(int worker, Lane& lane) {
-  const auto longest = lane.page ? lane.page->ledger.take_longest() : events::Ledger::Stretch();
-  const TimeSheet::Books books = lane.books();
+telemetry::Sample Recorder::look_at(int worker, Lane& lane) {
+  const auto longest =
+      lane.page ? lane.page->accounting.take_longest() : telemetry::TimeAccounting::Interval();
+  const SlotAccounting::Totals totals = lane.totals();
   const double now = steady_seconds();
-  if (auto entry = lane.sheet.take(books, now)) {
+  if (auto entry = lane.accounting.take(totals, now)) {
     entry->sample.time += to_wall_;
     if (entry->was_start_up > 0)
-      journal_->amend(worker, entry->was_start_up, events::Use::kStartUp);
-    journal_->add(entry->sample);
+      event_log_->amend(worker, entry->was_start_up, telemetry::TimeUse::kStartUp);
+    event_log_->add(entry->sample);
     last_entry_at_ = now;
     has_steps_ |= entry->sample.steps > 0;
     if (entry->sample.steps > 0) values_.step = entry->sample.step;
   }
   // Whoever only waits for the rank that pauses has not paused.
-  const bool is_own = lane.was_stopped || (longest.use != events::Use::kCommunication &&
-                                           longest.use != events::Use::kRecovery);
-  if (const auto seconds = pause_in(longest, books); seconds && is_own) {
+  const bool is_own = lane.was_stopped || (longest.use != telemetry::TimeUse::kCommunication &&
+                                           longest.use != telemetry::TimeUse::kRecovery);
+  if (const auto seconds = pause_in(longest, totals); seconds && is_own) {
     add({note::kPause,
          {{"worker", as_field(worker)},
           {"rank", as_field(lane.rank)},
           {"seconds", *seconds},
-          {"in", lane.was_stopped ? "stopped" : events::name_of(longest.use)}}});
+          {"in", lane.was_stopped ? "stopped" : telemetry::name_of(longest.use)}}});
   }
   if (longest.seconds > 0) {
     lane.was_stopped = false;
-  } else if (books.is_in_loop) {
+  } else if (totals.is_in_loop) {
     lane.was_stopped |= condition_of(lane.trainer) == Condition::kStopped;
   }
   if (lane.page) lane.page->gauges.take(values_.means);
-  events::Sample draft = lane.sheet.draft(books, now);
+  telemetry::Sample draft = lane.accounting.draft(totals, now);
   draft.time += to_wall_;
   return draft;
 }
 
 void Recorder::look() {
-  std::vector<events::Sample> drafts;
+  std::vector<telemetry::Sample> drafts;
   drafts.reserve(lanes_.size());
   for (auto& [worker, lane] : lanes_) drafts.push_back(look_at(worker, lane));
-  std::erase_if(drafts, [](const events::Sample& draft) { return draft.spent.total() <= 0; });
-  journal_->set_drafts(std::move(drafts));
+  std::erase_if(drafts, [](const telemetry::Sample& draft) { return draft.spent.total() <= 0; });
+  event_log_->set_drafts(std::move(drafts));
   const double now = steady_seconds();
   if (!values_.means.empty()) {
     values_.time = now + to_wall_;
-    journal_->add(values_);
+    event_log_->add(values_);
     values_.means.clear();
   }
-  if (now - last_entry_at_ > events::kLongestSilence - kLongestLook) add({note::kAlive});
-  if (const int error = journal_->error()) logs_.warn_once(path_, errno_text(error));
+  if (now - last_entry_at_ > telemetry::kLongestSilence - kLongestLook) add({note::kAlive});
+  if (const int error = event_log_->error()) logs_.warn_once(path_, errno_text(error));
   timer_.after(
       from_seconds(std::clamp((now - began_at_) / kLooksSoFar, kShortestLook, kLongestLook)),
       [this] { look(); });
@@ -230,19 +230,19 @@ void Recorder::look() {
 void Recorder::finish(int exit_code, int signal) {
   look();
   timer_.cancel();
-  events::Note end{note::kEnd,
-                   {{"code", as_field(exit_code)}, {"of", is_job_over_ ? "job" : "node"}}};
+  telemetry::Note end{note::kEnd,
+                      {{"code", as_field(exit_code)}, {"of", is_job_over_ ? "job" : "node"}}};
   if (signal != 0) end.fields["signal"] = signal_name(signal);
   add(std::move(end));
-  const bool is_written = journal_->close();
+  const bool is_written = event_log_->close();
   if (!is_written)
     logs_.warn_once(
-        path_, journal_->error() != 0 ? errno_text(journal_->error()) : "the disk is too slow");
+        path_, event_log_->error() != 0 ? errno_text(event_log_->error()) : "the disk is too slow");
   if (lanes_.empty() ||
       (!has_steps_ && regroupings_ == 0 && steady_seconds() - began_at_ < kLongJob))
     return;
   std::string text = report::goodput_text(
-      report::summarize({journal_->history(false)}, steady_seconds() + to_wall_));
+      report::summarize({event_log_->history(false)}, steady_seconds() + to_wall_));
   if (is_written && !path_.empty())
     text += "\n    for the timeline: convoy report " + shell_quote(logs_.spec().directory);
   logs_.say(LogLevel::kInfo, text);

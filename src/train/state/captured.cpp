@@ -9,7 +9,7 @@
 
 #include "base/checksum.h"
 #include "base/error.h"
-#include "train/state/stand_ins.h"
+#include "train/state/save_overrides.h"
 
 namespace convoy::train {
 namespace {
@@ -42,7 +42,7 @@ std::string Captured::add(const std::string& path, const at::Tensor& tensor, Sha
   // What Convoy itself adds to a state is the same on all ranks, or else only rank 0's counts.
   if (sharing == Sharing::kOwn || path.starts_with("convoy.")) comparison = Comparison::kNone;
 
-  const auto other = sharing == Sharing::kReplicated ? StandIns::of(tensor) : std::nullopt;
+  const auto other = sharing == Sharing::kReplicated ? SaveOverrides::of(tensor) : std::nullopt;
   const at::Tensor& values = other ? other->values : tensor;
   Shape whole = values.sizes().vec();
   LocalBox held{checkpoint::Box::all_of(whole), Shape(whole.size())};

@@ -54,7 +54,7 @@ class Captured : public checkpoint::Contents {
 };
 
 /// How the core reaches a state that a front holds.
-struct Front {
+struct StateAdapter {
   std::function<void(Captured*)> capture;
   /// Checks and reads, and returns the action that changes the state.
   std::function<std::function<void()>(const Stored*)> stage;

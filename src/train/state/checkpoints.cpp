@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "events/ledger.h"
-#include "train/state/launcher_link.h"
+#include "telemetry/time_accounting.h"
+#include "train/state/launcher_reports.h"
 
 namespace convoy::train {
 
@@ -19,14 +19,14 @@ Checkpoints::Checkpoints(const std::string& url, const CheckpointOptions& option
 
 Checkpoints::~Checkpoints() { close(); }
 
-PeerLinks& Checkpoints::links() {
-  if (!links_) links_ = link_peers(std::exchange(group_, {}));
+CheckpointPeers& Checkpoints::links() {
+  if (!links_) links_ = connect_peers(std::exchange(group_, {}));
   return *links_;
 }
 
 void Checkpoints::claim(std::int64_t generation) {
   if (saver_) return;
-  checkpoint::SaverOptions options = linked_saver_options(url());
+  checkpoint::SaverOptions options = launcher_saver_options(url());
   options.keep = options_.keep;
   options.memory_limit = options_.memory_limit;
   options.neighbours = links().neighbours;
@@ -36,26 +36,26 @@ void Checkpoints::claim(std::int64_t generation) {
   saver_->note_damaged(damaged_);
 }
 
-void Checkpoints::prepare(const Front& front) {
-  const events::Spending spending(events::Use::kCheckpoint);
+void Checkpoints::prepare(const StateAdapter& adapter) {
+  const telemetry::TimeScope spending(telemetry::TimeUse::kCheckpoint);
   claim();
   Captured captured(peers().rank());
-  front.capture(&captured);
+  adapter.capture(&captured);
   saver_->prepare(captured.tensors, captured.bytes_to_come);
 }
 
-void Checkpoints::save(std::int64_t step, const Front& front) {
-  const events::Spending spending(events::Use::kCheckpoint);
+void Checkpoints::save(std::int64_t step, const StateAdapter& adapter) {
+  const telemetry::TimeScope spending(telemetry::TimeUse::kCheckpoint);
   claim();
   saver_->save(step, [&] {
     auto captured = std::make_shared<Captured>(peers().rank());
-    front.capture(captured.get());
+    adapter.capture(captured.get());
     return captured;
   });
 }
 
 void Checkpoints::wait() {
-  const events::Spending spending(events::Use::kCheckpoint);
+  const telemetry::TimeScope spending(telemetry::TimeUse::kCheckpoint);
   if (saver_) saver_->wait();
 }
 
@@ -66,21 +66,22 @@ void Checkpoints::close() {
   saver_.reset();
 }
 
-checkpoint::Loaded Checkpoints::load(const Front& front, std::optional<std::int64_t> step) {
-  const events::Spending spending(events::Use::kCheckpoint);
+checkpoint::Loaded Checkpoints::load(const StateAdapter& adapter,
+                                     std::optional<std::int64_t> step) {
+  const telemetry::TimeScope spending(telemetry::TimeUse::kCheckpoint);
   wait();
-  checkpoint::LoadOptions options = linked_load_options();
+  checkpoint::LoadOptions options = launcher_load_options();
   options.step = step;
   std::string position;
   checkpoint::Loaded loaded =
       load_newest(peers(), directory_, options, [&](const checkpoint::Reading& reading) {
         position = reading.manifest().position;
         const Stored stored(reading, peers().rank(), peers().size());
-        return front.stage(&stored);
+        return adapter.stage(&stored);
       });
   damaged_.insert(loaded.damaged.begin(), loaded.damaged.end());
   if (saver_) saver_->note_damaged(damaged_);
-  if (loaded.id) events::own_ledger().note_restore(loaded.id->step);
+  if (loaded.id) telemetry::own_time_accounting().note_restore(loaded.id->step);
   report_restored(loaded, position, url());
   return loaded;
 }

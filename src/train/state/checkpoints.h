@@ -3,8 +3,8 @@
 #include <convoy/checkpoint_options.h>
 
 #include "train/state/captured.h"
+#include "train/state/checkpoint_peers.h"
 #include "train/state/save_policy.h"
-#include "train/state/team_peers.h"
 
 namespace convoy::train {
 
@@ -26,22 +26,23 @@ class Checkpoints {
   /// Becomes the one job that saves here. The first `save` or `prepare` does so too. A generation
   /// of 0 means the one in which this process started.
   void claim(std::int64_t generation = 0);
-  void prepare(const Front& front);
-  void save(std::int64_t step, const Front& front);
+  void prepare(const StateAdapter& adapter);
+  void save(std::int64_t step, const StateAdapter& adapter);
   bool has_failed() { return saver_ && saver_->has_failed(); }
   void wait();
   /// Finishes storing, and gives up the directory and the memory.
   void close();
 
-  checkpoint::Loaded load(const Front& front, std::optional<std::int64_t> step = std::nullopt);
+  checkpoint::Loaded load(const StateAdapter& adapter,
+                          std::optional<std::int64_t> step = std::nullopt);
 
  private:
-  PeerLinks& links();
+  CheckpointPeers& links();
 
   checkpoint::Directory directory_;
   CheckpointOptions options_;
   GroupPtr group_;
-  std::optional<PeerLinks> links_;
+  std::optional<CheckpointPeers> links_;
   std::set<checkpoint::Id> damaged_;
   std::unique_ptr<checkpoint::Saver> saver_;
   pid_t owner_;

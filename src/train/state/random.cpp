@@ -27,18 +27,18 @@ void restore(at::Device device, const std::string& state) {
 
 }  // namespace
 
-std::string get_random_state(at::Device device, const Front& front) {
+std::string get_random_state(at::Device device, const StateAdapter& adapter) {
   WireWriter out;
   out.text(state_of(at::kCPU)).text(c10::DeviceTypeName(device.type(), true));
-  return out.text(device.is_cpu() ? "" : state_of(device)).text(front.get_random()).bytes();
+  return out.text(device.is_cpu() ? "" : state_of(device)).text(adapter.get_random()).bytes();
 }
 
-void set_random_state(const std::string& state, at::Device device, const Front& front) {
+void set_random_state(const std::string& state, at::Device device, const StateAdapter& adapter) {
   WireReader in(state);
   restore(at::kCPU, in.text());
   const bool is_same_kind = in.text() == c10::DeviceTypeName(device.type(), true);
   if (const std::string own = in.text(); is_same_kind && !device.is_cpu()) restore(device, own);
-  if (const std::string other = in.text(); !other.empty()) front.set_random(other);
+  if (const std::string other = in.text(); !other.empty()) adapter.set_random(other);
 }
 
 void seed_torch(std::uint64_t seed, at::Device device) {

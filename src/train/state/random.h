@@ -5,8 +5,8 @@
 namespace convoy::train {
 
 /// The state of torch's generators for the CPU and for `device`, and of the front's own.
-std::string get_random_state(at::Device device, const Front& front);
-void set_random_state(const std::string& state, at::Device device, const Front& front);
+std::string get_random_state(at::Device device, const StateAdapter& adapter);
+void set_random_state(const std::string& state, at::Device device, const StateAdapter& adapter);
 
 /// Seeds torch's generators for the CPU and for `device`.
 void seed_torch(std::uint64_t seed, at::Device device);

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/system.h"
 #include "checkpoint/directory.h"
-#include "events/channel.h"
+#include "protocol/channel.h"
 
 namespace convoy::train {
 namespace {
@@ -74,8 +74,8 @@ SavePolicy read_save_policy(const SaveArguments& given, const Environment& envir
   }
   if (!policy.directory.empty()) {
     // From this the launcher learns whether the script has overruled its flags.
-    events::report(
-        {events::kCheckpointing,
+    protocol::report(
+        {protocol::kCheckpointing,
          {{"directory", policy.directory}, {"sets_interval", given.interval ? "1" : "0"}}});
   }
   return policy;

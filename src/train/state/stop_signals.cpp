@@ -5,7 +5,7 @@
 #include <atomic>
 
 #include "base/text.h"
-#include "events/channel.h"
+#include "protocol/channel.h"
 
 namespace convoy::train {
 namespace {
@@ -23,7 +23,7 @@ void on_signal(int signal) {
 }
 
 void report_handling(bool on) {
-  events::report({events::kHandlesSignals, {{"on", on ? "1" : "0"}}});
+  protocol::report({protocol::kHandlesSignals, {{"on", on ? "1" : "0"}}});
 }
 
 }  // namespace
@@ -61,8 +61,8 @@ std::vector<int> StopSignals::handled() {
 
 void StopSignals::agree_on(int signal) {
   agreed_ = true;
-  events::report(
-      {events::kStopping, {{"signal", concat(signal)}, {"own", received() != 0 ? "1" : "0"}}});
+  protocol::report(
+      {protocol::kStopping, {{"signal", concat(signal)}, {"own", received() != 0 ? "1" : "0"}}});
 }
 
 }  // namespace convoy::train

@@ -1,0 +1,40 @@
+"""How the core reaches a Python state."""
+
+import json
+import random
+from collections.abc import MutableMapping
+from typing import Any
+
+from . import _native
+from ._baseline import Baseline
+from ._capture import capture
+from ._restore import stage
+from ._state_kinds import numpy
+
+
+def adapter_of(
+    state: MutableMapping[str, Any], baseline: Baseline, *, is_tracked: bool
+) -> _native.StateAdapter:
+    """A loop makes its front once, before it loads. A Checkpointer makes one for each call."""
+    baseline.note_start_of_loop(state) if is_tracked else baseline.note_modules(state)
+    adapter = _native.StateAdapter()
+    adapter.capture = lambda captured: capture(state, captured, baseline, is_tracked=is_tracked)
+    adapter.stage = lambda stored: stage(state, stored, is_tracked=is_tracked)
+    adapter.get_random = _get_random
+    adapter.set_random = _set_random
+    return adapter
+
+
+def _get_random() -> str:
+    state: dict[str, Any] = {"python": random.getstate()}
+    if np := numpy():
+        state["numpy"] = np.random.get_state(legacy=False)
+    return json.dumps(state, default=lambda array: array.tolist())
+
+
+def _set_random(text: str) -> None:
+    state = json.loads(text)
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(words), gauss))
+    if "numpy" in state and (np := numpy()):
+        np.random.set_state(state["numpy"])

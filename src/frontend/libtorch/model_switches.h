@@ -1,0 +1,38 @@
+#pragma once
+
+// The switches that act inside one of LibTorch's models. Each lasts until its object ends.
+
+#include <torch/nn/module.h>
+
+#include "train/comm/process_group.h"
+
+namespace convoy::train {
+
+/// Each with whether it can be called.
+std::vector<std::pair<std::string, bool>> submodules_of(const torch::nn::Module& model);
+
+class Recomputation {
+ public:
+  Recomputation(torch::nn::Module& model, const std::vector<std::string>& checkpoints);
+  Recomputation(const Recomputation&) = delete;
+  Recomputation& operator=(const Recomputation&) = delete;
+  ~Recomputation();
+
+  /// After the first forward pass: tells of checkpoints that it has not come by.
+  void check_was_used();
+
+ private:
+  std::vector<std::pair<std::string, std::shared_ptr<torch::nn::Module>>> checkpoints_;
+  std::vector<std::function<void()>> undo_;
+  bool is_checked_ = false;
+};
+
+class SharedStatistics {
+ public:
+  SharedStatistics(torch::nn::Module& model, const GroupPtr& group);
+  SharedStatistics(const SharedStatistics&) = delete;
+  SharedStatistics& operator=(const SharedStatistics&) = delete;
+  ~SharedStatistics();
+};
+
+}  // namespace convoy::train

@@ -1,0 +1,188 @@
+// `job.steps` for C++.
+
+#include <ATen/ops/stack.h>
+#include <convoy/optimizer.h>
+#include <execinfo.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "frontend/libtorch/job_state.h"
+#include "frontend/libtorch/optimizer_state.h"
+#include "frontend/libtorch/state_adapter.h"
+#include "train/data/loader_processes.h"
+#include "train/optim/update_pipeline.h"
+#include "train/reduce/optimizer_reduction.h"
+#include "train/state/random.h"
+
+namespace convoy {
+namespace {
+
+/// The launcher sends SIGABRT to a worker that hangs.
+void print_stack_on_abort() {
+  static std::array<void*, 128> frames{};
+  ::backtrace(frames.data(), 1);  // Its first call allocates, which a handler must not.
+  struct sigaction action{};
+  if (::sigaction(SIGABRT, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) return;
+  action.sa_flags = SA_RESETHAND;
+  action.sa_handler = [](int signal) {
+    write_all(STDERR_FILENO, "Stack, the most recent call first:\n");
+    ::backtrace_symbols_fd(frames.data(), ::backtrace(frames.data(), frames.size()), STDERR_FILENO);
+    ::raise(signal);
+  };
+  ::sigaction(SIGABRT, &action, nullptr);
+}
+
+train::UpdatePipeline* scaler_in(const State& state) {
+  std::vector<train::UpdatePipeline*> pipelines;
+  for (const auto& [name, value] : state) {
+    if (value.entry().pipeline != nullptr) pipelines.push_back(value.entry().pipeline);
+  }
+  const std::optional<std::size_t> place = train::scaler_for_steps(pipelines);
+  return place ? pipelines[*place] : nullptr;
+}
+
+std::size_t optimized_count(const State& state) {
+  std::size_t count = 0;
+  for (const auto& [name, value] : state) {
+    if (value.entry().optimizer == nullptr) continue;
+    for (const auto& group : value.entry().optimizer->param_groups())
+      count += group.params().size();
+  }
+  return count;
+}
+
+}  // namespace
+
+class detail::StepsCore {
+ public:
+  StepsCore(std::shared_ptr<train::StepLoop> core, const State& state,
+            train::UpdatePipeline* own_scaler, int loader_workers, LoadShard load)
+      : loop(std::move(core)),
+        tracked(state),
+        scaler(own_scaler),
+        loaders(
+            loop->plan(), loader_workers,
+            [plan = loop->plan(), load = std::move(load)](std::int64_t step, std::int64_t shard) {
+              return load(plan.indices(step, shard), [&](std::int64_t sample) {
+                train::seed_torch(plan.sample_seed(plan.epoch_of(step), sample), at::kCPU);
+              });
+            }) {}
+
+  /// An optimizer may have gained a group, from the script or from a loaded state.
+  void follow_optimizers() {
+    const std::size_t count = optimized_count(tracked);
+    if (std::exchange(followed_count, count) != count)
+      loop->set_parameters(train::parameters_in(tracked));
+  }
+
+  std::shared_ptr<train::StepLoop> loop;
+  const State& tracked;
+  train::UpdatePipeline* scaler;  ///< Null without `amp`.
+  train::LoaderProcesses loaders;
+  std::size_t followed_count = optimized_count(tracked);
+};
+
+std::shared_ptr<detail::StepsCore> Job::start_steps(std::int64_t samples,
+                                                    const StepsOptions& options,
+                                                    detail::LoadShard load) const {
+  Shared& job = *shared_;
+  if (active_range()) fail_invalid("another loop of this job is still running");
+  if (options.loader_workers < 0) fail_invalid("job.steps: loader_workers must be 0 or more");
+  train::UpdatePipeline* scaler =
+      scaler_in(job.tracked);  // It may refuse, before the loop has begun.
+  const train::StepLoop::Options core{
+      job.loops_begun++,
+      {samples, options.batch, options.shards, options.seed, options.shuffle},
+      options.epochs,
+      options.threads,
+      train::save_seconds_in(options),
+      job.device};
+  print_stack_on_abort();
+  if (!job.membership)
+    job.membership = std::make_shared<train::GroupMembership>(job.group, job.device, job.timeout);
+  auto loop = std::make_shared<train::StepLoop>(
+      core, job.membership, job.policy, train::adapter_of(job.tracked, train::Extras::kRefused),
+      train::StepLoop::Model{train::parameters_in(job.tracked),
+                             [&job] { return train::buffers_in(job.tracked); }});
+  job.steps = loop;
+  return std::make_shared<detail::StepsCore>(std::move(loop), job.tracked, scaler,
+                                             options.loader_workers, std::move(load));
+}
+
+bool detail::next_step(StepsCore& core) {
+  return train::or_exit([&] { return core.loop->next(); });
+}
+
+std::optional<detail::Tensors> detail::next_shard(StepsCore& core) {
+  core.follow_optimizers();
+  const std::optional<std::int64_t> shard = core.loop->next_shard();
+  if (!shard) return std::nullopt;
+  Tensors fields = core.loaders.take(core.loop->index(), *shard, core.loop->own_shards());
+  core.loop->begin_shard();
+  return fields;
+}
+
+detail::Tensors detail::stack_fields(const std::vector<Tensors>& samples) {
+  Tensors fields;
+  for (std::size_t field = 0; field < samples[0].size(); ++field) {
+    Tensors column;
+    for (const Tensors& sample : samples) column.push_back(sample[field]);
+    // A field that no sample sets stays undefined.
+    fields.push_back(std::ranges::any_of(column, &at::Tensor::defined) ? at::stack(column)
+                                                                       : at::Tensor());
+  }
+  return fields;
+}
+
+std::int64_t detail::StepBase::index() const { return core_->loop->index(); }
+std::int64_t detail::StepBase::epoch() const { return core_->loop->plan().epoch_of(index()); }
+
+double detail::StepBase::loss() const {
+  if (!core_->loop->loss())
+    fail_invalid("a step has its loss only after a commit that has returned true");
+  return *core_->loop->loss();
+}
+
+void detail::StepBase::backward(const at::Tensor& loss, std::optional<double> weight) {
+  const double scale = core_->scaler != nullptr ? core_->scaler->loss_scale() : 1;
+  if (const double factor = core_->loop->weigh(loss, weight); factor > 0)
+    (train::scaled_loss(loss, scale) * factor).backward();
+}
+
+bool detail::StepBase::commit(const std::vector<AnyOptimizer>& optimizers,
+                              std::optional<double> clip_norm) {
+  Tensors parameters;
+  for (const AnyOptimizer& any : optimizers) {
+    const torch::optim::Optimizer* plain =
+        any.plain != nullptr ? any.plain : &any.distributed->optimizer();
+    const bool has_stages = any.plain == nullptr && any.distributed->pipeline().has_stages();
+    if (std::ranges::none_of(core_->tracked, [&](const auto& item) {
+          const StateEntry& entry = item.second.entry();
+          return entry.optimizer == plain && (!has_stages || entry.pipeline != nullptr);
+        })) {
+      fail_invalid(
+          "step.commit got an optimizer that is not tracked, so a worker that joins would lack its "
+          "state. Give it to job.track");
+    }
+    std::ranges::copy(train::parameters_of(*plain), std::back_inserter(parameters));
+  }
+  core_->follow_optimizers();
+  if (!core_->loop->reduce()) return false;
+  if (core_->scaler != nullptr && !core_->scaler->inspect(train::parameters_in(core_->tracked))) {
+    core_->loop->finish_commit();
+    return false;
+  }
+  if (clip_norm) train::clip_gradients(parameters, *clip_norm);
+  for (const AnyOptimizer& any : optimizers) {
+    if (any.plain != nullptr) {
+      any.plain->step();
+    } else {
+      any.distributed->pipeline().accept_gradients();
+      any.distributed->step();
+    }
+  }
+  core_->loop->finish_commit();
+  return true;
+}
+
+}  // namespace convoy

@@ -1,0 +1,3 @@
+convoy_component(launch_machine
+  SOURCES cpus.cpp devices.cpp oom.cpp
+  USES convoy_base)

@@ -1,0 +1,113 @@
+#include "launch/process/reaper.h"
+
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "base/local_socket.h"
+#include "base/wire.h"
+#include "launch/process/descendants.h"
+
+namespace convoy::launch {
+namespace {
+
+[[noreturn]] void fail_gone() {
+  fail(ErrorKind::kSystem,
+       "the reaper process was killed or does not answer; its workers are ended");
+}
+
+WireWriter order(ReaperRequest kind) { return WireWriter().integer(static_cast<int>(kind)); }
+
+}  // namespace
+
+Reaper::Reaper(const Revoker& revoke) {
+  std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, exits could not be waited for.
+  ::prctl(PR_SET_CHILD_SUBREAPER, 1);
+  auto [ours, theirs] = local_socket_pair();
+  Pipe pipe = make_pipe();
+  pid_ = ::fork();
+  if (pid_ < 0) fail_errno("cannot start the reaper process");
+  if (pid_ == 0) {
+    ours.reset();
+    pipe.read.reset();
+    run_reaper(std::move(theirs), std::move(pipe.write), revoke);
+  }
+  orders_ = std::move(ours);
+  exits_ = std::move(pipe.read);
+  set_nonblocking(exits_.get());
+}
+
+Reaper::~Reaper() {
+  orders_.reset();
+  exits_.reset();
+  ::kill(pid_, SIGCONT);
+  int status = 0;
+  TEMP_FAILURE_RETRY(::waitpid(pid_, &status, 0));  // Its own clean-up has a deadline.
+  if (status != 0) kill_descendants();
+}
+
+Fd describe_start(const std::vector<std::string>& command, const Environment& environment,
+                  const std::vector<int>& cpus) {
+  WireWriter description;
+  description.count(command.size());
+  for (const auto& word : command) description.text(word);
+  description.count(environment.size());
+  for (const auto& [name, value] : environment) description.text(concat(name, '=', value));
+  description.count(cpus.size());
+  for (const int cpu : cpus) description.integer(cpu);
+
+  Fd file(::memfd_create("convoy-spawn", MFD_CLOEXEC));
+  if (!file || !write_all(file.get(), description.bytes())) fail_errno("cannot describe a worker");
+  return file;
+}
+
+std::int64_t Reaper::ask(std::string_view order, const std::vector<int>& descriptors) {
+  if (!send_local(orders_.get(), order, descriptors) ||
+      !wait_readable(orders_.get(), Clock::now() + 60s))
+    fail_gone();
+  const auto answer = receive_local(orders_.get());
+  if (!answer) fail_gone();
+  return WireReader(answer->bytes).integer();
+}
+
+pid_t Reaper::spawn(const std::vector<std::string>& command, const Environment& environment,
+                    const std::vector<int>& cpus, const Fd& out, const Fd& err) {
+  const Fd file = describe_start(command, environment, cpus);
+  const auto pid = static_cast<pid_t>(
+      ask(order(ReaperRequest::kSpawn).bytes(), {file.get(), out.get(), err.get()}));
+  if (pid < 0) fail(ErrorKind::kSystem, "cannot start a process: ", errno_text(-pid));
+  return pid;
+}
+
+bool Reaper::adopt(pid_t pid) {
+  return ask(order(ReaperRequest::kAdopt).integer(pid).bytes(), {}) != 0;
+}
+
+void Reaper::signal_workers(int signal) {
+  if (!send_local(orders_.get(), order(ReaperRequest::kSignal).integer(signal).bytes()))
+    fail_gone();
+}
+
+void Reaper::watch_lease(std::int64_t lease) {
+  if (!send_local(orders_.get(), order(ReaperRequest::kWatchLease).integer(lease).bytes()))
+    fail_gone();
+}
+
+void Reaper::stop_all(int signal, Duration grace, const std::vector<pid_t>& spared) {
+  WireWriter message =
+      order(ReaperRequest::kStop).integer(signal).integer(grace.count()).count(spared.size());
+  for (const pid_t worker : spared) message.integer(worker);
+  if (!send_local(orders_.get(), message.bytes())) fail_gone();
+}
+
+std::optional<ExitStatus> Reaper::next_exit() {
+  ExitStatus status;
+  const ssize_t got = TEMP_FAILURE_RETRY(::read(exits_.get(), &status, sizeof status));
+  if (got == 0) fail_gone();
+  return got > 0 ? std::optional(status) : std::nullopt;
+}
+
+}  // namespace convoy::launch

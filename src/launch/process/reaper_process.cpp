@@ -1,0 +1,232 @@
+#include "launch/process/reaper_process.h"
+
+#include <poll.h>
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <set>
+
+#include "base/local_socket.h"
+#include "base/wire.h"
+#include "launch/process/descendants.h"
+
+namespace convoy::launch {
+namespace {
+
+constexpr Duration kGraceForStrays = 1s;
+constexpr Duration kWaitAfterKill = 10s;
+constexpr int kRescanMilliseconds = 20;
+
+struct Strings {
+  explicit Strings(WireReader& reader) : texts(reader.count()) {
+    for (auto& text : texts) pointers.push_back((text = reader.text()).data());
+    pointers.push_back(nullptr);
+  }
+  std::vector<std::string> texts;
+  std::vector<char*> pointers;
+};
+
+[[noreturn]] void become_worker(const LocalMessage& order, pid_t reaper) {
+  ::setsid();
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);  // For when launcher and reaper are killed together.
+  if (::getppid() != reaper) ::_exit(1);
+  ::dup2(order.descriptors[1].get(), STDOUT_FILENO);
+  ::dup2(order.descriptors[2].get(), STDERR_FILENO);
+
+  struct stat facts{};
+  ::fstat(order.descriptors[0].get(), &facts);
+  std::string description(static_cast<std::size_t>(facts.st_size), '\0');
+  if (::pread(order.descriptors[0].get(), description.data(), description.size(), 0) < 0)
+    ::_exit(1);
+  WireReader reader(description);
+  const Strings command(reader);
+  const Strings environment(reader);
+  cpu_set_t cpus;
+  CPU_ZERO(&cpus);
+  for (auto left = reader.count(); left > 0; --left) {
+    const auto cpu = static_cast<std::size_t>(reader.integer());
+    CPU_SET(cpu, &cpus);
+  }
+  if (CPU_COUNT(&cpus) > 0) ::sched_setaffinity(0, sizeof cpus, &cpus);
+
+  // A shell starts background jobs with SIGINT ignored, and that would pass through exec.
+  for (int signal = 1; signal < SIGRTMIN; ++signal) std::signal(signal, SIG_DFL);
+  sigset_t none;
+  ::sigemptyset(&none);
+  ::sigprocmask(SIG_SETMASK, &none, nullptr);
+  ::execve(command.pointers[0], command.pointers.data(), environment.pointers.data());
+  const int error = errno;
+  write_all(STDERR_FILENO, concat("cannot execute ", command.texts[0], ": ", errno_text(error),
+                                  error == ENOEXEC ? ". A script needs a #! line\n" : "\n"));
+  ::_exit(error == ENOENT ? 127 : 126);
+}
+
+class ReaperProcess {
+ public:
+  ReaperProcess(Fd orders, Fd status) : orders_(std::move(orders)), exits_(std::move(status)) {
+    sigset_t child;
+    ::sigemptyset(&child);
+    ::sigaddset(&child, SIGCHLD);
+    child_signals_.reset(::signalfd(-1, &child, SFD_CLOEXEC | SFD_NONBLOCK));
+  }
+
+  /// Keeps `lease` up to date.
+  void serve(std::int64_t& lease) {
+    while (true) {
+      std::array<pollfd, 2> sources{
+          {{orders_.get(), POLLIN, 0}, {child_signals_.get(), POLLIN, 0}}};
+      // Nothing tells a subreaper that it has adopted a process, so a stop looks again and again.
+      ::poll(sources.data(), sources.size(), stop_ ? kRescanMilliseconds : -1);
+      if (sources[0].revents != 0) {
+        const auto order = receive_local(orders_.get());
+        if (!order) return;
+        apply_command(*order, lease);
+      }
+      const bool has_children = reap();
+      if (stop_) pursue(*stop_, has_children);
+    }
+  }
+
+ private:
+  struct Stop {
+    int signal;
+    TimePoint kill_at;
+    std::set<pid_t> stray_groups;  ///< Of the orphans from before the stop.
+    std::set<pid_t> signalled_groups;
+    std::set<pid_t> spared;
+  };
+
+  void apply_command(const LocalMessage& order, std::int64_t& lease) {
+    WireReader reader(order.bytes);
+    const auto kind = static_cast<ReaperRequest>(reader.integer());
+    if (kind == ReaperRequest::kSpawn) return spawn(order);
+    if (kind == ReaperRequest::kAdopt) return adopt(static_cast<pid_t>(reader.integer()));
+    if (kind == ReaperRequest::kWatchLease) {
+      lease = reader.integer();
+      return;
+    }
+    const auto signal = static_cast<int>(reader.integer());
+    if (kind == ReaperRequest::kSignal) {
+      for (const pid_t worker : workers_)
+        ::kill(::getpgid(worker) == worker ? -worker : worker, signal);
+      return;
+    }
+    const TimePoint kill_at = Clock::now() + Duration(reader.integer());
+    if (!stop_) {
+      stop_ = Stop{signal, kill_at};
+      for (auto left = reader.count(); left > 0; --left)
+        stop_->spared.insert(static_cast<pid_t>(reader.integer()));
+      for (const pid_t child : children()) {
+        // A spared group has a process that is saving, even if the wrapper around it has ended.
+        const pid_t group = ::getpgid(child);
+        if (!workers_.contains(child) && !workers_.contains(group) &&
+            !stop_->spared.contains(group))
+          stop_->stray_groups.insert(group);
+      }
+    }
+    stop_->kill_at = std::min(stop_->kill_at, kill_at);
+  }
+
+  void spawn(const LocalMessage& order) {
+    const pid_t self = ::getpid();
+    errno = EMFILE;
+    const pid_t pid = order.descriptors.size() == 3 ? ::fork() : -1;
+    if (pid == 0) become_worker(order, self);
+    if (pid > 0) workers_.insert(pid);
+    send_local(orders_.get(), WireWriter().integer(pid > 0 ? pid : -errno).bytes());
+  }
+
+  void adopt(pid_t pid) {
+    siginfo_t ignored{};
+    const bool is_child =
+        pid > 0 && ::waitid(P_PID, pid, &ignored, WEXITED | WNOHANG | WNOWAIT) == 0;
+    if (is_child) workers_.insert(pid);
+    send_local(orders_.get(), WireWriter().flag(is_child).bytes());
+  }
+
+  /// Returns whether any child is left.
+  bool reap() {
+    signalfd_siginfo ignored{};
+    while (::read(child_signals_.get(), &ignored, sizeof ignored) > 0) {
+    }
+    while (true) {
+      int status = 0;
+      rusage usage{};
+      const pid_t pid = ::wait4(-1, &status, WNOHANG, &usage);
+      if (pid <= 0) return pid == 0;
+      if (workers_.erase(pid) != 0) tell({pid, status, usage.ru_maxrss, wall_microseconds()});
+    }
+  }
+
+  void pursue(Stop& stop, bool has_children) {
+    const TimePoint now = Clock::now();
+    if (!has_children || now > stop.kill_at + kWaitAfterKill) {
+      stop_.reset();
+      return tell({});
+    }
+    bool workers_remain = false;
+    for (const pid_t child : children()) {
+      // One that was only just forked still has the reaper's group.
+      const pid_t group = ::getpgid(child) == ::getpid() ? child : ::getpgid(child);
+      if (group <= 1) continue;
+      workers_remain |= !stop.stray_groups.contains(group);
+      if (now >= stop.kill_at) {
+        ::kill(-group, SIGKILL);
+        ::kill(child, SIGKILL);
+      } else if (stop.spared.contains(group) && workers_.contains(group)) {
+        ::kill(-group, SIGCONT);
+      } else if (!stop.signalled_groups.contains(group) && ::kill(-group, stop.signal) == 0) {
+        ::kill(-group, SIGCONT);
+        stop.signalled_groups.insert(group);
+      }
+    }
+    // All that was under a live worker has the whole grace period: the worker may be a mere
+    // wrapper.
+    if (!workers_remain) stop.kill_at = std::min(stop.kill_at, now + kGraceForStrays);
+  }
+
+  void tell(const ExitStatus& status) {
+    write_all(exits_.get(), {reinterpret_cast<const char*>(&status), sizeof status});
+  }
+
+  Fd orders_;
+  Fd exits_;
+  Fd child_signals_;
+  std::set<pid_t> workers_;
+  std::optional<Stop> stop_;
+};
+
+void whatever_fails(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const std::exception& error) {
+    write_all(STDERR_FILENO, concat("convoy: the reaper failed: ", error.what(), '\n'));
+  }
+}
+
+}  // namespace
+
+void run_reaper(Fd orders, Fd status, const Revoker& revoke) {
+  // Out of the way of whatever is aimed at the launcher: its process group, its name, any signal.
+  ::setsid();
+  ::prctl(PR_SET_NAME, "cvy-reaper");
+  sigset_t all;
+  ::sigfillset(&all);
+  ::sigprocmask(SIG_SETMASK, &all, nullptr);
+  ::prctl(PR_SET_CHILD_SUBREAPER, 1);
+  std::int64_t lease = 0;
+  whatever_fails([&] { ReaperProcess(std::move(orders), std::move(status)).serve(lease); });
+  // In this order, so that no new generation starts beside these workers.
+  if (kill_descendants() && lease != 0) whatever_fails([&] { revoke(lease); });
+  ::_exit(0);
+}
+
+}  // namespace convoy::launch

@@ -1,0 +1,114 @@
+#include "launch/record/slot_accounting.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace convoy::launch {
+namespace {
+
+using telemetry::TimeUse;
+
+constexpr double kShortestPause = 1;
+constexpr double kStepsInAPause = 5;
+constexpr std::int64_t kStepsToKnowTheirLength = 5;
+
+}  // namespace
+
+TimeUse SlotAccounting::use_before_steps() const {
+  return has_stepped_ && idle_use_ == TimeUse::kRecovery ? TimeUse::kRecovery : TimeUse::kStartUp;
+}
+
+void SlotAccounting::book(TimeUse use, double until) {
+  if (until <= at_) return;
+  spent_[use] += until - at_;
+  if (use == TimeUse::kTraining && !has_stepped_) guessed_ += until - at_;
+  at_ = until;
+}
+
+void SlotAccounting::start(int rank, double now) {
+  book(idle_use_, now);
+  blank_.rank = rank;
+  is_running_ = true;
+  started_at_ = now;
+  seen_ = {};
+}
+
+void SlotAccounting::advance(const Totals& totals, double now) {
+  if (!is_running_) return book(idle_use_, now);
+  if (totals.begun_at == 0) {
+    if (!has_stepped_ && now - started_at_ > kPatience) book(TimeUse::kTraining, now);
+    return;
+  }
+  if (std::exchange(seen_.begun_at, totals.begun_at) == 0) {
+    book(use_before_steps(), std::min(totals.begun_at, now));
+    if (!std::exchange(has_stepped_, true)) {
+      guessed_ -= spent_[TimeUse::kTraining];  // That much is not in a sample yet.
+      spent_.move(TimeUse::kTraining, TimeUse::kStartUp, spent_[TimeUse::kTraining]);
+    }
+  }
+  for (std::size_t use = 0; use < telemetry::kUses; ++use) {
+    const double total =
+        totals.settled.seconds[use] + (totals.is_in_loop ? 0 : totals.open.seconds[use]);
+    const double fresh = std::max(total - seen_.settled.seconds[use], 0.0);
+    seen_.settled.seconds[use] += fresh;
+    spent_.seconds[use] += fresh;
+    at_ += fresh;
+  }
+  blank_.loop = totals.loop;
+  blank_.step = totals.step;
+  if (totals.steps <= seen_.steps) return;
+  blank_.steps += totals.steps - std::exchange(seen_.steps, totals.steps);
+  blank_.usual += totals.usual - std::exchange(seen_.usual, totals.usual);
+}
+
+void SlotAccounting::end(const Totals& totals, double now, bool has_succeeded) {
+  advance(totals, now);
+  if (totals.begun_at == 0) {
+    const bool has_failed_early = has_library_ && !has_succeeded && now - started_at_ <= kPatience;
+    book(has_stepped_ || has_failed_early ? use_before_steps() : TimeUse::kTraining, now);
+  } else if (totals.is_in_loop && has_succeeded) {
+    spent_.add(totals.open);
+    at_ += totals.open.total();
+  } else if (totals.is_in_loop) {
+    // The step that it was in is lost. What is more than a step's work was a hang.
+    const double a_step =
+        totals.settled.busy() / static_cast<double>(std::max<std::int64_t>(totals.steps, 1));
+    book(TimeUse::kRedone, at_ + std::min(totals.open.busy(), a_step));
+    book(TimeUse::kRecovery, now);
+  }
+  is_running_ = false;
+  idle_use_ = has_succeeded ? TimeUse::kCommunication : TimeUse::kRecovery;
+}
+
+std::optional<SlotAccounting::Entry> SlotAccounting::take(const Totals& totals, double now) {
+  advance(totals, now);
+  if (spent_.total() <= 0) return std::nullopt;
+  Entry entry{blank_, has_stepped_ ? std::exchange(guessed_, 0) : 0};
+  entry.sample.time = at_;
+  entry.sample.spent = std::exchange(spent_, {});
+  blank_.steps = 0;
+  blank_.usual = 0;
+  return entry;
+}
+
+telemetry::Sample SlotAccounting::draft(const Totals& totals, double now) const {
+  telemetry::Sample sample = blank_;
+  if (is_running_ && totals.begun_at == 0)
+    sample.spent[use_before_steps()] = std::max(now - at_, 0.0);
+  if (is_running_ && totals.is_in_loop) sample.spent = totals.open;
+  sample.time = at_ + sample.spent.total();
+  return sample;
+}
+
+std::optional<double> pause_in(const telemetry::TimeAccounting::Interval& stretch,
+                               const telemetry::TimeAccounting::Totals& totals) {
+  if (totals.steps < kStepsToKnowTheirLength) return std::nullopt;
+  const double others =
+      totals.settled.total() - totals.settled[TimeUse::kRecovery] - stretch.seconds;
+  const double a_step = std::max(others, 0.0) / static_cast<double>(totals.steps);
+  if (stretch.seconds < std::max(kShortestPause + a_step, kStepsInAPause * a_step))
+    return std::nullopt;
+  return stretch.seconds - a_step;
+}
+
+}  // namespace convoy::launch

@@ -1,0 +1,2 @@
+convoy_component(launch_spec
+  USES convoy_launch_machine convoy_membership convoy_store)

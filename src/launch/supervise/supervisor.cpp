@@ -1,0 +1,252 @@
+#include "launch/supervise/supervisor.h"
+
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <csignal>
+#include <utility>
+
+#include "base/error.h"
+#include "base/system.h"
+#include "telemetry/cause.h"
+
+namespace convoy::launch {
+
+namespace event = membership::event;
+using membership::Failure;
+
+namespace {
+
+/// A long job must hear of an unused flag before its end, but its script needs time to set up.
+constexpr Duration kTimeToUseFlags = 5min;
+/// A scheduler signals a job's processes one after another, within this time.
+constexpr Duration kSignalSpread = 1s;
+
+}  // namespace
+
+Supervisor::Supervisor(net::Loop& loop, Reaper& reaper, Logs& logs, Recorder& recorder,
+                       SnapshotCache& snapshots, const JobSpec& spec)
+    : loop_(loop),
+      reaper_(reaper),
+      logs_(logs),
+      recorder_(recorder),
+      snapshots_(snapshots),
+      spec_(spec),
+      exits_watch_(loop, reaper.exits_fd(), [this] { read_exits(); }),
+      wait_for_cause_(loop),
+      watchdog_(loop, workers_, spec),
+      review_soon_(loop),
+      wait_for_signal_(loop),
+      unused_flags_(spec),
+      unused_flags_timer_(loop) {}
+
+void Supervisor::start(std::vector<Stage> stages, std::string where, Listener listener) {
+  state_ = State::kRunning;
+  listener_ = std::move(listener);
+  where_ = std::move(where);
+  stages_.assign(std::move_iterator(stages.begin()), std::move_iterator(stages.end()));
+  told_success_ = told_failure_ = false;
+  if (!std::exchange(has_started_, true))
+    unused_flags_timer_.after(kTimeToUseFlags, [this] { warn_of_unused_flags(); });
+  watchdog_.start(false);
+  review();
+}
+
+void Supervisor::hand_over() {
+  if (crew_) return;
+  state_ = State::kRunning;
+  wait_for_cause_.cancel();
+  crew_.emplace(LiveWorkers::Means{
+      loop_, reaper_, logs_, recorder_, snapshots_, spec_, workers_, handler(),
+      [this](membership::Event event) { tell(std::move(event)); }, [this] { return resumable_; }});
+  watchdog_.start(true);
+}
+
+void Supervisor::begin_generation(const membership::StatePtr& state, int node_rank,
+                                  std::string where, Listener listener) {
+  listener_ = std::move(listener);
+  hand_over();
+  crew_->begin(state, node_rank, std::move(where));
+}
+
+void Supervisor::end_generation() {
+  hand_over();
+  crew_->pause();
+  tell(event::WorkersStopped{});
+}
+
+Worker::MessageHandler Supervisor::handler() {
+  return [this](Worker& from, Report& report) { on_message(from, report); };
+}
+
+void Supervisor::start_stage() {
+  Stage stage = std::move(stages_.front());
+  stages_.pop_front();
+  for (WorkerPlan& plan : stage) {
+    if (plan.role == Role::kTuner && tuned_) continue;  // Its result holds for later attempts.
+    const std::string label = plan.label;
+    try {
+      const Worker& worker = workers_.emplace_back(loop_, logs_, std::move(plan), spec_.environment,
+                                                   Worker::by_exec(reaper_), handler());
+      recorder_.note_start(worker);
+      logs_.say(LogLevel::kDebug, concat("started ", label, " as process ", worker.pid()));
+    } catch (const Error& error) {
+      return report(
+          {.summary = concat(label, " on ", where_, " could not be started: ", error.what()),
+           .time = wall_microseconds()});
+    }
+  }
+}
+
+void Supervisor::on_message(Worker& worker, Report& report) {
+  const protocol::Event& event = report.event;
+  recorder_.on_message(worker, report);
+  resumable_ |= event.type == protocol::kCheckpointing;
+  unused_flags_.on_message(event);
+  snapshots_.on_message(worker.pid(), report);
+  if (crew_) {
+    review_soon_.after(0s,
+                       [this] { review(); });  // A review may remove the worker that is speaking.
+  } else if (event.type == protocol::kEntered && !spec_.parameter_server) {
+    const auto is_in = [](const Worker& other) {
+      return other.plan().role != Role::kWorker || other.is_in_loop();
+    };
+    if (std::ranges::all_of(workers_, is_in)) tell(event::WorkersInLoop{});
+  } else if (event.type == protocol::kStopping && event.integer("own") != 0 &&
+             state_ == State::kRunning) {
+    if (const auto signal =
+            catchable_signal(signal_name(static_cast<int>(event.integer("signal"))))) {
+      tell(event::Signalled{*signal});
+    }
+  }
+}
+
+void Supervisor::read_exits() {
+  while (const auto status = reaper_.next_exit()) {
+    if (status->pid == 0 && state_ == State::kStopping) {
+      for (Worker& worker : workers_) worker.catch_up();
+      snapshots_.inherit_all();
+      crew_.reset();
+      workers_.clear();
+      state_ = State::kIdle;
+      tell(event::WorkersStopped{std::exchange(unreported_, std::nullopt)});
+    }
+    if (state_ == State::kRunning && is_wrapper_ended_by_stop_signal(*status)) {
+      held_ends_.push_back(*status);
+      wait_for_signal_.after(kSignalSpread, [this] {
+        release_held_ends();
+        review();
+      });
+    } else {
+      note_end(*status);
+    }
+  }
+  review();
+}
+
+/// A shell around the training process dies of a signal that a scheduler sends to all processes.
+/// To count that as a failure would kill the training process in the middle of its save.
+bool Supervisor::is_wrapper_ended_by_stop_signal(const ExitStatus& status) const {
+  const auto worker = std::ranges::find(workers_, status.pid, &Worker::pid);
+  return worker != workers_.end() && worker->trainer() != worker->pid() &&
+         WIFSIGNALED(status.wait_status) && spec_.is_save_signal(WTERMSIG(status.wait_status));
+}
+
+void Supervisor::release_held_ends() {
+  wait_for_signal_.cancel();
+  for (const ExitStatus& status : std::exchange(held_ends_, {})) note_end(status);
+}
+
+void Supervisor::note_end(const ExitStatus& status) {
+  if (crew() != nullptr) crew_->note_end(status);
+  for (Worker& worker : workers_) {
+    if (worker.pid() != status.pid || worker.has_ended()) continue;
+    worker.note_end(status);
+    recorder_.note_exit(worker, status.wait_status);
+    const std::string end = concat(worker.plan().label, ' ', describe_exit(status.wait_status));
+    const bool failed_hook = worker.plan().role == Role::kPreHook && worker.has_failed();
+    logs_.say(failed_hook ? LogLevel::kWarning : LogLevel::kDebug, end);
+    tuned_ |= worker.plan().role == Role::kTuner && !worker.has_failed();
+  }
+}
+
+void Supervisor::review() {
+  if (crew() != nullptr) return crew_->review();
+  if (state_ != State::kRunning || told_failure_) return;
+  if (const auto ended = first_failure(true)) {
+    // A worker that announced its error earlier is the cause. Its exit code is still to come.
+    for (Worker& worker : workers_) worker.catch_up();
+    const Failure first = first_failure(false).value_or(*ended);
+    const bool all_ended = std::ranges::all_of(workers_, &Worker::has_ended);
+    if (first == *ended && (!first.bystander || (all_ended && spec_.terms.nodes.max == 1))) {
+      report(first);
+    } else if (!wait_for_cause_.is_set()) {
+      wait_for_cause_.after(telemetry::kWaitForCause,
+                            [this, first] { report(first_failure(false).value_or(first)); });
+    }
+    return;
+  }
+  const auto is_over = [](const Worker& worker) {
+    return worker.has_ended() || worker.plan().role == Role::kServer;
+  };
+  while (!told_failure_ && std::ranges::all_of(workers_, is_over)) {
+    if (stages_.empty()) {
+      if (!std::exchange(told_success_, true)) tell(event::WorkersSucceeded{});
+      return;
+    }
+    start_stage();
+  }
+}
+
+std::optional<Failure> Supervisor::first_failure(bool only_ended) const {
+  std::optional<Failure> first;
+  for (const Worker& worker : workers_) {
+    if (worker.plan().role == Role::kPreHook) continue;
+    if (!worker.has_failed() && (only_ended || !worker.failing_since())) continue;
+    Failure failure = worker.failure(where_);
+    failure.resumable = resumable_;
+    failure.stored_step = snapshots_.stored_step();
+    if (!first || membership::outranks(failure, *first)) first = std::move(failure);
+  }
+  return first;
+}
+
+void Supervisor::report(Failure failure) {
+  wait_for_cause_.cancel();
+  told_failure_ = true;
+  tell(event::WorkersFailed{std::move(failure)});
+}
+
+void Supervisor::stop(int signal, Duration grace) {
+  if (state_ != State::kRunning) return;
+  wait_for_cause_.cancel();
+  state_ = State::kStopping;
+  watchdog_.stop();
+  if (crew_) crew_->disband();
+  for (Worker& worker : workers_) worker.catch_up();
+  if (!told_failure_ && !crew_) unreported_ = first_failure(false);
+  // A worker that saves gets the signal alone, since it may need its children until it has saved.
+  std::vector<pid_t> spared;
+  for (const Worker& worker : workers_) {
+    if (spec_.is_save_signal(signal) || signal == worker.agreed_signal()) {
+      if (worker.signal_alone(signal)) spared.push_back(worker.pid());
+    }
+  }
+  reaper_.stop_all(signal, grace, spared);
+  release_held_ends();
+}
+
+void Supervisor::hurry() {
+  if (state_ == State::kStopping) reaper_.stop_all(SIGKILL, 0s);
+}
+
+void Supervisor::warn_of_unused_flags() {
+  if (!has_started_) return;
+  for (const std::string& text : unused_flags_.warnings()) logs_.say(LogLevel::kWarning, text);
+}
+
+void Supervisor::tell(membership::Event event) {
+  loop_.post([listener = listener_, event = std::move(event)] { listener(event); });
+}
+
+}  // namespace convoy::launch

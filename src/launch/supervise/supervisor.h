@@ -1,0 +1,88 @@
+#pragma once
+
+#include <deque>
+
+#include "launch/supervise/live_workers.h"
+#include "launch/supervise/unused_flags.h"
+#include "launch/supervise/watchdog.h"
+#include "membership/messages.h"
+
+namespace convoy::launch {
+
+/// Runs one attempt's processes on this node, and decides which of them failed first.
+///
+/// A process that ends after `stop` has not failed. One that blames a peer is held back for a
+/// moment, for the true cause to show here or on another node.
+class Supervisor {
+ public:
+  /// Hears the events that begin with Workers, and Signalled where a worker got the signal. Never
+  /// inside a call to this class.
+  using Listener = std::function<void(membership::Event)>;
+
+  Supervisor(net::Loop& loop, Reaper& reaper, Logs& logs, Recorder& recorder,
+             SnapshotCache& snapshots, const JobSpec& spec);
+
+  /// `where` names this node in reports.
+  void start(std::vector<Stage> stages, std::string where, Listener listener);
+  void stop(int signal, Duration grace);
+
+  // In a live job a LiveWorkers takes the workers over, and `stop` ends it.
+  void begin_generation(const membership::StatePtr& state, int node_rank, std::string where,
+                        Listener listener);
+  void end_generation();
+  /// Null unless it has taken over.
+  LiveWorkers* crew() { return crew_ && state_ == State::kRunning ? &*crew_ : nullptr; }
+
+  /// Cuts short the grace period of a stop that is under way.
+  void hurry();
+
+  /// Says which flags the script has not used, if this node has started it.
+  void warn_of_unused_flags();
+
+ private:
+  enum class State : std::uint8_t { kIdle, kRunning, kStopping };
+
+  void read_exits();
+  void note_end(const ExitStatus& status);
+  [[nodiscard]] bool is_wrapper_ended_by_stop_signal(const ExitStatus& status) const;
+  void release_held_ends();
+  void start_stage();
+  void hand_over();
+  Worker::MessageHandler handler();
+  void on_message(Worker& worker, Report& report);
+  void review();
+  void report(membership::Failure failure);
+  [[nodiscard]] std::optional<membership::Failure> first_failure(bool only_ended) const;
+  void tell(membership::Event event);
+
+  net::Loop& loop_;
+  Reaper& reaper_;
+  Logs& logs_;
+  Recorder& recorder_;
+  SnapshotCache& snapshots_;
+  const JobSpec& spec_;
+  net::ReadWatch exits_watch_;
+  net::Timer wait_for_cause_;
+
+  State state_ = State::kIdle;
+  Listener listener_;
+  std::string where_;
+  std::deque<Stage> stages_;
+  std::list<Worker> workers_;
+  Watchdog watchdog_;
+  std::optional<LiveWorkers> crew_;
+  net::Timer review_soon_;
+  std::vector<ExitStatus>
+      held_ends_;  ///< Of wrappers, while the launcher's own signal may still come.
+  net::Timer wait_for_signal_;
+  UnusedFlags unused_flags_;
+  net::Timer unused_flags_timer_;
+  bool has_started_ = false;
+  bool told_success_ = false;
+  bool told_failure_ = false;
+  bool tuned_ = false;
+  bool resumable_ = false;
+  std::optional<membership::Failure> unreported_;
+};
+
+}  // namespace convoy::launch

@@ -1,0 +1,54 @@
+#include "launch/supervise/unused_flags.h"
+
+#include "base/text.h"
+
+namespace convoy::launch {
+
+UnusedFlags::UnusedFlags(const JobSpec& spec)
+    : flag_directory_(lookup(spec.extra, "CONVOY_CHECKPOINT_DIR").value_or("")) {
+  // A node that has only parameter servers cannot tell what the trainers do.
+  if (spec.workers > 0) unused_ = spec.loop_flags;
+}
+
+void UnusedFlags::on_message(const protocol::Event& event) {
+  if (event.type == protocol::kCheckpointing && event.fields.contains("directory")) {
+    script_directory_ = event.text("directory");
+    script_sets_interval_ = event.integer("sets_interval") != 0;
+  } else if (event.type == protocol::kHandlesSignals && !script_directory_.empty()) {
+    // Only a loop that will save handles the stop signals.
+    note_directory_in_use(script_directory_);
+    if (!script_sets_interval_) unused_.erase("save-interval");
+  } else if (event.type == protocol::kRestored || event.type == protocol::kStored) {
+    note_directory_in_use(event.text("directory"));
+  } else if (event.type == protocol::kEntered) {
+    unused_.erase("chaos");
+    unused_.erase("preload");
+  }
+}
+
+void UnusedFlags::note_directory_in_use(const std::string& directory) {
+  if ((directory + '/').starts_with(flag_directory_ + '/')) unused_.erase("checkpoint-dir");
+}
+
+std::string UnusedFlags::why_unused(const std::string& name) const {
+  if (name == "chaos" || name == "preload") return "the script has not entered job.steps";
+  if (name == "checkpoint-dir" && !script_directory_.empty() &&
+      script_directory_ != flag_directory_)
+    return "the script gives convoy.init its own directory, " + script_directory_;
+  if (name == "save-interval" && script_sets_interval_)
+    return "the script gives convoy.init its own save_interval";
+  if (flag_directory_.empty() && script_directory_.empty())
+    return "the job has no checkpoint directory. Give --checkpoint-dir";
+  return "Convoy saves only in job.epochs, job.batches and job.steps, and the script has entered "
+         "none of them";
+}
+
+std::vector<std::string> UnusedFlags::warnings() const {
+  std::vector<std::string> texts;
+  texts.reserve(unused_.size());
+  for (const auto& [name, origin] : unused_)
+    texts.push_back(concat("warning: ", origin, " has had no effect: ", why_unused(name)));
+  return texts;
+}
+
+}  // namespace convoy::launch

@@ -1,0 +1,248 @@
+#include "train/comm/backend.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/warn_once.h"
+#include "telemetry/progress.h"
+#include "train/comm/group_status.h"
+
+namespace convoy::train {
+namespace {
+
+using c10d::OpType;
+using collective::ReduceOp;
+
+constexpr Duration kDrainOnShutdown = 5s;
+
+bool is_dense(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.layout() == at::kStrided;
+}
+
+}  // namespace
+
+std::optional<ReduceOp> supported(const c10d::ReduceOp& op, at::TensorList tensors) {
+  for (const auto& tensor : tensors) {
+    if (!is_dense(tensor) || !data_type_of(tensor)) return std::nullopt;
+    if (op.op_ == c10d::ReduceOp::AVG && c10::isIntegralType(tensor.scalar_type(), true)) {
+      fail_invalid("ReduceOp.AVG needs a floating-point tensor, not one of ",
+                   tensor.dtype().name());
+    }
+    if (tensor.is_complex() && op.op_ != c10d::ReduceOp::SUM && op.op_ != c10d::ReduceOp::AVG) {
+      fail_invalid("complex tensors can only be summed or averaged");
+    }
+  }
+  switch (op.op_) {
+    case c10d::ReduceOp::SUM:
+      return ReduceOp::kSum;
+    case c10d::ReduceOp::AVG:
+      return ReduceOp::kMean;
+    case c10d::ReduceOp::PRODUCT:
+      return ReduceOp::kProduct;
+    case c10d::ReduceOp::MIN:
+      return ReduceOp::kMin;
+    case c10d::ReduceOp::MAX:
+      return ReduceOp::kMax;
+    default:
+      return std::nullopt;
+  }
+}
+
+Backend::Backend(const StorePtr& store, int rank, int size, std::chrono::milliseconds timeout)
+    : c10d::Backend(rank, size),
+      options_(c10::make_intrusive<Options>("convoy", timeout)),
+      communicator_(std::make_shared<Communicator>(store, rank, size, timeout)),
+      one_machine_(communicator_->on_one_machine()) {}
+
+Backend::~Backend() { Backend::shutdown(); }
+
+std::shared_ptr<Communicator> Backend::communicator() const {
+  const GroupStatus status = group_status();
+  if (status == GroupStatus::kInSteps || status == GroupStatus::kOutdated) {
+    warn_once(
+        "torch.distributed's process groups do not follow the team of job.steps: once a worker is "
+        "replaced, their collectives fail or leave workers out. Use job.all_reduce and "
+        "job.barrier");
+  }
+  const std::scoped_lock lock(communicator_mutex_);
+  if (!communicator_) fail_invalid("rank ", rank_, " used a process group after destroying it");
+  return communicator_;
+}
+
+template <typename Task>
+WorkPtr Backend::submit(OpType type, bool async, Tensors results, Task task) {
+  ++submitted_;
+  ++telemetry::own_progress().collectives;
+  return queue_.submit(
+      type, async, std::move(results),
+      [communicator = communicator(), task = std::move(task)] { task(*communicator); });
+}
+
+void Backend::setTimeout(std::chrono::milliseconds timeout) {
+  options_->timeout = timeout;
+  submit(OpType::UNKNOWN, false, {},
+         [timeout](Communicator& communicator) { communicator.set_timeout(timeout); });
+}
+
+void Backend::abort() {
+  const std::scoped_lock lock(communicator_mutex_);
+  if (!communicator_) return;
+  communicator_->abandon(
+      {ErrorKind::kPeerLost, concat("lost a peer: rank ", rank_, " closed the group")});
+}
+
+void Backend::shutdown() {
+  if (!queue_.drain(kDrainOnShutdown)) Backend::abort();
+  const std::scoped_lock lock(communicator_mutex_);
+  communicator_.reset();
+}
+
+Backend::Tensors Backend::allocate_shared(std::int64_t count, at::ScalarType type,
+                                          std::uint8_t copies) {
+  const auto tensors = std::make_shared<Tensors>();
+  submit(OpType::UNKNOWN, false, {}, [=](Communicator& communicator) {
+    const c10::InferenceMode ordinary_tensors(false);
+    *tensors = communicator.allocate(count, type, copies);
+  })->wait();
+  return *tensors;
+}
+
+void Backend::check_parts(const Tensors& parts, const at::Tensor& part) const {
+  if (std::cmp_not_equal(parts.size(), size_)) {
+    fail_invalid("a collective of ", size_, " ranks got a list of ", parts.size(), " tensors");
+  }
+  for (const auto& other : parts) {
+    if (!is_dense(part) || !is_dense(other) || other.dtype() != part.dtype() ||
+        other.numel() != part.numel()) {
+      fail_invalid("each rank's part must be a dense CPU tensor of ", part.numel(), ' ',
+                   part.dtype().name(), ", but one has ", other.numel(), ' ', other.dtype().name());
+    }
+  }
+}
+
+Backend::Tensors Backend::parts_of(const at::Tensor& whole, const at::Tensor& part) const {
+  if (whole.numel() != part.numel() * size_ || !whole.is_contiguous()) {
+    fail_invalid("the whole must be contiguous and hold ", size_, " parts of ", part.numel(),
+                 " elements, but it has ", whole.numel(),
+                 whole.is_contiguous() ? "" : " and is not contiguous");
+  }
+  Tensors parts = whole.detach().view({size_, part.numel()}).unbind();
+  check_parts(parts, part);
+  return parts;
+}
+
+WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
+  return submit(OpType::BARRIER, options.asyncOp, {},
+                [](Communicator& communicator) { communicator.barrier(); });
+}
+
+WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
+  if (tensors.size() != 1 || !is_dense(tensors[0])) return gloo().broadcast(tensors, options);
+  if (options.rootRank < 0 || options.rootRank >= size_) {
+    fail_invalid("cannot broadcast from rank ", options.rootRank, " of ", size_);
+  }
+  return submit(OpType::BROADCAST, options.asyncOp, tensors,
+                [tensor = tensors[0], root = static_cast<int>(options.rootRank)](
+                    Communicator& communicator) { communicator.broadcast(tensor, root); });
+}
+
+WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  const auto op = supported(options.reduceOp, tensors);
+  if (!op || tensors.size() != 1) return gloo().allreduce(tensors, options);
+  return submit(OpType::ALLREDUCE, options.asyncOp, tensors,
+                [tensor = tensors[0], op = *op](Communicator& communicator) {
+                  communicator.all_reduce(tensor, op);
+                });
+}
+
+bool Backend::all_reduce_now(const at::Tensor& tensor, const c10d::ReduceOp& op) {
+  const auto own_op = supported(op, tensor);
+  ++telemetry::own_progress().collectives;
+  if (!own_op || !queue_.run_if_idle([&] { communicator()->all_reduce(tensor, *own_op); }))
+    return false;
+  ++submitted_;
+  return true;
+}
+
+WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
+                                     const c10d::AllreduceCoalescedOptions& options) {
+  const auto op = supported(options.reduceOp, tensors);
+  if (!op) return gloo().allreduce_coalesced(tensors, options);
+  return submit(OpType::ALLREDUCE_COALESCED, options.asyncOp, tensors,
+                [tensors, op = *op](Communicator& communicator) {
+                  for (const auto& tensor : tensors) communicator.all_reduce(tensor, op);
+                });
+}
+
+WorkPtr Backend::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
+                           const c10d::AllgatherOptions& options) {
+  if (inputs.size() != 1 || outputs.size() != 1) return gloo().allgather(outputs, inputs, options);
+  check_parts(outputs[0], inputs[0]);
+  return submit(OpType::ALLGATHER, options.asyncOp, outputs[0],
+                [parts = outputs[0], input = inputs[0]](Communicator& communicator) {
+                  communicator.all_gather(parts, input);
+                });
+}
+
+WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
+                                 const c10d::AllgatherOptions& options) {
+  Tensors outputs{output};
+  Tensors inputs{input};
+  return allgather_into_tensor_coalesced(outputs, inputs, options);
+}
+
+WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                 const c10d::AllgatherOptions& options) {
+  std::vector<Tensors> parts;
+  parts.reserve(inputs.size());
+  for (std::size_t i = 0; i < inputs.size(); ++i)
+    parts.push_back(parts_of(outputs.at(i), inputs[i]));
+  return submit(OpType::_ALLGATHER_BASE, options.asyncOp, outputs,
+                [parts, inputs](Communicator& communicator) {
+                  for (std::size_t i = 0; i < inputs.size(); ++i)
+                    communicator.all_gather(parts[i], inputs[i]);
+                });
+}
+
+WorkPtr Backend::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                                const c10d::ReduceScatterOptions& options) {
+  const auto op = supported(options.reduceOp, outputs);
+  const auto like_output = [&](const at::Tensor& part) {
+    return part.numel() == outputs[0].numel();
+  };
+  if (!op || outputs.size() != 1 || inputs.size() != 1 ||
+      !std::ranges::all_of(inputs[0], like_output)) {
+    return gloo().reduce_scatter(outputs, inputs, options);
+  }
+  check_parts(inputs[0], outputs[0]);
+  return submit(OpType::REDUCE_SCATTER, options.asyncOp, outputs,
+                [output = outputs[0], parts = inputs[0], op = *op](Communicator& communicator) {
+                  communicator.reduce_scatter(output, parts, op);
+                });
+}
+
+WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                      const c10d::ReduceScatterOptions& options) {
+  Tensors outputs{output};
+  Tensors inputs{input};
+  return reduce_scatter_tensor_coalesced(outputs, inputs, options);
+}
+
+WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                 const c10d::ReduceScatterOptions& options) {
+  const auto op = supported(options.reduceOp, outputs);
+  if (!op) return gloo().reduce_scatter_tensor_coalesced(outputs, inputs, options);
+  std::vector<Tensors> parts;
+  parts.reserve(outputs.size());
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    parts.push_back(parts_of(inputs.at(i).contiguous(), outputs[i]));
+  }
+  return submit(OpType::_REDUCE_SCATTER_BASE, options.asyncOp, outputs,
+                [parts, outputs, op = *op](Communicator& communicator) {
+                  for (std::size_t i = 0; i < outputs.size(); ++i) {
+                    communicator.reduce_scatter(outputs[i], parts[i], op);
+                  }
+                });
+}
+
+}  // namespace convoy::train

@@ -1,0 +1,120 @@
+#pragma once
+
+#include <torch/version.h>
+
+#include "train/comm/communicator.h"
+#include "train/comm/work_queue.h"
+
+namespace convoy::train {
+
+/// The operation in Convoy's terms, if it can do it on all these tensors.
+std::optional<collective::ReduceOp> supported(const c10d::ReduceOp& op, at::TensorList tensors);
+
+/// The c10d backend "convoy", for CPU tensors. It checks arguments, queues on a Team what that can
+/// do, and passes the rest to Gloo.
+///
+/// Where torch has two names for an operation, the older is overridden: the newer forwards to it.
+class Backend : public c10d::Backend {
+ public:
+  using Tensors = std::vector<at::Tensor>;
+
+  Backend(const StorePtr& store, int rank, int size, std::chrono::milliseconds timeout);
+  ~Backend() override;
+
+  /// `allreduce` and waiting for it, for callers that know this backend. It spares them the
+  /// dispatcher and a Work, which cost more than reducing a few KiB. False: not for this tensor.
+  bool all_reduce_now(const at::Tensor& tensor, const c10d::ReduceOp& op);
+
+  /// See Team::allocate. Every rank must call it.
+  Tensors allocate_shared(std::int64_t count, at::ScalarType type, std::uint8_t copies);
+  [[nodiscard]] bool on_one_machine() const { return one_machine_; }
+
+  // NOLINTNEXTLINE(readability-const-return-type)
+  const std::string getBackendName() const override { return "convoy"; }
+  c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
+  std::uint64_t getSequenceNumberForGroup() override { return submitted_; }
+  void setTimeout(std::chrono::milliseconds timeout) override;
+  void abort() override;
+  void shutdown() override;
+
+  WorkPtr barrier(const c10d::BarrierOptions& options) override;
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& options) override;
+  WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
+                    const c10d::AllgatherOptions& options) override;
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& options) override;
+  WorkPtr reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                         const c10d::ReduceScatterOptions& options) override;
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& options) override;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& options) override;
+
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    return gloo().allreduce_sparse(tensors, options);
+  }
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
+    return gloo().reduce(tensors, options);
+  }
+  WorkPtr allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
+                              const c10d::AllgatherOptions& options) override {
+    return gloo().allgather_coalesced(outputs, inputs, options);
+  }
+  WorkPtr gather(std::vector<Tensors>& outputs, Tensors& inputs,
+                 const c10d::GatherOptions& options) override {
+    return gloo().gather(outputs, inputs, options);
+  }
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
+  WorkPtr gather_single(at::Tensor& output, at::Tensor& input,
+                        const c10d::GatherOptions& options) override {
+    return gloo().gather_single(output, input, options);
+  }
+#endif
+  WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                  const c10d::ScatterOptions& options) override {
+    return gloo().scatter(outputs, inputs, options);
+  }
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input,
+                        std::vector<std::int64_t>& output_sizes,
+                        std::vector<std::int64_t>& input_sizes,
+                        const c10d::AllToAllOptions& options) override {
+    return gloo().alltoall_base(output, input, output_sizes, input_sizes, options);
+  }
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
+                   const c10d::AllToAllOptions& options) override {
+    return gloo().alltoall(outputs, inputs, options);
+  }
+  WorkPtr send(Tensors& tensors, int to, int tag) override { return gloo().send(tensors, to, tag); }
+  WorkPtr recv(Tensors& tensors, int from, int tag) override {
+    return gloo().recv(tensors, from, tag);
+  }
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override {
+    return gloo().recvAnysource(tensors, tag);
+  }
+  void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all) override {
+    gloo().monitoredBarrier(options, wait_all);
+  }
+
+ private:
+  [[nodiscard]] std::shared_ptr<Communicator> communicator() const;
+  [[nodiscard]] c10d::Backend& gloo() const { return communicator()->gloo(); }
+  [[nodiscard]] Tensors parts_of(const at::Tensor& whole, const at::Tensor& part) const;
+  void check_parts(const Tensors& parts, const at::Tensor& part) const;
+
+  template <typename Task>
+  WorkPtr submit(c10d::OpType type, bool async, Tensors results, Task task);
+
+  c10::intrusive_ptr<Options> options_;
+  mutable std::mutex communicator_mutex_;
+  std::shared_ptr<Communicator> communicator_;  ///< Null after `shutdown`.
+  bool one_machine_;
+  std::atomic<std::uint64_t> submitted_ = 0;
+  WorkQueue queue_;
+};
+
+}  // namespace convoy::train

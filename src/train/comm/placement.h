@@ -1,0 +1,44 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "base/environment.h"
+#include "net/address.h"
+#include "net/ports.h"
+
+namespace convoy::train {
+
+/// Where a worker stands, as its launcher said.
+struct Placement {
+  int rank = 0;
+  int world_size = 1;
+  int local_rank = 0;
+  int device_index = 0;                ///< Among the visible accelerators.
+  std::optional<net::Endpoint> store;  ///< Absent for a process that runs alone.
+  bool launcher_hosts_store = false;   ///< Otherwise rank 0 does.
+  bool is_server = false;              ///< A parameter server is alone: rank 0 of 1.
+
+  /// `convoy run` has started this worker itself, and can give it another team.
+  bool can_regroup = false;
+  /// Of a worker that is to join a live team, and is alone until then: its rank and world size.
+  std::optional<std::pair<int, int>> joins_as;
+};
+
+/// Reads torchrun's variables, which `convoy run` sets too, or else Paddle's.
+Placement read_placement(const Environment& environment);
+
+/// The variables of workers that `spawn` starts, and the ports that they name.
+class SpawnPlan {
+ public:
+  /// `devices` holds each worker's accelerator, or is empty.
+  SpawnPlan(int count, const std::vector<int>& devices, const Environment& parent);
+
+  [[nodiscard]] const std::vector<Environment>& variables() const { return variables_; }
+
+ private:
+  net::PortReservation ports_;
+  std::vector<Environment> variables_;
+};
+
+}  // namespace convoy::train

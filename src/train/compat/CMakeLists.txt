@@ -1,0 +1,3 @@
+convoy_component(train_compat WITH_TORCH
+  SOURCES autograd_hooks.cpp bucket_allocator.cpp
+  USES convoy_base Convoy::torch)

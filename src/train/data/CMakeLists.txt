@@ -1,0 +1,3 @@
+convoy_component(train_data WITH_TORCH
+  SOURCES data_plan.cpp loader_processes.cpp loader_signals.cpp
+  USES convoy_train_state)

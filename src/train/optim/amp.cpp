@@ -1,0 +1,91 @@
+// Loss scaling. The forward pass's types are the business of the optimizer's `autocast`.
+
+#include "base/system.h"
+#include "base/text.h"
+#include "train/optim/tensors.h"
+
+namespace convoy::train {
+namespace {
+
+class LossScaling : public UpdateStage {
+ public:
+  using UpdateStage::UpdateStage;
+
+  [[nodiscard]] bool needs_loss() const override {
+    return configs_.use_dynamic_loss_scaling || scale_ != 1;
+  }
+  [[nodiscard]] double loss_scale() const override { return scale_; }
+
+  bool inspect(const TensorList& parameters) override {
+    bool has_overflown = unscale(parameters);
+    // A reduction carries an infinity to every rank. Without one they must tell each other.
+    if (gradients_under(context_.strategy) == Gradients::kLocal && context_.exchange.size() > 1)
+      has_overflown = context_.exchange.maximum({has_overflown ? 1 : 0})[0] != 0;
+    skipped_ = has_overflown ? skipped_ + 1 : 0;
+    if (skipped_ > 0 && skipped_ % kSkipsWorthTelling == 0) {
+      notify(concat("warning: amp has skipped ", skipped_,
+                    " updates in a row, since the gradients are not finite"));
+    }
+    if (configs_.use_dynamic_loss_scaling) adapt(has_overflown);
+    return !has_overflown;
+  }
+
+  StageState state() override {
+    return {{{"loss_scale", scale_}, {"good_steps", good_}, {"bad_steps", bad_}}};
+  }
+
+  void load(const StageState& state) override {
+    if (!configs_.use_dynamic_loss_scaling) return;
+    scale_ = static_cast<float>(number_in(state, "loss_scale", configs_.init_loss_scaling));
+    good_ = static_cast<std::int64_t>(number_in(state, "good_steps"));
+    bad_ = static_cast<std::int64_t>(number_in(state, "bad_steps"));
+  }
+
+ private:
+  static constexpr std::int64_t kSkipsWorthTelling = 100;
+
+  /// Returns whether any gradient is not finite.
+  [[nodiscard]] bool unscale(const TensorList& parameters) const {
+    std::map<std::pair<std::string, at::ScalarType>, TensorList> kinds;
+    for (const at::Tensor& parameter : parameters) {
+      const at::Tensor& gradient = parameter.grad();
+      if (!gradient.defined()) continue;
+      at::Tensor values = gradient.is_sparse() ? gradient._values() : gradient;
+      if (values.is_complex()) values = at::view_as_real(values);
+      kinds[{values.device().str(), values.scalar_type()}].push_back(values);
+    }
+    bool has_overflown = false;
+    for (const auto& [kind, gradients] : kinds) {
+      at::Tensor found = at::zeros({1}, gradients[0].options().dtype(at::kFloat));
+      at::_amp_foreach_non_finite_check_and_unscale_(gradients, found,
+                                                     at::full_like(found, 1.0 / scale_));
+      has_overflown |= found.item<float>() != 0;
+    }
+    return has_overflown;
+  }
+
+  void adapt(bool has_overflown) {
+    good_ = has_overflown ? 0 : good_ + 1;
+    bad_ = has_overflown ? bad_ + 1 : 0;
+    if (bad_ >= configs_.decr_every_n_nan_or_inf) {
+      const double lowest = std::min(1.0, configs_.init_loss_scaling);
+      scale_ = static_cast<float>(std::max(scale_ * configs_.decr_ratio, lowest));
+      bad_ = 0;
+    } else if (good_ >= configs_.incr_every_n_steps) {
+      const double larger = scale_ * configs_.incr_ratio;
+      if (larger <= std::numeric_limits<float>::max()) scale_ = static_cast<float>(larger);
+      good_ = 0;
+    }
+  }
+
+  const AmpConfigs& configs_ = context_.strategy.amp_configs;
+  float scale_ = static_cast<float>(configs_.init_loss_scaling);
+  std::int64_t good_ = 0;
+  std::int64_t bad_ = 0;
+  std::int64_t skipped_ = 0;
+};
+
+const bool kHasAmp = register_stage<LossScaling>("amp");
+
+}  // namespace
+}  // namespace convoy::train

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "train/optim/tensors.h"
+
+namespace convoy::train {
+
+/// Lets a forward pass be run again with the buffers that it first saw, and without changing them a
+/// second time. Construct it before the first run.
+class BufferReplay {
+ public:
+  explicit BufferReplay(const TensorList& buffers) {
+    for (const at::Tensor& buffer : buffers) {
+      if (buffer.defined()) kept_.push_back({buffer, buffer.detach().clone(), buffer._version()});
+    }
+  }
+
+  /// Drops the copies of large constants, such as masks. Batch norm's statistics, which are small,
+  /// change without a new version.
+  void after_first_run() {
+    constexpr std::int64_t kSmall = std::int64_t{1} << 15;
+    std::erase_if(kept_, [](const Kept& kept) {
+      return kept.buffer.numel() > kSmall && kept.buffer._version() == kept.version;
+    });
+  }
+
+  void begin_run() {
+    for (const Kept& kept : kept_) substitution_.put(kept.buffer, kept.before.clone(), {});
+  }
+  void end_run() { substitution_.end(); }
+
+ private:
+  struct Kept {
+    at::Tensor buffer;
+    at::Tensor before;
+    std::int64_t version;
+  };
+  std::vector<Kept> kept_;
+  Substitution substitution_;
+};
+
+}  // namespace convoy::train

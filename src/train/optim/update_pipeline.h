@@ -1,0 +1,109 @@
+#pragma once
+
+#include "train/optim/update_stage.h"
+#include "train/reduce/optimizer_reduction.h"
+#include "train/state/accumulation_watch.h"
+
+namespace convoy::train {
+
+/// The core of DistributedOptimizer in both languages: it takes each batch's gradients through the
+/// reduction and the strategy's units to the update.
+class UpdatePipeline {
+ public:
+  struct Parameter {
+    NamedTensor named;
+    std::size_t group = 0;
+    bool is_reduced_by_torch = false;  ///< Under its DDP or FSDP.
+  };
+  /// By the switches' names.
+  using State = std::map<std::string, StageState>;
+
+  /// All ranks construct it together. It checks everything before it changes anything. Of the
+  /// surroundings it needs the optimizer's class, the wrapper and the submodules.
+  UpdatePipeline(const Strategy& strategy, InnerOptimizer inner,
+                 const std::vector<Parameter>& parameters, TrainingSetup setup,
+                 const GroupPtr& group);
+
+  /// For parameters that were added to the optimizer.
+  void set_parameters(const std::vector<Parameter>& parameters);
+
+  /// Of a parameter that the model trains, but not by this optimizer.
+  void note_left_out(const std::string& parameter) const;
+
+  /// A GradScaler is about to decide on this batch. Warns where the ranks could decide differently.
+  void note_grad_scaler() const;
+
+  /// Checks the loss, and returns the factor for its backward pass.
+  double before_backward(const at::Tensor& loss);
+  void after_backward();
+  /// Makes the batch's gradients fit for the update, and returns whether there is to be one. It
+  /// does its work once, however often it is called before the update.
+  bool prepare();
+  /// Prepares, and returns the norm before. Without an update to come, that is not a number.
+  at::Tensor clip(double max_norm);
+  /// Prepares, updates, and ends the batch. Returns whether it has updated.
+  bool update();
+  /// Ends a batch that gets no update.
+  void forget_batch();
+  /// Ends training, with equal weights. If units have left gradients, it prepares them and calls
+  /// `step`, the front's way to `update`.
+  void flush(const std::function<void()>& step);
+
+  /// In `job.steps`, which reduces by itself, and scales the gradients of all `parameters`.
+  bool inspect(const TensorList& parameters);
+  void accept_gradients();
+
+  [[nodiscard]] State state();
+  /// Throws if the state holds something that this strategy would lose. Only its numbers count.
+  void check_loadable(const State& state) const;
+  void load(const State& state);
+  [[nodiscard]] std::optional<Rows> own_rows(std::size_t parameter) const;
+
+  [[nodiscard]] const Strategy& strategy() const { return context_.strategy; }
+  [[nodiscard]] const GroupPtr& group() const { return group_; }
+  [[nodiscard]] bool has_stages() const { return !stages_.empty(); }
+  [[nodiscard]] double loss_scale() const;
+  [[nodiscard]] at::Device device() const { return context_.parameters.at(0).device(); }
+  [[nodiscard]] at::ScalarType autocast_type() const;
+  [[nodiscard]] std::vector<std::string> checkpoints() const;
+
+ private:
+  enum class Batch : std::uint8_t { kOpen, kDue, kWithoutUpdate };
+
+  void check_same_on_all_ranks();
+  void reduce();
+  void reduce_and_inspect();
+  void broadcast_buffers();
+  [[nodiscard]] GradientMarks marks() const { return gradient_marks(context_.parameters); }
+
+  GroupPtr group_;
+  UpdateContext context_;
+  TrainingSetup setup_;
+  Gradients gradients_;
+  OptimizerReduction reduction_;
+  std::vector<NamedTensor> reduced_here_;
+  std::vector<std::pair<std::string, std::unique_ptr<UpdateStage>>> stages_;
+
+  Batch batch_ = Batch::kOpen;
+  GradientMarks prepared_;               ///< To notice a backward pass after `prepare`.
+  std::optional<GradientMarks> scaled_;  ///< As the backward pass of a scaled loss left them.
+  bool has_seen_loss_ = false;
+  bool is_reduced_ = false;  ///< The batch has reached the reduction, even if it then overflowed.
+  double clip_norm_ = 0;     ///< Of the last batch, for a remainder.
+  double next_clip_norm_ = 0;
+  std::int64_t pushes_before_;  ///< To parameter servers, up to the last update.
+  std::int64_t pushes_in_update_ = 0;
+};
+
+/// Whether a part of it differs between ranks, even if this rank's part is empty.
+bool is_partly_own(const UpdatePipeline::State& state);
+
+/// A half type could not hold the product. Its backward pass refuses to train a parameter-server
+/// table, since the servers would not undo the scale.
+at::Tensor scaled_loss(const at::Tensor& loss, double scale);
+
+/// Checks the tracked optimizers for `job.steps`, and returns the place of the one whose loss scale
+/// serves all, if any has one.
+std::optional<std::size_t> scaler_for_steps(const std::vector<UpdatePipeline*>& pipelines);
+
+}  // namespace convoy::train

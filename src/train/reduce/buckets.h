@@ -1,0 +1,73 @@
+#pragma once
+
+#include <convoy/data_parallel_options.h>
+
+#include <vector>
+
+#include "train/compat/bucket_allocator.h"
+#include "train/reduce/exchange.h"
+#include "train/reduce/replica.h"
+
+namespace convoy::train {
+
+/// Flat tensors that hold the dense gradients, and their reduction in one fixed order.
+class Buckets {
+ public:
+  /// Every rank must construct this, from the same parameters. Sparse ones get no place.
+  Buckets(Exchange& exchange, const std::vector<NamedTensor>& parameters,
+          const DataParallelOptions& options);
+
+  /// False once the parameter's gradient has another type, device or layout than its place.
+  [[nodiscard]] bool fits(std::size_t index, const at::Tensor& parameter) const;
+
+  /// Forgets which gradients were put. All ranks must give the same type to travel in.
+  void begin(std::optional<at::ScalarType> wire_type);
+
+  /// Moves the parameter's gradient into its place, of which it becomes a view. Without one, the
+  /// place is zeroed.
+  void put(std::size_t index, const at::Tensor& parameter);
+
+  /// Starts to reduce the full buckets that no unfilled one is ahead of.
+  void start_full_buckets(bool async);
+
+  /// Reduces what is left, and waits for all.
+  void finish();
+
+  [[nodiscard]] const at::Tensor& view(std::size_t index) const { return places_[index].view; }
+
+  /// The place's memory as a tensor of its own, fit to be a gradient: autograd does not take it for
+  /// a view, which `zero_grad` could not detach, and assigning its `.data` does not move the place.
+  [[nodiscard]] at::Tensor alias(std::size_t index) const { return view(index).variable_data(); }
+
+ private:
+  struct Place {
+    at::Tensor view;
+    std::size_t bucket = 0;
+  };
+  struct Bucket {
+    at::Tensor flat;
+    std::size_t members = 0;
+    std::size_t missing = 0;
+    WorkPtr work;
+    at::Tensor wire;  ///< Where the reduction takes place, if it is in another type.
+
+    // A large gradient has its bucket to itself, and a second copy in which it may be born.
+    at::Tensor lent;
+    std::unique_ptr<BucketReservation> reservation;
+    bool in_lent = false;
+
+    [[nodiscard]] const at::Tensor& gradients() const { return in_lent ? lent : flat; }
+  };
+
+  Exchange* exchange_;
+  std::vector<Place> places_;
+  std::vector<Bucket> buckets_;
+  std::size_t started_ = 0;
+};
+
+/// Calls `action` on flat buckets of the tensors, and copies the results back. All ranks get the
+/// same buckets from the same shapes.
+void in_buckets(const std::vector<at::Tensor>& tensors,
+                const std::function<void(const at::Tensor&)>& action);
+
+}  // namespace convoy::train

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <unordered_set>
+
+#include "train/comm/link.h"
+#include "train/compat/bucket_allocator.h"
+
+namespace convoy::train {
+
+/// Adds up the gradients of a step's shards along the fixed tree. It belongs to one link.
+class GradientSum {
+ public:
+  /// All ranks construct it together, with the parameters that need a gradient.
+  GradientSum(Link& link, const Assignment& place, std::int64_t shards,
+              std::vector<at::Tensor> parameters);
+
+  /// Whether it was made for these, as they are now.
+  [[nodiscard]] bool fits(const std::vector<at::Tensor>& parameters) const;
+  [[nodiscard]] bool contains(const at::Tensor& parameter) const {
+    return members_.contains(parameter.unsafeGetTensorImpl());
+  }
+
+  void begin_step();
+  /// Takes the parameters' gradients as those of the next shard, and clears them.
+  void add_shard(std::int64_t shard);
+
+  /// A bit for each parameter: whether a shard here has given it a gradient.
+  [[nodiscard]] const std::string& used() const { return used_; }
+
+  /// Gives the total to each parameter that `used` names. The others keep none: zeros would move
+  /// them under momentum or weight decay.
+  void finish(const std::string& used);
+
+ private:
+  struct Entry {
+    at::Tensor parameter;
+    std::vector<at::Tensor> views;  ///< By slot.
+    std::unique_ptr<BucketReservation> reservation;
+  };
+
+  std::int64_t shards_;
+  std::vector<SumMove> moves_;
+  std::vector<std::unique_ptr<SumBuffers>> lanes_;  ///< One for each type and device.
+  std::vector<Entry> entries_;
+  std::unordered_set<const void*> members_;
+  SpanStack stack_;
+  std::string used_;
+};
+
+}  // namespace convoy::train

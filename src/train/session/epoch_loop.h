@@ -1,0 +1,121 @@
+#pragma once
+
+#include "train/state/checkpoints.h"
+#include "train/state/position.h"
+#include "train/state/save_policy.h"
+#include "train/state/stop_signals.h"
+
+namespace convoy::train {
+
+/// The core of `job.epochs` and `job.batches`: where to resume, and when the ranks save or stop.
+///
+/// An epoch is a row of *passes*, each over one loader. The random generators are saved as they
+/// were at three times: the start of the epoch, the start of the pass, and the save. A resume goes
+/// through the same three, so the script draws the same shuffle again.
+class EpochLoop {
+ public:
+  struct Options {
+    std::int64_t index = 0;   ///< Which of the script's loops this is.
+    std::int64_t epochs = 0;  ///< Below 0: no end.
+    std::optional<double> save_interval;
+    at::Device device = at::kCPU;
+  };
+
+  /// Without `checkpoints` it only counts. Otherwise all ranks construct it together, which claims
+  /// the directory and loads the state. The parameter servers' tables are a part of that.
+  EpochLoop(const Options& options, const SavePolicy& policy,
+            std::shared_ptr<Checkpoints> checkpoints, StateAdapter adapter);
+  EpochLoop(const EpochLoop&) = delete;
+  EpochLoop& operator=(const EpochLoop&) = delete;
+  ~EpochLoop() { close(); }
+
+  /// Ends the running epoch, if any, and begins the next. Nothing at the end. May throw AgreedStop.
+  /// With `is_last`, the script stops here for now, so the state is stored first.
+  std::optional<std::int64_t> next_epoch(bool is_last = false);
+
+  /// How many batches to skip, after which `skipped` is due. Nothing if the pass is long over.
+  /// `batch_size` is 0 where it is not known.
+  std::optional<std::int64_t> begin_pass(std::optional<double> save_interval,
+                                         std::optional<std::int64_t> save_every,
+                                         std::int64_t batch_size);
+  void skipped();
+  /// Whether the time from now on goes to waiting for a loader.
+  static void set_fetching(bool is_fetching);
+  /// After the script has used a batch. May throw AgreedStop.
+  void finish_batch(bool is_last = false);
+  /// In its place, for a batch that is only known to be over when its epoch is. It saves nothing.
+  void count_batch();
+
+  /// Readies memory for the state as it is now.
+  void prepare();
+  void close();
+
+  [[nodiscard]] bool is_closed() const { return is_closed_; }
+  [[nodiscard]] std::int64_t epochs() const { return options_.epochs; }
+  [[nodiscard]] std::int64_t first_epoch() const { return first_epoch_; }
+  [[nodiscard]] std::int64_t epoch() const { return epoch_; }
+  [[nodiscard]] std::int64_t pass() const { return pass_; }
+  [[nodiscard]] std::int64_t batches() const { return batches_; }
+  /// Whether the running pass is the one in which the checkpoint was saved.
+  [[nodiscard]] bool is_resuming() const { return resume_ && resume_->pass == pass_; }
+
+ private:
+  struct Randoms {
+    std::string epoch;
+    std::string pass;
+    std::string now;
+  };
+  struct Resume {
+    std::int64_t pass;
+    std::int64_t batches;
+    std::int64_t ranks;
+    std::int64_t batch_size;
+  };
+  struct Verdict {
+    bool is_due = false;
+    bool can_save = true;
+    int signal = 0;
+  };
+
+  void load();
+  std::function<void()> stage(const Stored& stored);
+  [[nodiscard]] StateAdapter with_position(bool inside) const;
+  [[nodiscard]] std::int64_t batches_to_skip() const;
+  Verdict agree(char place, Duration interval, bool is_settled);
+  void save_after_epoch(bool is_final);
+  void act(const Verdict& verdict, bool inside);
+  void restore(const std::string& random) const;
+  [[nodiscard]] std::int64_t steps_done() const;
+  void begin_accounting(bool is_in_pass);
+
+  Options options_;
+  Duration interval_;
+  std::shared_ptr<Checkpoints> checkpoints_;
+  StateAdapter adapter_;
+  std::optional<StopSignals> signals_;
+
+  bool is_over_ = false;
+  bool is_running_ = false;
+  bool is_closed_ = false;
+  std::int64_t first_epoch_ = 0;
+  std::int64_t epoch_ = 0;
+  std::int64_t pass_ = -1;
+  std::int64_t batches_ = 0;
+  std::int64_t batch_size_ = 0;
+  std::int64_t all_batches_ = 0;
+  std::optional<Resume> resume_;
+  Randoms random_;
+
+  /// The ledger counts batches, or outside a pass updates, or where there are none epochs.
+  bool is_accounting_ = false;
+  std::int64_t steps_at_opening_ = 0;
+
+  TimePoint last_save_;
+  Duration pass_interval_{};
+  std::optional<std::int64_t> save_every_;
+  bool is_owed_ = false;          ///< A save has been put off until the next update.
+  bool has_seen_update_ = false;  ///< In the running epoch, after a batch.
+  bool has_checkpoint_ = false;   ///< This loop has saved or loaded one.
+};
+
+}  // namespace convoy::train

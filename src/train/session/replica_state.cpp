@@ -1,0 +1,292 @@
+#include "train/session/replica_state.h"
+
+#include <ATen/Version.h>
+#include <torch/version.h>
+
+#include "base/checksum.h"
+#include "base/error.h"
+#include "base/system.h"
+#include "base/wire.h"
+#include "telemetry/phase_scope.h"
+#include "train/session/state_transfer.h"
+
+namespace convoy::train {
+namespace {
+
+using telemetry::WorkerPhase;
+
+/// What the bits of a result depend on, beside the script.
+std::string describe_conditions(at::Device device) {
+  std::string text =
+      concat("torch ", TORCH_VERSION, " on ", c10::DeviceTypeName(device.type(), true), " with ",
+             at::get_cpu_capability());
+  for (const std::string& line : split(read_file("/proc/cpuinfo", 4096).value_or(""), '\n')) {
+    if (line.starts_with("vendor_id") && device.is_cpu())
+      return concat(text, " of ", trim(line.substr(line.find(':') + 1)));
+  }
+  return text;
+}
+
+std::int64_t mark_of(const std::string& conditions) {
+  return static_cast<std::int64_t>(checksum_of(conditions) >> 32);
+}
+
+}  // namespace
+
+ReplicaState::ReplicaState(GroupMembership& membership, StateAdapter adapter, SavePolicy policy,
+                           Position run, at::Device device)
+    : membership_(membership),
+      adapter_(std::move(adapter)),
+      policy_(std::move(policy)),
+      run_(std::move(run)),
+      conditions_(describe_conditions(device)) {}
+
+void ReplicaState::capture(Captured* captured) const {
+  adapter_.capture(captured);
+  if (captured->values.own != "{}")
+    fail_invalid("job.steps cannot track a PerRank, since ranks come and go");
+  for (const checkpoint::TensorInfo& tensor : captured->tensors) {
+    if (is_shard(tensor.sharing)) {
+      fail_invalid("job.steps needs a whole model on each worker, but '", tensor.name,
+                   "' is sharded. Use job.batches");
+    }
+  }
+  Position position = run_;
+  position["step"] = step_;
+  position["conditions"] = mark_of(conditions_);
+  captured->values.position = encode_position(position);
+}
+
+std::vector<ReplicaState::ReplicaReport> ReplicaState::gather_reports(bool with_checksum) {
+  std::uint64_t checksum = 0;
+  std::string entries;
+  if (with_checksum) {
+    const PhaseScope storing(WorkerPhase::kStoring);
+    Captured captured(0);
+    capture(&captured);
+    checksum = captured.checksum();
+    for (const auto& [key, sum] : checkpoint::entry_checksums(captured.values.state))
+      entries += concat(key, ' ', checksum_text(sum), '\n');
+  }
+  WireWriter out;
+  out.integer(run_["loop"])
+      .integer(step_)
+      .flag(is_saver_)
+      .flag(membership_.last_loop_held >= run_["loop"] - 1)
+      .count(checksum)
+      .text(encode_position(run_))
+      .text(conditions_)
+      .text(host_name())
+      .text(entries);
+  std::vector<ReplicaReport> reports;
+  for (const std::string& text : gather_at(membership_.link(), SyncPoint::kReport, out.bytes())) {
+    WireReader in(text);
+    reports.push_back({in.integer(), in.integer(), in.flag(), in.flag(),
+                       static_cast<std::uint64_t>(in.integer()), in.text(), in.text(), in.text(),
+                       in.text()});
+  }
+  return reports;
+}
+
+void ReplicaState::synchronize(bool compare) {
+  const int rank = membership_.place().rank;
+  std::vector<ReplicaReport> reports;
+  // A worker that is in an earlier loop leaves it, and comes back here from the next.
+  for (bool all_here = false; !all_here;) {
+    reports = gather_reports(compare);
+    const auto [first, last] = std::ranges::minmax(reports, {}, &ReplicaReport::loop);
+    membership_.is_catching_up = is_passed_ = run_["loop"] < last.loop;
+    if (is_passed_) return;
+    all_here = first.loop == last.loop;
+  }
+  const auto highest = [&] {
+    return static_cast<int>(std::ranges::max_element(reports, {}, &ReplicaReport::step) -
+                            reports.begin());
+  };
+  check_settings(decode_position(reports[highest()].run), "another worker has");
+
+  const bool is_start = reports[highest()].step < 0;
+  if (is_start) {
+    const auto first = static_cast<int>(
+        std::ranges::max_element(reports, {}, &ReplicaReport::can_begin) - reports.begin());
+    choose_saver(reports, first);
+    if (rank == first) begin(reports[first].can_begin);
+    is_passed_ = gather_at(membership_.link(), SyncPoint::kState,
+                           is_passed_ ? "passed" : "")[first] == "passed";
+    if (is_passed_) return;
+    reports = gather_reports(true);
+  }
+  int donor = highest();
+  const auto votes = [&](int r) {
+    return std::ranges::count(reports, reports[r].checksum, &ReplicaReport::checksum);
+  };
+  for (int r = 0; compare && !is_start && r < std::ssize(reports); ++r) {
+    if (reports[r].step == reports[donor].step && votes(r) > votes(donor)) donor = r;
+  }
+  check_conditions(reports, donor);
+  if (!is_start && rank == donor) check_plain_values(reports, donor);
+
+  std::vector<bool> receivers;
+  for (const ReplicaReport& report : reports) {
+    const bool differs = report.checksum != reports[donor].checksum;
+    receivers.push_back(differs || report.step != reports[donor].step);
+    if (!differs || is_start || report.step != reports[donor].step || rank != donor) continue;
+    notify(concat("warning: rank ", receivers.size() - 1, " on ", report.host,
+                  " has drifted by step ", step_, ". It gets the state of rank ", donor, ", which ",
+                  votes(donor), " of ", reports.size(), " workers have"));
+  }
+  if (std::ranges::count(receivers, true) > 0) {
+    if (const auto image = transfer_state(membership_, donor, receivers,
+                                          [this](Captured* captured) { capture(captured); })) {
+      const PhaseScope storing(WorkerPhase::kStoring);
+      const checkpoint::Reading reading({*image});
+      stage(Stored(reading, 0))();
+    }
+  }
+  membership_.last_loop_held = run_["loop"];
+  choose_saver(reports, donor);
+}
+
+/// The saver stays the same for as long as it keeps up, since its snapshots are warm.
+void ReplicaState::choose_saver(const std::vector<ReplicaReport>& reports, int donor) {
+  const auto keeps_up = [&](const ReplicaReport& report) {
+    return report.is_saver && report.step == reports[donor].step;
+  };
+  const auto found = std::ranges::find_if(reports, keeps_up);
+  const bool was_saver = is_saver_;
+  is_saver_ =
+      !policy_.directory.empty() &&
+      membership_.place().rank ==
+          (found == reports.end() || reports[donor].step < 0 ? donor : found - reports.begin());
+  if (was_saver && !is_saver_) close();
+  if (is_saver_ && !was_saver && has_state()) saved_step_ = -1;  // The last one's save may be lost.
+}
+
+void ReplicaState::check_settings(const Position& other, const char* whose) const {
+  for (const auto& [name, value] : run_) {
+    const auto found = other.find(name);
+    if (found == other.end())
+      fail(ErrorKind::kMismatch,
+           "the checkpoint was saved by job.epochs, and this loop is job.steps");
+    if (found->second == value) continue;
+    fail(ErrorKind::kMismatch, "job.steps has ", name, ' ', value, ", but ", whose, ' ', name, ' ',
+         found->second,
+         ". Samples would be missed or repeated, or the bits would differ. Go back to that, or "
+         "start in another checkpoint directory");
+  }
+}
+
+void ReplicaState::check_conditions(const std::vector<ReplicaReport>& reports, int donor) {
+  if (conditions_ == reports[donor].conditions || std::exchange(has_told_of_conditions_, true))
+    return;
+  notify(concat("warning: rank ", membership_.place().rank, " on ", host_name(), " has ",
+                conditions_, ", but rank ", donor, " has ", reports[donor].conditions,
+                ". The result's bits may now depend on which workers run"));
+}
+
+/// A difference is not healed, since a script may track timings or what only rank 0 works out.
+void ReplicaState::check_plain_values(const std::vector<ReplicaReport>& reports, int donor) {
+  const std::vector<std::string> own = split(reports[donor].entries, '\n');
+  for (std::size_t rank = 0; rank < reports.size() && !has_told_of_values_; ++rank) {
+    if (reports[rank].step != step_ || reports[rank].checksum != reports[donor].checksum) continue;
+    const auto line = std::ranges::mismatch(own, split(reports[rank].entries, '\n')).in1;
+    if (line == own.end()) continue;
+    has_told_of_values_ = true;
+    notify(concat("warning: at step ", step_, " the tracked ", line->substr(0, line->rfind(' ')),
+                  " differs between ranks ", donor, " and ", rank,
+                  ". A checkpoint and a worker that joins get one worker's values. Change tracked "
+                  "values alike on all workers, and outside the loop over the shards"));
+  }
+}
+
+Checkpoints& ReplicaState::checkpoints() {
+  if (!checkpoints_) checkpoints_.emplace(policy_.directory, policy_.options, GroupPtr());
+  checkpoints_->claim(membership_.can_regroup() ? membership_.place().generation : 0);
+  return *checkpoints_;
+}
+
+void ReplicaState::begin(bool can_begin) {
+  const PhaseScope storing(WorkerPhase::kStoring);
+  bool is_stored = false;
+  if (!policy_.directory.empty()) {
+    const checkpoint::Loaded loaded =
+        checkpoints().load({.stage = [this](const Stored* stored) -> std::function<void()> {
+          const std::int64_t loop = decode_position(stored->manifest().position)["loop"];
+          if (loop == run_["loop"]) return stage(*stored);
+          return [this, loop] {
+            is_passed_ = loop > run_["loop"];
+            if (is_passed_) notify(skip_notice(run_["loop"], loop));
+          };
+        }});
+    is_stored = has_state() && !loaded.from_memory;
+    if (has_state()) {
+      notify(concat("resuming at step ", step_, " from ",
+                    loaded.from_memory ? "the snapshot in memory of " : "",
+                    fs::join_path(policy_.directory, loaded.id->name())));
+    }
+  }
+  if (is_passed_) return;
+  if (!has_state() && !can_begin) {
+    fail(ErrorKind::kSystem,
+         "every worker that had the state of the script's earlier loops is lost. Start the job "
+         "again with the same command");
+  }
+  const bool is_handed_on = !has_state() && run_["loop"] > 0;
+  step_ = std::max<std::int64_t>(step_, 0);
+  saved_step_ = is_stored ? step_ : -1;
+  if (is_handed_on) save(false);  // No replacement could work it out again.
+}
+
+std::function<void()> ReplicaState::stage(const Stored& stored) {
+  Position position = decode_position(stored.manifest().position);
+  check_settings(position, "the checkpoint has");
+  if (position["conditions"] != mark_of(conditions_) &&
+      !std::exchange(has_told_of_conditions_, true)) {
+    notify(concat("warning: the state was trained under other conditions than ", conditions_,
+                  ", so the result's bits may differ"));
+  }
+  return [this, step = position["step"], apply = adapter_.stage(&stored)] {
+    apply();
+    step_ = step;
+  };
+}
+
+void ReplicaState::save(bool wait) {
+  last_save_ = Clock::now();
+  if (!is_saver_ || !has_state()) return;
+  const PhaseScope storing(WorkerPhase::kStoring);
+  const StateAdapter adapter{.capture = [this](Captured* captured) { capture(captured); }};
+  const auto warn = [](const Error& error) {
+    if (error.kind() == ErrorKind::kInvalidArgument) throw error;
+    notify(concat("warning: ", error.what(), ". Training goes on, and the next save tries again"));
+  };
+  try {
+    if (checkpoints_ && checkpoints_->has_failed()) {
+      saved_step_ = -1;
+      checkpoints_->wait();
+    }
+  } catch (const Error& error) {
+    warn(error);
+  }
+  try {
+    if (saved_step_ != step_) checkpoints().save(step_, adapter);
+    saved_step_ = step_;
+    if (wait && checkpoints_) checkpoints_->wait();
+  } catch (const Error& error) {
+    if (wait) throw;
+    warn(error);
+  }
+}
+
+void ReplicaState::prepare() {
+  if (!is_saver_) return;
+  const PhaseScope storing(WorkerPhase::kStoring);
+  checkpoints().prepare({.capture = [this](Captured* captured) { capture(captured); }});
+}
+
+void ReplicaState::close() {
+  const PhaseScope storing(WorkerPhase::kStoring);
+  checkpoints_.reset();
+}
+
+}  // namespace convoy::train

@@ -1,0 +1,82 @@
+#pragma once
+
+#include "train/comm/group_membership.h"
+#include "train/data/data_plan.h"
+#include "train/state/checkpoints.h"
+#include "train/state/position.h"
+#include "train/state/save_policy.h"
+
+namespace convoy::train {
+
+/// One worker's copy of what a `job.steps` loop trains, and how it is kept equal to the others'.
+/// Everything here happens between steps.
+///
+/// The state falls back on a peer's memory, then this node's snapshot, then storage. One worker,
+/// the *saver*, writes the whole checkpoint, so that no save depends on the team holding still.
+class ReplicaState {
+ public:
+  /// `run` holds the settings that a resume and every worker must share.
+  ReplicaState(GroupMembership& membership, StateAdapter adapter, SavePolicy policy, Position run,
+               at::Device device);
+
+  /// All ranks call it together, on a link. It gives each the state of the highest step, or the
+  /// newest checkpoint's. With `compare` it also heals those whose bits differ from most others'.
+  void synchronize(bool compare);
+
+  /// The team or the checkpoint is in a later loop of the script than this one.
+  [[nodiscard]] bool is_passed() const { return is_passed_; }
+  [[nodiscard]] bool has_state() const { return step_ >= 0; }
+  [[nodiscard]] std::int64_t step() const { return step_; }
+  void advance() { ++step_; }
+
+  [[nodiscard]] bool is_saver() const { return is_saver_; }
+  [[nodiscard]] bool is_save_due() const {
+    return is_saver_ && Clock::now() - last_save_ >= policy_.interval;
+  }
+  /// All call it, and the saver saves. Only with `wait` is a failure an error, not a warning: the
+  /// workers' memory is a safer place for the state than a restart would be.
+  void save(bool wait);
+  /// Readies memory for the saves.
+  void prepare();
+  void close();
+
+ private:
+  struct ReplicaReport {
+    std::int64_t loop = 0;
+    std::int64_t step = -1;
+    bool is_saver = false;
+    bool can_begin = false;  ///< It has the state that the earlier loops have left.
+    std::uint64_t checksum = 0;
+    std::string run;
+    std::string conditions;
+    std::string host;
+    std::string entries;  ///< A line for each tracked name, with the checksum of its plain values.
+  };
+
+  std::vector<ReplicaReport> gather_reports(bool with_checksum);
+  void check_settings(const Position& other, const char* whose) const;
+  void check_conditions(const std::vector<ReplicaReport>& reports, int donor);
+  void check_plain_values(const std::vector<ReplicaReport>& reports, int donor);
+  void choose_saver(const std::vector<ReplicaReport>& reports, int donor);
+  void begin(bool can_begin);
+  std::function<void()> stage(const Stored& stored);
+  void capture(Captured* captured) const;
+  Checkpoints& checkpoints();
+
+  GroupMembership& membership_;
+  StateAdapter adapter_;
+  SavePolicy policy_;
+  Position run_;
+  std::string conditions_;
+  std::optional<Checkpoints> checkpoints_;
+
+  std::int64_t step_ = -1;
+  std::int64_t saved_step_ = 0;
+  TimePoint last_save_ = Clock::now();
+  bool is_passed_ = false;
+  bool is_saver_ = false;
+  bool has_told_of_conditions_ = false;
+  bool has_told_of_values_ = false;
+};
+
+}  // namespace convoy::train

@@ -1,0 +1,411 @@
+#include "train/session/step_loop.h"
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <unistd.h>
+
+#include <bit>
+#include <cmath>
+#include <set>
+
+#include "base/checksum.h"
+#include "base/error.h"
+#include "base/system.h"
+#include "base/wire.h"
+#include "telemetry/progress.h"
+#include "train/comm/group_status.h"
+#include "train/comm/placement.h"
+#include "train/reduce/reducer.h"
+#include "train/state/random.h"
+
+namespace convoy::train {
+namespace {
+
+using telemetry::WorkerPhase;
+
+constexpr std::int64_t kFirstSteps = 3;
+/// Replicas are compared at most this often, and so that it takes at most this share of the time.
+constexpr Duration kShortestComparePause = 2s;
+constexpr int kTimesTheComparison = 200;
+
+constexpr const char* kOtherParameters =
+    "job.steps: the workers train different parameters. Freeze and unfreeze alike in every shard, "
+    "and have at least as many shards as workers if a shard does so";
+
+struct Signalled : std::exception {};
+
+Position run_of(const StepLoop::Options& options) {
+  const DataPlan::Settings& data = options.data;
+  return {{"loop", options.index},          {"samples", data.samples}, {"batch", data.batch},
+          {"shards", data.shards},          {"seed", data.seed},       {"threads", options.threads},
+          {"shuffle", data.shuffle ? 1 : 0}};
+}
+
+SavePolicy with_interval(SavePolicy policy, std::optional<double> seconds) {
+  if (seconds) policy.interval = save_interval_of(*seconds);
+  return policy;
+}
+
+double lower_median(std::vector<double> values) {
+  const auto middle = values.begin() + (std::ssize(values) - 1) / 2;
+  std::ranges::nth_element(values, middle);
+  return *middle;
+}
+
+}  // namespace
+
+StepLoop::StepLoop(const Options& options, std::shared_ptr<GroupMembership> membership,
+                   const SavePolicy& policy, StateAdapter adapter, Model model)
+    : options_(options),
+      plan_(options.data),
+      membership_(std::move(membership)),
+      model_(std::move(model)),
+      state_(*membership_, std::move(adapter), with_interval(policy, options.save_interval),
+             run_of(options), options.device),
+      threads_before_(at::get_num_threads()),
+      steps_before_(options.index * telemetry::kStepsOfALoop),
+      busy_before_(telemetry::own_time_accounting().busy()) {
+  if (options.threads < 1)
+    fail_invalid("job.steps: threads must be at least 1, not ", options.threads);
+  if (model_.parameters.empty())
+    fail_invalid(
+        "job.steps has no model to train. Call job.track with the model and the optimizer first");
+  // Kernels round differently with the number of threads, and on CUDA from run to run.
+  at::set_num_threads(options.threads);
+  if (options.device.is_cuda()) {
+    ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
+    at::globalContext().setDeterministicAlgorithms(true, true);
+    at::globalContext().setBenchmarkCuDNN(false);
+  }
+  signals_.emplace(policy.signals);
+  note_steps_entered(read_placement(current_environment()).joins_as ? 0
+                                                                    : membership_->place().size);
+  Reducer::pause_all();
+  membership_->before_unlinking = [this] {
+    sum_.reset();
+    is_synchronized_ = false;
+  };
+  telemetry::own_progress().is_ending = false;
+}
+
+void StepLoop::close() {
+  if (std::exchange(stage_, Stage::kClosed) == Stage::kClosed) return;
+  clear_gradients();
+  membership_->before_unlinking = nullptr;
+  sum_.reset();
+  state_.close();
+  model_ = {};
+  note_steps_left(membership_->is_catching_up || membership_->place().size == 1,
+                  [weak = std::weak_ptr(membership_)](const std::function<void()>& action) {
+                    const std::shared_ptr<GroupMembership> membership = weak.lock();
+                    return membership && membership->attempt(action, true);
+                  });
+  at::set_num_threads(threads_before_);
+  telemetry::own_time_accounting().leave_loop();
+  telemetry::own_progress().is_ending = true;
+  telemetry::own_progress().begin(membership_->is_catching_up ? WorkerPhase::kSettingUp
+                                  : has_finished_             ? WorkerPhase::kFinished
+                                                              : WorkerPhase::kLeft);
+  signals_.reset();
+}
+
+bool StepLoop::next() {
+  if (stage_ == Stage::kClosed) return false;
+  if (stage_ == Stage::kInStep)
+    fail_invalid("step ", index_,
+                 " was not committed. To make no update, call step.commit() with no optimizer");
+  while (true) {
+    if (!settle()) continue;
+    const bool is_done = options_.epochs >= 0 && plan_.epoch_of(state_.step()) >= options_.epochs;
+    if (first_index_ < 0) first_index_ = std::max<std::int64_t>(state_.step(), 0);
+    if (!state_.is_passed() && !is_done) break;
+    if (state_.is_passed() || end_together()) {
+      has_finished_ = true;
+      close();
+      return false;
+    }
+  }
+  begin_step();
+  return true;
+}
+
+/// Returns true once this worker is in a team, and has its state.
+bool StepLoop::settle() {
+  if (membership_->is_linked() && is_synchronized_ && !follow_decision()) membership_->close();
+  if (!membership_->is_linked()) {
+    // Whatever the team had planned, a worker that has no team can go at once.
+    decision_ = {};
+    telemetry::own_time_accounting().recover(false);
+    try {
+      membership_->regroup([] {
+        if (StopSignals::received() != 0) throw Signalled();
+      });
+    } catch (const Signalled&) {
+      leave(StopSignals::received());
+    }
+    note_team(membership_->place().generation, membership_->place().size);
+  }
+  if (!is_synchronized_)
+    is_synchronized_ = membership_->attempt([this] { state_.synchronize(false); });
+  if (!is_synchronized_ || state_.is_passed()) return is_synchronized_;
+  telemetry::own_progress().rank = membership_->place().rank;
+  telemetry::own_progress().generation = membership_->place().generation;
+  telemetry::own_progress().steps = steps_before_ + state_.step();
+  return true;
+}
+
+/// Returns whether the team stays as it is.
+bool StepLoop::follow_decision() {
+  const StepDecision decision = std::exchange(decision_, {});
+  if (decision.compare || decision.save || decision.someone_leaves) {
+    const TimePoint start = Clock::now();
+    if (!membership_->attempt([this] { state_.synchronize(true); })) return false;
+    compare_at_ = Clock::now() +
+                  std::max(kShortestComparePause, kTimesTheComparison * (Clock::now() - start));
+  }
+  if (decision.own_signal != 0) leave(decision.own_signal);
+  if (decision.save || decision.someone_leaves) {
+    state_.save(false);
+  } else if (steps_here_ == 1) {
+    state_.prepare();
+  }
+  return !decision.regroup && !decision.someone_leaves;
+}
+
+bool StepLoop::end_together() {
+  if (!membership_->attempt([this] { state_.synchronize(true); })) return false;
+  state_.save(true);
+  telemetry::Progress& progress = telemetry::own_progress();
+  progress.is_ending = true;
+  while (progress.is_chaos_target)
+    ::sched_yield();  // For an instant: the launcher kills it, or relents.
+  return membership_->attempt([this] { gather_at(membership_->link(), SyncPoint::kEnd, ""); });
+}
+
+void StepLoop::leave(int signal) {
+  signals_->agree_on(signal);
+  membership_->close();
+  state_.save(true);
+  if (state_.is_saver() && state_.has_state())
+    notify(concat("saved at step ", state_.step(), " on ", signal_name(signal)));
+  close();
+  throw AgreedStop(signal);
+}
+
+void StepLoop::begin_step() {
+  const Assignment& place = membership_->place();
+  index_ = state_.step();
+  own_ = shards_of(place.rank, place.size, options_.data.shards);
+  if (own_.begin == own_.end && !std::exchange(has_told_of_standing_by_, true)) {
+    notify(concat("rank ", place.rank, " stands by, since there are only ",
+                  counted(options_.data.shards, "shard"), " for ", place.size, " workers"));
+  }
+  stage_ = Stage::kInStep;
+  shard_ = own_.begin;
+  is_in_shard_ = false;
+  results_.assign(own_.end - own_.begin, {});
+  loss_.reset();
+  clear_gradients();
+  if (sum_) sum_->begin_step();
+  has_begun_shards_ = false;
+  seed(-1);
+  telemetry::own_time_accounting().begin_step(options_.index, index_, true);
+  telemetry::own_progress().begin(steps_here_ < kFirstSteps ? WorkerPhase::kFirstSteps
+                                                            : WorkerPhase::kStep);
+}
+
+void StepLoop::clear_gradients() {
+  for (const at::Tensor& parameter : model_.parameters) parameter.mutable_grad().reset();
+}
+
+void StepLoop::set_parameters(Tensors parameters) {
+  std::set<const void*> known;
+  for (const at::Tensor& parameter : model_.parameters)
+    known.insert(parameter.unsafeGetTensorImpl());
+  for (const at::Tensor& parameter : parameters) {
+    if (known.contains(parameter.unsafeGetTensorImpl())) continue;
+    if (stage_ == Stage::kInStep && has_begun_shards_ && parameter.grad().defined()) {
+      fail_invalid(
+          "job.steps: an optimizer gained a parameter after the step's shards had begun, so its "
+          "gradient was not summed. Add it before the loop over the shards, or after the commit");
+    }
+    parameter.mutable_grad().reset();
+  }
+  model_.parameters = std::move(parameters);
+}
+
+void StepLoop::seed(std::int64_t shard) const {
+  const std::uint64_t value = plan_.shard_seed(index_, shard);
+  seed_torch(value, options_.device);
+  model_.seed(value);
+}
+
+std::optional<std::int64_t> StepLoop::next_shard() {
+  if (stage_ != Stage::kInStep) fail_invalid("this step is over, and has no more shards");
+  if (!std::exchange(has_begun_shards_, true)) buffers_.begin_step(model_.buffers());
+  if (is_in_shard_) end_shard();
+  while (shard_ < own_.end && plan_.samples_in(index_, shard_) == 0) end_shard();
+  // Work for a step that is to be dropped would only delay the next.
+  if (shard_ == own_.end || !membership_->is_linked()) return std::nullopt;
+  is_in_shard_ = true;
+  telemetry::own_progress().tick();
+  telemetry::own_time_accounting().switch_to(telemetry::TimeUse::kData);
+  return shard_;
+}
+
+void StepLoop::begin_shard() {
+  telemetry::own_time_accounting().switch_to(telemetry::TimeUse::kTraining);
+  seed(shard_);
+}
+
+double StepLoop::weigh(const at::Tensor& loss, std::optional<double> weight) {
+  if (!is_in_shard_) fail_invalid("step.backward belongs inside the loop over the step's shards");
+  if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad())
+    fail_invalid("the loss must be a tensor of one element that requires a gradient");
+  const double given = weight.value_or(static_cast<double>(plan_.samples_in(index_, shard_)));
+  if (!(given >= 0) || std::isinf(given))
+    fail_invalid("a shard's weight must be a finite number, 0 or more");
+  ShardResult& result = results_[shard_ - own_.begin];
+  if (result.loss.defined() && result.weight != given)
+    fail_invalid("all losses of one shard must have the same weight");
+  result.weight = given;
+  result.loss = result.loss.defined() ? result.loss + loss.detach() : loss.detach();
+  return given / static_cast<double>(plan_.samples_in(index_));
+}
+
+void StepLoop::ensure_sum() {
+  // A shard may freeze a parameter after its backward pass, as a GAN does with each of its halves.
+  // One that is in the sum stays there, so that freezing in turns costs nothing.
+  const auto is_summed = [this](const at::Tensor& parameter) {
+    return parameter.requires_grad() || parameter.grad().defined() ||
+           (sum_ && sum_->contains(parameter));
+  };
+  Tensors trained;
+  std::ranges::copy_if(model_.parameters, std::back_inserter(trained), is_summed);
+  if (sum_ && sum_->fits(trained)) return;
+  if (sum_ && shard_ > own_.begin) {
+    fail_invalid(
+        "job.steps: a parameter was added, unfrozen or converted between the shards of a step. Do "
+        "that before the loop over the shards");
+  }
+  std::string members;
+  for (const at::Tensor& parameter : model_.parameters) members += is_summed(parameter) ? '1' : '0';
+  summed_parameters_ = checksum_of(members);
+  try {
+    membership_->attempt([&] {
+      sum_.emplace(membership_->link(), membership_->place(), options_.data.shards,
+                   std::move(trained));
+    });
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kMismatch) throw;
+    fail(ErrorKind::kMismatch, kOtherParameters, ". ", error.what());
+  }
+}
+
+void StepLoop::end_shard() {
+  ensure_sum();
+  if (membership_->is_linked()) sum_->add_shard(shard_);
+  if (std::exchange(is_in_shard_, false)) buffers_.after_shard(model_.buffers(), shard_ == 0);
+  ++shard_;
+}
+
+bool StepLoop::reduce() {
+  if (stage_ != Stage::kInStep) fail_invalid("step ", index_, " has been committed already");
+  if (next_shard())
+    fail_invalid("step.commit came before the end of the loop over the step's shards");
+  if (own_.begin == own_.end) ensure_sum();
+  const std::string report = membership_->is_linked() ? own_report() : "";
+  const bool is_whole = membership_->attempt([&] { exchange(report); });
+  stage_ = Stage::kBetweenSteps;
+  if (!is_whole) {
+    loss_.reset();
+    clear_gradients();
+    telemetry::own_time_accounting().recover(true);
+    telemetry::own_progress().begin(WorkerPhase::kBetweenSteps);
+    return false;
+  }
+  buffers_.apply(model_.buffers());
+  // Backward has taken the weights to add up to the number of samples.
+  const double factor = static_cast<double>(plan_.samples_in(index_)) / total_weight_;
+  for (const at::Tensor& parameter : model_.parameters) {
+    if (total_weight_ > 0 && factor != 1 && parameter.grad().defined())
+      parameter.mutable_grad().mul_(factor);
+  }
+  seed(options_.data.shards);
+  return true;
+}
+
+std::string StepLoop::own_report() {
+  const bool is_first = membership_->place().rank == 0;
+  WireWriter out;
+  out.integer(StopSignals::received()).flag(membership_->has_update()).flag(state_.is_save_due());
+  out.flag(is_first && membership_->place().size > 1 && Clock::now() >= compare_at_);
+  out.count(summed_parameters_);
+  out.text(sum_->used()).text(is_first ? buffers_.changed() : "").count(results_.size());
+  for (const ShardResult& result : results_) {
+    const double weighted = result.weight > 0 ? result.weight * result.loss.item<double>() : 0;
+    out.integer(std::bit_cast<std::int64_t>(result.weight))
+        .integer(std::bit_cast<std::int64_t>(weighted));
+  }
+  const double busy = telemetry::own_time_accounting().busy();
+  out.integer(std::bit_cast<std::int64_t>(std::max(busy - std::exchange(busy_before_, busy), 0.0)));
+  return out.bytes();
+}
+
+void StepLoop::exchange(const std::string& report) {
+  const std::vector<std::string> reports =
+      gather_at(membership_->link(), SyncPoint::kCommit, report);
+  StepDecision decision;
+  std::string used(sum_->used().size(), '\0');
+  std::string changed;
+  double total_loss = 0;
+  std::vector<double> busy;
+  std::vector<double> busy_a_shard;
+  total_weight_ = 0;
+  for (std::size_t rank = 0; rank < reports.size(); ++rank) {
+    WireReader in(reports[rank]);
+    const auto signal = static_cast<int>(in.integer());
+    decision.someone_leaves |= signal != 0;
+    if (signal != 0 &&
+        (std::cmp_equal(rank, membership_->place().rank) || !membership_->can_regroup()))
+      decision.own_signal = signal;
+    decision.regroup |= in.flag();
+    decision.save |= in.flag();
+    decision.compare |= in.flag();
+    if (static_cast<std::uint64_t>(in.integer()) != summed_parameters_) {
+      fail(ErrorKind::kMismatch, kOtherParameters, ". Rank ", rank,
+           " trains another number of parameters than rank ", membership_->place().rank,
+           ", or others");
+    }
+    const std::string theirs = in.text();
+    std::ranges::transform(used, theirs, used.begin(),
+                           [](char a, char b) { return static_cast<char>(a | b); });
+    changed += in.text();
+    const std::size_t shards = in.count();
+    for (std::size_t left = shards; left > 0; --left) {
+      total_weight_ += std::bit_cast<double>(in.integer());
+      total_loss += std::bit_cast<double>(in.integer());
+    }
+    if (shards == 0) continue;
+    busy.push_back(std::bit_cast<double>(in.integer()));
+    busy_a_shard.push_back(busy.back() / static_cast<double>(shards));
+  }
+  buffers_.share(membership_->link(), membership_->place().rank == 0, changed);
+  sum_->finish(used);
+  loss_ = total_loss / total_weight_;
+  decision_ = decision;
+  // So a node can tell that one of its workers is slow. To have more shards is not to be slow.
+  telemetry::own_time_accounting().add_usual(std::max(
+      lower_median(busy), lower_median(busy_a_shard) * static_cast<double>(results_.size())));
+}
+
+void StepLoop::finish_commit() {
+  state_.advance();
+  ++steps_here_;
+  if (total_weight_ > 0) telemetry::own_progress().gauges.log(telemetry::kStepLoss, *loss_);
+  telemetry::own_time_accounting().finish_step();
+  telemetry::own_progress().steps = steps_before_ + state_.step();
+  telemetry::own_progress().begin(WorkerPhase::kBetweenSteps);
+}
+
+}  // namespace convoy::train

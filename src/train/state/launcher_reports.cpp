@@ -1,0 +1,74 @@
+#include "train/state/launcher_reports.h"
+
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/local_socket.h"
+#include "protocol/channel.h"
+#include "train/state/position.h"
+
+namespace convoy::train {
+namespace {
+
+/// The launcher may first have to upload them.
+constexpr Duration kSnapshotsTimeout = 6h;
+
+std::vector<checkpoint::Snapshot> borrow_snapshots(bool settled) {
+  std::vector<checkpoint::Snapshot> snapshots;
+  const Fd socket = protocol::ask({protocol::kWantSnapshots, {{"settled", settled ? "1" : "0"}}});
+  while (socket) {
+    if (!wait_readable(socket.get(), Clock::now() + kSnapshotsTimeout)) {
+      fail(ErrorKind::kTimeout, "the launcher has not stored the last workers' snapshots in time");
+    }
+    std::optional<LocalMessage> message = receive_local(socket.get());
+    if (!message) break;
+    for (Fd& file : message->descriptors) snapshots.emplace_back(std::move(file));
+  }
+  return snapshots;
+}
+
+/// How many steps the events had counted at a save. The checkpoint's own number may count epochs.
+std::int64_t steps_at(const std::string& position, std::int64_t step) {
+  if (position.empty() || position == "null") return step;
+  const Position fields = decode_position(position);
+  return fields.contains("steps") ? fields.at("steps") : step;
+}
+
+}  // namespace
+
+void report_checkpointing() { protocol::report({protocol::kCheckpointing}); }
+
+checkpoint::LoadOptions launcher_load_options() {
+  return {.notes = notify, .snapshots = borrow_snapshots};
+}
+
+void report_restored(const checkpoint::Loaded& loaded, const std::string& position,
+                     const std::string& directory) {
+  protocol::Event event{protocol::kRestored, {{"directory", directory}}};
+  if (loaded.id) {
+    event.fields.insert({{"step", concat(loaded.id->step)},
+                         {"steps", concat(steps_at(position, loaded.id->step))},
+                         {"from", loaded.from_memory ? "memory" : "storage"}});
+  }
+  protocol::report(event);
+}
+
+checkpoint::SaverOptions launcher_saver_options(const std::string& directory) {
+  const Environment environment = current_environment();
+  return {
+      .run = lookup(environment, "CONVOY_RUN_ID").value_or(""),
+      .generation = lookup_integer(environment, "CONVOY_GENERATION").value_or(0),
+      .notes = notify,
+      .on_snapshot = [](int file) { protocol::report({protocol::kSnapshot}, {file}); },
+      .on_stored =
+          [directory](const checkpoint::Label& label, Duration took) {
+            protocol::report({protocol::kStored,
+                              {{"directory", directory},
+                               {"step", concat(label.id.step)},
+                               {"part", concat(label.rank)},
+                               {"steps", concat(steps_at(label.values.position, label.id.step))},
+                               {"microseconds", concat(took / 1us)}}});
+          }};
+}
+
+}  // namespace convoy::train

@@ -1,0 +1,20 @@
+#pragma once
+
+// What a worker and its launcher tell each other about checkpoints. Without a launcher, nothing.
+
+#include "base/system.h"
+#include "checkpoint/loader.h"
+#include "checkpoint/saver.h"
+
+namespace convoy::train {
+
+/// From now on the launcher restarts the job after a failure.
+void report_checkpointing();
+
+checkpoint::LoadOptions launcher_load_options();
+void report_restored(const checkpoint::Loaded& loaded, const std::string& position,
+                     const std::string& directory);
+
+checkpoint::SaverOptions launcher_saver_options(const std::string& directory);
+
+}  // namespace convoy::train
