@@ -3,6 +3,7 @@
 #include "base/local_socket.h"
 #include "bind.h"
 #include "protocol/channel.h"
+#include "protocol/process_spec.h"
 #include "train/data/loader_signals.h"
 #include "train/session/step_loop.h"
 #include "train/state/random.h"
@@ -18,6 +19,34 @@ c10d::ReduceOp reduction_named(const std::string& name) {
                                                          {"min", Op::MIN},
                                                          {"max", Op::MAX}};
   return kOps.at(name);
+}
+
+/// Returns nothing if the launcher has gone. Texts are bytes, since they need not be UTF-8.
+std::optional<py::tuple> wait_for_start() {
+  const auto received = protocol::receive(protocol::report(protocol::SpareReady{}));
+  if (!received || received->descriptors.size() != 3) return std::nullopt;
+  ::dup2(received->descriptors[1].get(), STDOUT_FILENO);
+  ::dup2(received->descriptors[2].get(), STDERR_FILENO);
+  const auto spec = protocol::ProcessSpec::read(received->descriptors[0]);
+  py::list command;
+  py::dict environment;
+  for (const std::string& word : spec.command) command.append(py::bytes(word));
+  for (const auto& [name, value] : spec.environment)
+    environment[py::bytes(name)] = py::bytes(value);
+  return py::make_tuple(command, environment, spec.cpus);
+}
+
+void bind_fork_server(py::module_& module) {
+  // Calls `fork` whenever the launcher asks, until it returns true, which it does in the child.
+  module.def("serve_forks", [](const std::function<bool()>& fork) {
+    const Fd launcher = protocol::report(protocol::ForkServerReady{});
+    while (protocol::receive(launcher)) {
+      if (fork()) return true;
+    }
+    return false;
+  });
+  module.def("wait_for_start", wait_for_start);
+  module.def("die_with_parent", [] { ::prctl(PR_SET_PDEATHSIG, SIGKILL); });
 }
 
 void bind_plan(py::module_& module) {
@@ -74,10 +103,7 @@ void bind_steps(py::module_& module) {
       });
 
   module.def("ignore_signals_from_others", ignore_signals_from_others);
-  // For the fork server.
-  module.def("call_launcher",
-             [](const std::string& type) { return protocol::ask({type}).release(); });
-  module.def("die_with_parent", [] { ::prctl(PR_SET_PDEATHSIG, SIGKILL); });
+  bind_fork_server(module);
 }
 
 }  // namespace convoy::train

@@ -9,8 +9,6 @@ import importlib
 import os
 import random
 import runpy
-import socket
-import struct
 import sys
 import time
 
@@ -31,11 +29,7 @@ def serve() -> None:
         importlib.import_module(name)
     gc.collect()
     gc.freeze()  # A child's collections then leave these objects' pages shared.
-    with socket.socket(fileno=_native.call_launcher("template")) as orders:
-        is_spare = False
-        while not is_spare and orders.recv(16):
-            is_spare = _fork_orphan()
-    if is_spare:
+    if _native.serve_forks(_fork_orphan):
         _become_worker()
 
 
@@ -55,19 +49,14 @@ def _fork_orphan() -> bool:
 
 
 def _become_worker() -> None:
-    with socket.socket(fileno=_native.call_launcher("spare")) as launcher:
-        _, files, _, _ = socket.recv_fds(launcher, 16, 3)
-    if len(files) != 3:
+    if (start := _native.wait_for_start()) is None:
         os._exit(0)
-    command, variables, cpus = _read_description(files[0])
-    os.dup2(files[1], 1)
-    os.dup2(files[2], 2)
-    for file in files:
-        os.close(file)
+    words, variables, cpus = start
+    command = list(map(os.fsdecode, words))
 
-    # All that the imports have read from the template's environment is set anew.
+    # All that the imports have read from the fork server's environment is set anew.
     os.environ.clear()
-    os.environ.update(entry.partition("=")[::2] for entry in variables)
+    os.environb.update(variables)
     if cpus:
         os.sched_setaffinity(0, cpus)
     if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(threads) > 0:
@@ -86,17 +75,3 @@ def _become_worker() -> None:
         sys.argv = command[2:]
         sys.path.insert(0, os.path.dirname(os.path.realpath(command[2])))
         runpy.run_path(os.path.abspath(command[2]), run_name="__main__")
-
-
-def _read_description(file: int) -> tuple[list[str], list[str], list[int]]:
-    """What the launcher's ``describe_start`` has written."""
-    with open(file, "rb", closefd=False) as stream:
-        stream.seek(0)
-
-        def number() -> int:
-            return int(struct.unpack(">q", stream.read(8))[0])
-
-        def texts() -> list[str]:
-            return [os.fsdecode(stream.read(number())) for _ in range(number())]
-
-        return texts(), texts(), [number() for _ in range(number())]

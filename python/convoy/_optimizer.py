@@ -246,7 +246,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     @property
     def _place(self) -> str:
-        return f"rank {self._stepper.group.rank()} of {self._stepper.group.size()}"
+        return f"rank {self._pipeline.group.rank()} of {self._pipeline.group.size()}"
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("state", "param_groups", "defaults"):

@@ -66,9 +66,9 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
             job.track(scaler=trainer.accelerator.scaler)
         run = self._stack.enter_context(job._epoch_run(-1, self._when[0]))
         trainer._globalstep_last_logged = trainer._initial_global_step = state.global_step
-        saved = _StandIn(trainer, saved, run, *self._when, on_error=self._stack)
+        stand_in = _StandIn(trainer, saved, run, *self._when, on_error=self._stack)
         for name in _STOOD_IN_FOR:
-            setattr(trainer, name, getattr(saved, name))
+            setattr(trainer, name, getattr(stand_in, name))
             self._stack.callback(delattr, trainer, name)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

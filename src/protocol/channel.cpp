@@ -1,52 +1,39 @@
 #include "protocol/channel.h"
 
-#include <nlohmann/json.hpp>
-
 #include "base/environment.h"
+#include "base/error.h"
 #include "base/local_socket.h"
-#include "base/text.h"
 
 namespace convoy::protocol {
-namespace {
-constexpr int kVersion = 1;
+
+bool send(const Fd& socket, const Message& message, const std::vector<int>& descriptors) {
+  return send_local(socket.get(), encode(message), descriptors);
 }
 
-std::string Event::text(const std::string& name) const {
-  const auto found = fields.find(name);
-  return found == fields.end() ? "" : found->second;
+std::optional<Received> receive(const Fd& socket) {
+  std::optional<LocalMessage> raw = receive_local(socket.get());
+  std::optional<Message> message = raw ? decode(raw->bytes) : std::nullopt;
+  if (!message) return std::nullopt;
+  return Received{std::move(*message), std::move(raw->descriptors)};
 }
 
-std::int64_t Event::integer(const std::string& name) const {
-  return parse_integer(text(name)).value_or(0);
-}
-
-std::string encode(const Event& event) {
-  nlohmann::json fields = nlohmann::json::object();
-  for (const auto& [name, value] : event.fields) {
-    fields[name] = value.substr(value.size() - std::min(value.size(), kMaxFieldBytes));
-  }
-  const nlohmann::json message{{"version", kVersion}, {"type", event.type}, {"fields", fields}};
-  return message.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-}
-
-std::optional<Event> decode(std::string_view message) {
-  try {
-    const auto parsed = nlohmann::json::parse(message);
-    if (parsed.at("version") != kVersion) return std::nullopt;
-    return Event{parsed.at("type"), parsed.at("fields")};
-  } catch (const nlohmann::json::exception&) {
-    return std::nullopt;
-  }
-}
-
-bool report(const Event& event, const std::vector<int>& descriptors) {
-  return static_cast<bool>(ask(event, descriptors));
-}
-
-Fd ask(const Event& event, const std::vector<int>& descriptors) {
-  const auto name = lookup(current_environment(), kChannelVariable);
+Fd report(const Message& message, const std::vector<int>& descriptors) {
+  const Environment environment = current_environment();
+  const auto name = lookup(environment, kChannelVariable);
   Fd socket = name ? connect_local(*name) : Fd();
-  return socket && send_local(socket.get(), encode(event), descriptors) ? std::move(socket) : Fd();
+  if (!socket) return {};
+  // Launchers of version 1 do not set the variable, and would ignore every message.
+  if (const int theirs = lookup_integer(environment, kVersionVariable).value_or(1);
+      theirs != kVersion) {
+    fail(ErrorKind::kMismatch, version_mismatch(theirs, kVersion));
+  }
+  return send(socket, message, descriptors) ? std::move(socket) : Fd();
+}
+
+std::string version_mismatch(int of_launcher, int of_library) {
+  return concat("the launcher speaks version ", of_launcher, " of Convoy's protocol, and the ",
+                "program's library version ", of_library,
+                ". Start the job with the `convoy` that was installed with that library");
 }
 
 }  // namespace convoy::protocol

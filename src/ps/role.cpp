@@ -91,7 +91,7 @@ void serve(const net::Endpoint& address, const std::string& token, const ServerO
     if (signal != 0 && !are_done && !std::exchange(has_told, true)) {
       server.service().sync().end_grace();
       // If it came to this process alone, the launcher passes it on to the trainers.
-      protocol::report({protocol::kStopping, {{"signal", concat(signal)}, {"own", "1"}}});
+      protocol::report(protocol::Stopping{signal, true});
     }
     if (counts.connected == 0 && ((are_done && !stays) || signal != 0)) break;
   }

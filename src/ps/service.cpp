@@ -39,7 +39,7 @@ std::shared_ptr<Service::Caller::Session> Service::admit(std::int64_t client, Pa
 }
 
 bool Service::begin_loop(std::int64_t client, const std::string& directory) {
-  protocol::report({protocol::kCheckpointing});  // For a launcher that has no trainers.
+  protocol::report(protocol::Checkpointing{});  // For a launcher that has no trainers.
   const std::scoped_lock lock(mutex_);
   const auto [earlier, earlier_directory] = std::exchange(last_loop_, {client, directory});
   return earlier != client && earlier_directory == directory;
@@ -201,7 +201,7 @@ void Service::Caller::save(Reader& in, Writer out) {
   in.expect_end();
   const Written written =
       service_.registry_.save(service_.options_.open(url), id, stamp, parent, partition_);
-  protocol::report({protocol::kTablesStored, {{"step", concat(id.step)}}});
+  protocol::report(protocol::TablesStored{id.step});
   out.text(written.receipt).integer(written.rows);
 }
 

@@ -13,7 +13,7 @@ Progress& own_progress() {
   static auto* const page = [] {
     const Fd file(::memfd_create("convoy-progress", MFD_CLOEXEC));
     const bool is_made = file && ::ftruncate(file.get(), sizeof(Progress)) == 0;
-    if (is_made) protocol::report({protocol::kProgress}, {file.get()});
+    if (is_made) protocol::report(protocol::ProgressPage{}, {file.get()});
     return new std::shared_ptr(is_made ? map_progress(file) : std::make_shared<Progress>());
   }();
   return **page;

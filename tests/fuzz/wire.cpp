@@ -58,7 +58,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   if (choice == 6) check_request(bytes);
   if (choice == 7) store::decode_reply(bytes);
   if (choice == 8)
-    protocol::decode(spliced(protocol::encode({"failing", {{"traceback", "x"}}}), bytes));
+    protocol::decode(
+        spliced(protocol::encode(protocol::Assignment{.workers_by_node = {1}}), bytes));
   if (choice == 9) launch::decode_record(spliced(launch::encode(membership::NodeRecord()), bytes));
   if (choice == 10) {
     const membership::JobState state{.roster = {{.ports = {1, 2}}}};

@@ -179,7 +179,7 @@ def test_a_worker_with_other_kernels_is_reported_on_joining(run):
     assert re.search(r"rank 1 on \S+ has torch .* with (NO AVX|DEFAULT).* but rank 0 has", job.err)
 
 
-def test_a_replacement_comes_from_a_template_without_threads_or_the_script(launch, tmp_path):
+def test_a_replacement_comes_from_a_fork_server_without_threads_or_the_script(launch, tmp_path):
     job = launch(
         "--nproc-per-node=2", "--preload=sqlite3", PROGRAMS["python"], -1, "slow", "loaders"
     )

@@ -3,7 +3,8 @@
 #include "launch/options/node_list.h"
 #include "launch/output/screen.h"
 #include "net/address.h"
-#include "protocol/channel.h"
+#include "protocol/messages.h"
+#include "protocol/process_spec.h"
 #include "support.h"
 #include "telemetry/cause.h"
 
@@ -91,11 +92,23 @@ TEST(LastWords, HaveNoCodesForATerminal) {
   EXPECT_EQ(telemetry::error_excerpt("done\r\033[0m\ncut\033[3\noff\033"), "done\ncut\noff");
 }
 
-TEST(Channel, AnEventKeepsTheEndOfALongFieldAndSurvivesBadBytes) {
-  const auto event =
-      protocol::decode(protocol::encode({"t", {{"text", std::string(99999, 'a') + "\xff cause"}}}));
-  EXPECT_TRUE(event.value().fields.at("text").ends_with(" cause"));
+TEST(Protocol, AMessageKeepsTheEndOfALongTextAndSurvivesBadBytes) {
+  const std::string bytes =
+      protocol::encode(protocol::Failing{std::string(99999, 'a') + "\xff cause"});
+  EXPECT_LT(bytes.size(), 9000);
+  EXPECT_TRUE(
+      std::get<protocol::Failing>(protocol::decode(bytes).value()).traceback.ends_with(" cause"));
   EXPECT_FALSE(protocol::decode(R"({"version":2,"type":"t","fields":{}})"));
+  EXPECT_FALSE(protocol::decode(R"({"version":2,"type":"failing","fields":{}})"));
+  const auto older = protocol::decode(R"({"version":1,"type":"t","fields":{}})");
+  EXPECT_EQ(std::get<protocol::OtherVersion>(older.value()).version, 1);
+}
+
+TEST(Protocol, AProcessSpecCarriesAnyBytes) {
+  const protocol::ProcessSpec spec{{"a", "\xff", ""}, {{"X", "=\xfe"}}, {3}};
+  const protocol::ProcessSpec read = protocol::ProcessSpec::read(spec.write());
+  EXPECT_EQ(std::tie(read.command, read.environment, read.cpus),
+            std::tie(spec.command, spec.environment, spec.cpus));
 }
 
 }  // namespace

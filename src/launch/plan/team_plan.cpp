@@ -6,8 +6,8 @@
 
 namespace convoy::launch {
 
-std::vector<protocol::Event> plan_team(const JobSpec& spec, const membership::JobState* last,
-                                       const membership::JobState& state, int node_rank) {
+std::vector<protocol::Assignment> plan_team(const JobSpec& spec, const membership::JobState* last,
+                                            const membership::JobState& state, int node_rank) {
   std::map<std::string, int> counts;
   for (const membership::Member& member : state.roster) counts[member.id] = member.workers;
   const bool has_shrunk =
@@ -18,27 +18,28 @@ std::vector<protocol::Event> plan_team(const JobSpec& spec, const membership::Jo
   const membership::Member* host = nullptr;
   int size = 0;
   int first = 0;
+  std::vector<int> workers_by_node;
   for (const membership::Member& member : state.roster) {
     if (host == nullptr && member.workers > 0) host = &member;
     if (&member == &self) first = size;
     size += member.workers;
+    if (member.workers > 0) workers_by_node.push_back(member.workers);
   }
-  std::vector<protocol::Event> places;
+  std::vector<protocol::Assignment> places;
   places.reserve(self.workers);
   for (int index = 0; index < self.workers; ++index) {
     places.push_back(
-        {protocol::kTeam,
-         {{"generation", concat(state.generation)},
-          {"rank", concat(first + index)},
-          {"size", concat(size)},
-          {"has_shrunk", has_shrunk ? "1" : "0"},
-          {"one_machine", self.workers == size ? "1" : "0"},
-          {"name", concat(self.id, '-', self.ports.at(kTorchPort), '-', state.generation)},
-          {"store_host", host->address},
-          {"store_port", concat(host->ports.at(kTorchPort))},
-          {"host", self.address},
-          {"port", concat(self.ports.at(kFirstWorkerPort + index))},
-          {"token", spec.store.token}}});
+        {.generation = state.generation,
+         .rank = first + index,
+         .size = size,
+         .workers_by_node = workers_by_node,
+         .has_lost_workers = has_shrunk,
+         .name = concat(self.id, '-', self.ports.at(kTorchPort), '-', state.generation),
+         .store_host = host->address,
+         .store_port = host->ports.at(kTorchPort),
+         .host = self.address,
+         .port = self.ports.at(kFirstWorkerPort + index),
+         .token = spec.store.token});
   }
   return places;
 }

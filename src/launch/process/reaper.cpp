@@ -1,6 +1,5 @@
 #include "launch/process/reaper.h"
 
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -49,21 +48,6 @@ Reaper::~Reaper() {
   if (status != 0) kill_descendants();
 }
 
-Fd describe_start(const std::vector<std::string>& command, const Environment& environment,
-                  const std::vector<int>& cpus) {
-  WireWriter description;
-  description.count(command.size());
-  for (const auto& word : command) description.text(word);
-  description.count(environment.size());
-  for (const auto& [name, value] : environment) description.text(concat(name, '=', value));
-  description.count(cpus.size());
-  for (const int cpu : cpus) description.integer(cpu);
-
-  Fd file(::memfd_create("convoy-spawn", MFD_CLOEXEC));
-  if (!file || !write_all(file.get(), description.bytes())) fail_errno("cannot describe a worker");
-  return file;
-}
-
 std::int64_t Reaper::ask(std::string_view order, const std::vector<int>& descriptors) {
   if (!send_local(orders_.get(), order, descriptors) ||
       !wait_readable(orders_.get(), Clock::now() + 60s))
@@ -73,9 +57,8 @@ std::int64_t Reaper::ask(std::string_view order, const std::vector<int>& descrip
   return WireReader(answer->bytes).integer();
 }
 
-pid_t Reaper::spawn(const std::vector<std::string>& command, const Environment& environment,
-                    const std::vector<int>& cpus, const Fd& out, const Fd& err) {
-  const Fd file = describe_start(command, environment, cpus);
+pid_t Reaper::spawn(const protocol::ProcessSpec& spec, const Fd& out, const Fd& err) {
+  const Fd file = spec.write();
   const auto pid = static_cast<pid_t>(
       ask(order(ReaperRequest::kSpawn).bytes(), {file.get(), out.get(), err.get()}));
   if (pid < 0) fail(ErrorKind::kSystem, "cannot start a process: ", errno_text(-pid));

@@ -6,12 +6,9 @@
 
 #include "base/environment.h"
 #include "launch/process/reaper_process.h"
+#include "protocol/process_spec.h"
 
 namespace convoy::launch {
-
-/// A command, its environment and its CPUs in a file, since they can be larger than a message.
-Fd describe_start(const std::vector<std::string>& command, const Environment& environment,
-                  const std::vector<int>& cpus);
 
 /// The launcher's hold on the small process that is the parent of all workers.
 ///
@@ -27,8 +24,7 @@ class Reaper {
   ~Reaper();
 
   /// Starts a process in a session of its own.
-  pid_t spawn(const std::vector<std::string>& command, const Environment& environment,
-              const std::vector<int>& cpus, const Fd& out, const Fd& err);
+  pid_t spawn(const protocol::ProcessSpec& spec, const Fd& out, const Fd& err);
   /// Treats an orphan among the descendants as a worker. False if it is not one that lives.
   bool adopt(pid_t pid);
   void signal_workers(int signal);

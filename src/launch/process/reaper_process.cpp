@@ -5,7 +5,6 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -17,6 +16,7 @@
 #include "base/local_socket.h"
 #include "base/wire.h"
 #include "launch/process/descendants.h"
+#include "protocol/process_spec.h"
 
 namespace convoy::launch {
 namespace {
@@ -25,36 +25,27 @@ constexpr Duration kGraceForStrays = 1s;
 constexpr Duration kWaitAfterKill = 10s;
 constexpr int kRescanMilliseconds = 20;
 
-struct Strings {
-  explicit Strings(WireReader& reader) : texts(reader.count()) {
-    for (auto& text : texts) pointers.push_back((text = reader.text()).data());
-    pointers.push_back(nullptr);
-  }
-  std::vector<std::string> texts;
-  std::vector<char*> pointers;
-};
+std::vector<char*> null_terminated(std::vector<std::string>& texts) {
+  std::vector<char*> pointers(texts.size() + 1);
+  std::ranges::transform(texts, pointers.begin(), [](std::string& text) { return text.data(); });
+  return pointers;
+}
 
-[[noreturn]] void become_worker(const LocalMessage& order, pid_t reaper) {
+// NOLINTNEXTLINE(bugprone-exception-escape): an error must end the child, not unwind the reaper's
+// stack.
+[[noreturn]] void become_worker(const LocalMessage& order, pid_t reaper) noexcept {
   ::setsid();
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);  // For when launcher and reaper are killed together.
   if (::getppid() != reaper) ::_exit(1);
   ::dup2(order.descriptors[1].get(), STDOUT_FILENO);
   ::dup2(order.descriptors[2].get(), STDERR_FILENO);
 
-  struct stat facts{};
-  ::fstat(order.descriptors[0].get(), &facts);
-  std::string description(static_cast<std::size_t>(facts.st_size), '\0');
-  if (::pread(order.descriptors[0].get(), description.data(), description.size(), 0) < 0)
-    ::_exit(1);
-  WireReader reader(description);
-  const Strings command(reader);
-  const Strings environment(reader);
+  protocol::ProcessSpec spec = protocol::ProcessSpec::read(order.descriptors[0]);
+  std::vector<std::string> variables;
+  for (const auto& [name, value] : spec.environment) variables.push_back(concat(name, '=', value));
   cpu_set_t cpus;
   CPU_ZERO(&cpus);
-  for (auto left = reader.count(); left > 0; --left) {
-    const auto cpu = static_cast<std::size_t>(reader.integer());
-    CPU_SET(cpu, &cpus);
-  }
+  for (const int cpu : spec.cpus) CPU_SET(cpu, &cpus);
   if (CPU_COUNT(&cpus) > 0) ::sched_setaffinity(0, sizeof cpus, &cpus);
 
   // A shell starts background jobs with SIGINT ignored, and that would pass through exec.
@@ -62,9 +53,10 @@ struct Strings {
   sigset_t none;
   ::sigemptyset(&none);
   ::sigprocmask(SIG_SETMASK, &none, nullptr);
-  ::execve(command.pointers[0], command.pointers.data(), environment.pointers.data());
+  ::execve(spec.command[0].c_str(), null_terminated(spec.command).data(),
+           null_terminated(variables).data());
   const int error = errno;
-  write_all(STDERR_FILENO, concat("cannot execute ", command.texts[0], ": ", errno_text(error),
+  write_all(STDERR_FILENO, concat("cannot execute ", spec.command[0], ": ", errno_text(error),
                                   error == ENOEXEC ? ". A script needs a #! line\n" : "\n"));
   ::_exit(error == ENOENT ? 127 : 126);
 }

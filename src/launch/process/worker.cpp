@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "base/local_socket.h"
+#include "base/overloaded.h"
 #include "base/system.h"
 #include "telemetry/cause.h"
 
@@ -25,12 +26,7 @@ void write_overflow(const WorkerPlan& plan) {
 
 }  // namespace
 
-Worker::Starter Worker::by_exec(Reaper& reaper) {
-  return [&reaper](const WorkerPlan& plan, const Environment& environment, const Fd& out,
-                   const Fd& err) {
-    return reaper.spawn(plan.command, environment, plan.cpus, out, err);
-  };
-}
+Worker::Starter Worker::by_exec(Reaper& reaper) { return std::bind_front(&Reaper::spawn, &reaper); }
 
 Worker::Worker(net::Loop& loop, Logs& logs, WorkerPlan plan, Environment environment,
                const Starter& start, MessageHandler handler)
@@ -52,8 +48,9 @@ Worker::Worker(net::Loop& loop, Logs& logs, WorkerPlan plan, Environment environ
   if (plan_.role == Role::kTuner) environment.erase("PADDLE_MASTER");
   for (const auto& [name, value] : plan_.variables) environment[name] = value;
   environment[protocol::kChannelVariable] = channel_name;
-  trainer_ = pid_ = start(plan_, environment, relay_.take_write_end(Stream::kOut),
-                          relay_.take_write_end(Stream::kErr));
+  environment[protocol::kVersionVariable] = concat(protocol::kVersion);
+  trainer_ = pid_ = start({plan_.command, std::move(environment), plan_.cpus},
+                          relay_.take_write_end(Stream::kOut), relay_.take_write_end(Stream::kErr));
 }
 
 void Worker::accept_callers() {
@@ -68,36 +65,44 @@ void Worker::accept_callers() {
 
 void Worker::listen_to(std::list<Caller>::iterator caller) {
   if (!is_readable(caller->socket.get())) return;
-  auto message = receive_local(caller->socket.get());
-  auto event = message ? protocol::decode(message->bytes) : std::nullopt;
+  std::optional<protocol::Received> received = protocol::receive(caller->socket);
   // A connection carries one report. Whoever takes the socket reads what follows.
   caller->watch.reset();
   Fd socket = std::move(caller->socket);
   callers_.erase(caller);
-  if (!event) return;
-  Report report{std::move(*event), std::move(message->descriptors), socket};
+  if (!received) return;
+  Report report{std::move(*received), std::move(socket)};
   on_message(report);
 }
 
 void Worker::on_message(Report& report) {
-  const protocol::Event& event = report.event;
-  if (event.type == protocol::kFailing) {
-    announced_at_ = wall_microseconds();
-    traceback_ = telemetry::error_excerpt(logs_.secrets().hide(event.text("traceback")));
-  } else {
-    logs_.say(LogLevel::kDebug, concat(plan_.label, " reports ", protocol::encode(event)));
-  }
-  if (event.type == protocol::kHandlesSignals || event.type == protocol::kProgress) {
+  if (!report.as<protocol::Failing>() && !report.as<protocol::OtherVersion>())
+    logs_.say(LogLevel::kDebug, concat(plan_.label, " reports ", protocol::encode(report.message)));
+  if (report.as<protocol::HandlesSignals>() || report.as<protocol::ProgressPage>()) {
     // The session shows that the id is that of a process under this worker.
     if (const pid_t caller = process_behind(report.socket.get()); ::getsid(caller) == pid_)
       trainer_ = caller;
   }
-  if (event.type == protocol::kHandlesSignals) handles_signals_ = event.integer("on") != 0;
-  if (event.type == protocol::kProgress && !report.descriptors.empty())
-    progress_ = telemetry::map_progress(report.descriptors[0]);
-  if (event.type == protocol::kEntered) team_socket_ = std::move(report.socket);
-  if (event.type == protocol::kBroken) last_break_ = event;
-  if (event.type == protocol::kStopping) agreed_signal_ = static_cast<int>(event.integer("signal"));
+  std::visit(Overloaded{[&](const protocol::Failing& failing) {
+                          announced_at_ = wall_microseconds();
+                          traceback_ =
+                              telemetry::error_excerpt(logs_.secrets().hide(failing.traceback));
+                        },
+                        [&](const protocol::OtherVersion& other) {
+                          kill_reason_ = "was killed: " + protocol::version_mismatch(
+                                                              protocol::kVersion, other.version);
+                          if (!has_ended()) ::kill(-pid_, SIGKILL);
+                        },
+                        [&](protocol::ProgressPage) {
+                          if (!report.descriptors.empty())
+                            progress_ = telemetry::map_progress(report.descriptors[0]);
+                        },
+                        [&](protocol::HandlesSignals handles) { handles_signals_ = handles.is_on; },
+                        [&](protocol::EnteredSteps) { team_socket_ = std::move(report.socket); },
+                        [&](const protocol::TeamBroken& broken) { last_break_ = broken; },
+                        [&](protocol::Stopping stopping) { agreed_signal_ = stopping.signal; },
+                        [](const auto&) {}},
+             report.message);
   handler_(*this, report);
 }
 
@@ -116,9 +121,9 @@ bool Worker::is_in_loop() const {
          kill_reason_.empty() && !is_victim_;
 }
 
-void Worker::tell(const protocol::Event& event) const {
+void Worker::assign(const protocol::Assignment& assignment) const {
   // It reads between steps, and only the last counts. One that does not is about to be killed.
-  const std::string message = protocol::encode(event);
+  const std::string message = protocol::encode(assignment);
   ::send(team_socket_.get(), message.data(), message.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
@@ -155,8 +160,7 @@ membership::Failure Worker::failure(const std::string& where) const {
             .bystander = true};
   }
   if (!kill_reason_.empty()) {
-    failure.summary = concat(plan_.label, " on ", where, ' ', kill_reason_, ". Its stacks are in ",
-                             logs_.spec().directory, '/', plan_.log_name);
+    failure.summary = concat(plan_.label, " on ", where, ' ', kill_reason_);
     failure.evidence = logs_.secrets().hide(failure.evidence);
     return failure;
   }

@@ -10,11 +10,9 @@
 
 namespace convoy::launch {
 
-/// What a worker has said on its channel. To answer, take the socket.
-struct Report {
-  protocol::Event event;
-  std::vector<Fd> descriptors;
-  Fd& socket;
+/// A message from a worker. A handler that will answer takes the socket.
+struct Report : protocol::Received {
+  Fd socket;
 };
 
 /// One started process: its output, the channel on which it reports, and how it ended.
@@ -26,7 +24,7 @@ class Worker {
   using MessageHandler = std::function<void(Worker&, Report&)>;
 
   /// Makes the process, with these for its stdout and stderr.
-  using Starter = std::function<pid_t(const WorkerPlan&, const Environment&, const Fd&, const Fd&)>;
+  using Starter = std::function<pid_t(const protocol::ProcessSpec&, const Fd&, const Fd&)>;
   static Starter by_exec(Reaper& reaper);
 
   Worker(net::Loop& loop, Logs& logs, WorkerPlan plan, Environment environment,
@@ -49,12 +47,12 @@ class Worker {
   [[nodiscard]] bool has_entered_loop() const { return static_cast<bool>(team_socket_); }
   /// Whether it has entered `job.steps`, and can still be in a team.
   [[nodiscard]] bool is_in_loop() const;
-  void tell(const protocol::Event& event) const;
+  void assign(const protocol::Assignment& assignment) const;
   /// Its last report that its team is broken.
-  [[nodiscard]] const protocol::Event& last_break() const { return last_break_; }
+  [[nodiscard]] const protocol::TeamBroken& last_break() const { return last_break_; }
 
   /// Says how it ended, in place of the signal that the watchdog is about to send.
-  void note_kill_reason(std::string announcement) { kill_reason_ = std::move(announcement); }
+  void note_kill_reason(std::string reason) { kill_reason_ = std::move(reason); }
   void kill_as_victim();
   [[nodiscard]] bool is_victim() const { return is_victim_; }
 
@@ -102,7 +100,7 @@ class Worker {
   bool handles_signals_ = false;
   std::shared_ptr<telemetry::Progress> progress_;
   Fd team_socket_;
-  protocol::Event last_break_;
+  protocol::TeamBroken last_break_;
   std::string kill_reason_;
   bool is_victim_ = false;
   int agreed_signal_ = 0;

@@ -114,24 +114,24 @@ void Recorder::note_start(const Worker& worker) {
 }
 
 void Recorder::on_message(const Worker& worker, const Report& report) {
-  const protocol::Event& event = report.event;
-  if (event.type == protocol::kStored && event.integer("part") == 0) {
+  if (const auto* stored = report.as<protocol::Stored>(); stored && stored->rank == 0) {
     add({note::kSave,
-         {{"step", as_field(event.integer("steps"))},
-          {"checkpoint", as_field(event.integer("step"))},
-          {"seconds", as_field(event.integer("microseconds")) / 1e6},
-          {"directory", event.text("directory")}}});
-  } else if (event.type == protocol::kRestored && event.fields.contains("step")) {
+         {{"step", as_field(stored->steps)},
+          {"checkpoint", as_field(stored->checkpoint)},
+          {"seconds", stored->seconds},
+          {"directory", stored->directory}}});
+  } else if (const auto* loaded = report.as<protocol::Restored>();
+             loaded && loaded->checkpoint >= 0) {
     telemetry::Note entry = about(worker, note::kRestore);
-    entry.fields.insert({{"step", as_field(event.integer("steps"))},
-                         {"checkpoint", as_field(event.integer("step"))},
-                         {"from", event.text("from")},
-                         {"directory", event.text("directory")}});
+    entry.fields.insert({{"step", as_field(loaded->steps)},
+                         {"checkpoint", as_field(loaded->checkpoint)},
+                         {"from", loaded->from_memory ? "memory" : "storage"},
+                         {"directory", loaded->directory}});
     add(std::move(entry));
   }
   Lane* lane = lane_of(worker);
-  if (event.type == protocol::kJoined && lane != nullptr) lane->accounting.note_library();
-  if (event.type != protocol::kProgress || report.descriptors.empty() || lane == nullptr) return;
+  if (report.as<protocol::Joined>() && lane != nullptr) lane->accounting.note_library();
+  if (!report.as<protocol::ProgressPage>() || report.descriptors.empty() || lane == nullptr) return;
   if (lane->totals().begun_at > 0) {  // A shell script runs one program after another.
     end_process(worker.plan().local_index, *lane, true);
     lane->accounting.start(lane->rank, steady_seconds());

@@ -45,29 +45,28 @@ bool ForkServer::suits(const WorkerPlan& plan) {
 }
 
 void ForkServer::on_message(Report& report) {
-  if (report.event.type == protocol::kForkServer) {
+  if (report.as<protocol::ForkServerReady>()) {
     orders_ = std::move(report.socket);
     order_spare();
-  } else if (report.event.type == protocol::kSpare) {
+  } else if (report.as<protocol::SpareReady>()) {
     spare_ = std::move(report.socket);
     patience_.after(0s, on_change_);
   }
 }
 
 void ForkServer::order_spare() {
-  if (send_local(orders_.get(), "fork")) patience_.after(kTimeToFork, on_change_);
+  if (protocol::send(orders_, protocol::Fork{})) patience_.after(kTimeToFork, on_change_);
 }
 
-std::optional<pid_t> ForkServer::start(const WorkerPlan& plan, const Environment& environment,
-                                       const Fd& out, const Fd& err) {
+std::optional<pid_t> ForkServer::start(const protocol::ProcessSpec& spec, const Fd& out,
+                                       const Fd& err) {
   const Fd spare = std::move(spare_);
   if (!spare) return std::nullopt;
   const pid_t pid = process_behind(spare.get());
   const bool is_adopted = reaper_.adopt(pid);
   // If the spare has died just now, its end is that of the worker.
   if (is_adopted)
-    send_local(spare.get(), "start",
-               {describe_start(plan.command, environment, plan.cpus).get(), out.get(), err.get()});
+    protocol::send(spare, protocol::Start{}, {spec.write().get(), out.get(), err.get()});
   order_spare();
   return is_adopted ? std::optional(pid) : std::nullopt;
 }

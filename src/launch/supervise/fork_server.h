@@ -19,8 +19,7 @@ class ForkServer {
   [[nodiscard]] bool is_warming() const { return !spare_ && patience_.is_set(); }
 
   /// Makes the spare a worker. Nothing if there is none.
-  std::optional<pid_t> start(const WorkerPlan& plan, const Environment& environment, const Fd& out,
-                             const Fd& err);
+  std::optional<pid_t> start(const protocol::ProcessSpec& spec, const Fd& out, const Fd& err);
 
   void note_end(const ExitStatus& status);
 

@@ -76,15 +76,15 @@ void LiveWorkers::begin(const membership::StatePtr& state, int node_rank, std::s
   generation_ = state->generation;
   is_current_ = true;
   has_told_success_ = false;
-  const std::vector<protocol::Event> places =
+  const std::vector<protocol::Assignment> places =
       plan_team(means_.spec, std::exchange(state_, state).get(), *state, node_rank);
-  team_size_ = places.empty() ? 0 : static_cast<int>(places[0].integer("size"));
+  team_size_ = places.empty() ? 0 : places[0].size;
   for (Slot& slot : slots_) {
     const auto found =
         slot.worker != nullptr ? std::ranges::find(offered_, slot.worker->pid()) : offered_.end();
     if (found == offered_.end()) continue;
     slot.was_in_a_team = true;
-    slot.worker->tell(places.at(found - offered_.begin()));
+    slot.worker->assign(places.at(found - offered_.begin()));
   }
   plans_ = plan_joiners(means_.spec, *state, node_rank);
   if (!fork_server_ && !pre_hook_ && !plans_.empty() && ForkServer::suits(plans_[0])) {
@@ -149,7 +149,7 @@ void LiveWorkers::review() {
 std::optional<Failure> LiveWorkers::reason_to_regroup() {
   const std::vector<pid_t> ready = ready_workers();
   const auto breaks = std::ranges::find_if(slots_, [&](const Slot& slot) {
-    return slot.worker != nullptr && slot.worker->last_break().integer("generation") == generation_;
+    return slot.worker != nullptr && slot.worker->last_break().generation == generation_;
   });
   for (const pid_t pid : offered_) {
     const auto slot = std::ranges::find_if(
@@ -164,7 +164,7 @@ std::optional<Failure> LiveWorkers::reason_to_regroup() {
         std::exchange(steps_at_break_, steps_) == steps_ ? breaks_without_progress_ + 1 : 1;
     if (breaks_without_progress_ >= kMaxBreaksWithoutProgress) {
       give_up({.summary = concat(breaks->worker->plan().label, " on ", where_, ": ",
-                                 breaks->worker->last_break().text("cause"))},
+                                 breaks->worker->last_break().cause)},
               concat("the job failed: its team broke ", kMaxBreaksWithoutProgress,
                      " times in a row without a new step"));
     }
@@ -279,11 +279,11 @@ void LiveWorkers::fill_slots() {
 }
 
 void LiveWorkers::start_worker(std::size_t index) {
-  const Worker::Starter start = [this](const WorkerPlan& plan, const Environment& environment,
-                                       const Fd& out, const Fd& err) {
+  const Worker::Starter start = [this](const protocol::ProcessSpec& spec, const Fd& out,
+                                       const Fd& err) {
     const std::optional<pid_t> pid =
-        fork_server_ ? fork_server_->start(plan, environment, out, err) : std::nullopt;
-    return pid ? *pid : Worker::by_exec(means_.reaper)(plan, environment, out, err);
+        fork_server_ ? fork_server_->start(spec, out, err) : std::nullopt;
+    return pid ? *pid : means_.reaper.spawn(spec, out, err);
   };
   slots_[index].started_at = Clock::now();
   try {

@@ -11,34 +11,31 @@ namespace convoy::launch {
 using checkpoint::OrphanOutcome;
 
 void SnapshotCache::on_message(pid_t worker, Report& report) {
-  const protocol::Event& event = report.event;
-  if (event.type == protocol::kSnapshot && !report.descriptors.empty()) {
+  if (report.as<protocol::Snapshot>() && !report.descriptors.empty()) {
     std::vector<Fd>& files = in_use_[worker];
     if (files.size() >= kMaxSnapshotsOfAWorker) files.erase(files.begin());
     files.push_back(std::move(report.descriptors[0]));
-  } else if (event.type == protocol::kStored) {
-    stored_step_ = std::max(stored_step_, event.integer("step"));
+  } else if (const auto* stored = report.as<protocol::Stored>()) {
+    stored_step_ = std::max(stored_step_, stored->checkpoint);
     std::erase_if(bundles_, [&](const auto& entry) {
-      return entry.second.was_tried && entry.first.first == event.text("directory");
+      return entry.second.was_tried && entry.first.first == stored->directory;
     });
-  } else if (event.type == protocol::kTablesStored) {
+  } else if (const auto* tables = report.as<protocol::TablesStored>()) {
     // A node that has only servers hears of the job's progress in no other way.
-    if (spec_.workers == 0) stored_step_ = std::max(stored_step_, event.integer("step"));
-  } else if (event.type == protocol::kRestored) {
+    if (spec_.workers == 0) stored_step_ = std::max(stored_step_, tables->checkpoint);
+  } else if (report.as<protocol::Restored>()) {
     // What storage has too would only take the memory that the new snapshots need.
     std::erase_if(bundles_, [](const auto& entry) { return entry.second.is_stored; });
-  } else if (event.type == protocol::kWantSnapshots) {
+  } else if (const auto* want = report.as<protocol::WantSnapshots>()) {
     const auto socket = std::make_shared<Fd>(std::move(report.socket));
-    event.integer("settled") != 0 ? when_idle([this, socket] { lend(*socket); }) : lend(*socket);
+    want->wait_until_stored ? when_idle([this, socket] { lend(*socket); }) : lend(*socket);
   }
 }
 
 void SnapshotCache::lend(const Fd& socket) const {
   for (const auto& [key, bundle] : bundles_) {
     for (const checkpoint::Snapshot& snapshot : bundle.snapshots) {
-      if (!send_local(socket.get(), protocol::encode({protocol::kSnapshot}),
-                      {snapshot.descriptor()}))
-        return;
+      if (!protocol::send(socket, protocol::Snapshot{}, {snapshot.descriptor()})) return;
     }
   }
 }

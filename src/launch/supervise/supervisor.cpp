@@ -99,23 +99,21 @@ void Supervisor::start_stage() {
 }
 
 void Supervisor::on_message(Worker& worker, Report& report) {
-  const protocol::Event& event = report.event;
   recorder_.on_message(worker, report);
-  resumable_ |= event.type == protocol::kCheckpointing;
-  unused_flags_.on_message(event);
+  resumable_ |= report.as<protocol::Checkpointing>() || report.as<protocol::SavePolicyChosen>();
+  unused_flags_.on_message(report);
   snapshots_.on_message(worker.pid(), report);
   if (crew_) {
     review_soon_.after(0s,
                        [this] { review(); });  // A review may remove the worker that is speaking.
-  } else if (event.type == protocol::kEntered && !spec_.parameter_server) {
+  } else if (report.as<protocol::EnteredSteps>() && !spec_.parameter_server) {
     const auto is_in = [](const Worker& other) {
       return other.plan().role != Role::kWorker || other.is_in_loop();
     };
     if (std::ranges::all_of(workers_, is_in)) tell(event::WorkersInLoop{});
-  } else if (event.type == protocol::kStopping && event.integer("own") != 0 &&
-             state_ == State::kRunning) {
-    if (const auto signal =
-            catchable_signal(signal_name(static_cast<int>(event.integer("signal"))))) {
+  } else if (const auto* stop = report.as<protocol::Stopping>();
+             stop && stop->was_received_here && state_ == State::kRunning) {
+    if (const auto signal = catchable_signal(signal_name(stop->signal))) {
       tell(event::Signalled{*signal});
     }
   }

@@ -10,17 +10,19 @@ UnusedFlags::UnusedFlags(const JobSpec& spec)
   if (spec.workers > 0) unused_ = spec.loop_flags;
 }
 
-void UnusedFlags::on_message(const protocol::Event& event) {
-  if (event.type == protocol::kCheckpointing && event.fields.contains("directory")) {
-    script_directory_ = event.text("directory");
-    script_sets_interval_ = event.integer("sets_interval") != 0;
-  } else if (event.type == protocol::kHandlesSignals && !script_directory_.empty()) {
+void UnusedFlags::on_message(const protocol::Received& report) {
+  if (const auto* policy = report.as<protocol::SavePolicyChosen>()) {
+    script_directory_ = policy->directory;
+    script_sets_interval_ = policy->sets_interval;
+  } else if (report.as<protocol::HandlesSignals>() && !script_directory_.empty()) {
     // Only a loop that will save handles the stop signals.
     note_directory_in_use(script_directory_);
     if (!script_sets_interval_) unused_.erase("save-interval");
-  } else if (event.type == protocol::kRestored || event.type == protocol::kStored) {
-    note_directory_in_use(event.text("directory"));
-  } else if (event.type == protocol::kEntered) {
+  } else if (const auto* restored = report.as<protocol::Restored>()) {
+    note_directory_in_use(restored->directory);
+  } else if (const auto* stored = report.as<protocol::Stored>()) {
+    note_directory_in_use(stored->directory);
+  } else if (report.as<protocol::EnteredSteps>()) {
     unused_.erase("chaos");
     unused_.erase("preload");
   }

@@ -11,7 +11,7 @@ class UnusedFlags {
  public:
   explicit UnusedFlags(const JobSpec& spec);
 
-  void on_message(const protocol::Event& event);
+  void on_message(const protocol::Received& report);
 
   /// One warning for each flag that is unused so far.
   [[nodiscard]] std::vector<std::string> warnings() const;

@@ -128,7 +128,8 @@ void Watchdog::check_all_quiet() {
 
 void Watchdog::kill_hung(Worker& worker, const std::string& finding) {
   watches_[worker.pid()].since_abort = 0s;
-  worker.note_kill_reason(finding + " and was killed");
+  worker.note_kill_reason(concat(finding, " and was killed. Its stacks are in ", log_directory_,
+                                 '/', worker.plan().log_name));
   const rlimit no_core{};
   ::prlimit(worker.trainer(), RLIMIT_CORE, &no_core, nullptr);
   ::kill(worker.trainer(), SIGABRT);  // Python's fault handler, or Convoy's, prints the stacks.

@@ -12,7 +12,10 @@ namespace convoy::launch {
 class Watchdog {
  public:
   Watchdog(net::Loop& loop, std::list<Worker>& workers, const JobSpec& spec)
-      : workers_(workers), limit_(spec.hang_timeout), timer_(loop) {}
+      : workers_(workers),
+        limit_(spec.hang_timeout),
+        log_directory_(spec.logs.directory),
+        timer_(loop) {}
 
   /// Without `--hang-timeout`, it watches only the workers of `job.steps`.
   void start(bool is_live);
@@ -36,6 +39,7 @@ class Watchdog {
 
   std::list<Worker>& workers_;
   std::optional<Duration> limit_;
+  std::string log_directory_;
   net::Timer timer_;
   bool is_live_ = false;
   std::map<pid_t, Watch> watches_;

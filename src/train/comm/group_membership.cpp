@@ -24,18 +24,6 @@ constexpr std::size_t kUsualText = 504;
 
 struct Superseded : std::exception {};
 
-Assignment place_of(const protocol::Event& event) {
-  const auto number = [&](const char* name) { return static_cast<int>(event.integer(name)); };
-  return {event.integer("generation"),
-          number("rank"),
-          number("size"),
-          number("one_machine") != 0,
-          event.text("name"),
-          {event.text("store_host"), number("store_port")},
-          {event.text("host"), number("port")},
-          event.text("token")};
-}
-
 const char* describe(SyncPoint point) {
   if (point == SyncPoint::kCommit) return "step.commit";
   return point == SyncPoint::kReduce ? "job.all_reduce or job.barrier" : "the start of a step";
@@ -56,20 +44,18 @@ GroupMembership::GroupMembership(GroupPtr group, at::Device device, Duration tim
   place_.size = placement.joins_as ? placement.joins_as->second : group_->getSize();
   if (placement.joins_as) last_loop_held = -1;
   telemetry::own_progress();
-  if (placement.can_regroup) launcher_ = protocol::ask({protocol::kEntered});
+  if (placement.can_regroup) launcher_ = protocol::report(protocol::EnteredSteps{});
   if (placement.joins_as && !launcher_)
     fail(ErrorKind::kSystem, "this worker is to join a team, but cannot reach its launcher");
 }
 
 bool GroupMembership::has_update() {
   while (launcher_ && is_readable(launcher_.get())) {
-    const std::optional<LocalMessage> message = receive_local(launcher_.get());
-    if (!message) fail(ErrorKind::kSystem, "the launcher has gone");
-    const std::optional<protocol::Event> event = protocol::decode(message->bytes);
-    if (!event || event->type != protocol::kTeam) continue;
+    const std::optional<protocol::Received> received = protocol::receive(launcher_);
+    if (!received) fail(ErrorKind::kSystem, "the launcher has gone");
     if (!update_) update_since_ = Clock::now();
-    update_ = place_of(*event);
-    update_has_loss_ |= event->integer("has_shrunk") != 0;
+    update_ = std::get<Assignment>(received->message);
+    update_has_loss_ |= update_->has_lost_workers;
   }
   return update_.has_value();
 }
@@ -102,8 +88,7 @@ bool GroupMembership::attempt(const std::function<void()>& action, bool is_patie
 
 void GroupMembership::note_break(std::int64_t generation, const std::string& cause) {
   is_broken_ = true;
-  if (!has_update())
-    protocol::report({protocol::kBroken, {{"generation", concat(generation)}, {"cause", cause}}});
+  if (!has_update()) protocol::report(protocol::TeamBroken{generation, cause});
 }
 
 void GroupMembership::close() {
@@ -113,7 +98,7 @@ void GroupMembership::close() {
 }
 
 void GroupMembership::open_link(const StorePtr& store) {
-  link_ = place_.one_machine && device_.is_cpu()
+  link_ = place_.workers_by_node.size() == 1 && device_.is_cpu()
               ? link_by_memory(place_, timeout_)
               : link_by_network(place_, store, device_, timeout_);
 }
@@ -150,7 +135,8 @@ void GroupMembership::link_fixed_team() {
   const StorePtr store = c10::make_intrusive<c10d::PrefixStore>(
       concat("convoy_steps/", ++place_.generation), group_->getStore());
   const auto* backend = dynamic_cast<Backend*>(group_->getBackend(at::kCPU).get());
-  place_.one_machine = place_.size == 1 || (backend != nullptr && backend->on_one_machine());
+  place_.workers_by_node.assign(place_.size, 1);
+  if (backend != nullptr && backend->on_one_machine()) place_.workers_by_node = {place_.size};
   if (place_.rank == 0) store->set("name", random_hex(24));
   place_.name = store->get_to_str("name");
   open_link(store);

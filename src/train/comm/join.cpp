@@ -134,13 +134,11 @@ GroupPtr remake_default_group(const StorePtr& store, int rank, int size,
 }
 
 void report_joined(int rank, int world_size, c10::Device device) {
-  protocol::report(
-      {protocol::kJoined,
-       {{"rank", concat(rank)}, {"world_size", concat(world_size)}, {"device", device.str()}}});
+  protocol::report(protocol::Joined{rank, world_size, device.str()});
 }
 
 void report_failing(const std::string& traceback) {
-  protocol::report({protocol::kFailing, {{"traceback", traceback}}});
+  protocol::report(protocol::Failing{traceback});
 }
 
 }  // namespace convoy::train

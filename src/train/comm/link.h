@@ -3,23 +3,13 @@
 #include <ATen/core/Tensor.h>
 
 #include "base/clock.h"
-#include "net/address.h"
+#include "protocol/messages.h"
 #include "train/comm/gloo.h"
 #include "train/comm/sum_tree.h"
 
 namespace convoy::train {
 
-/// A worker's place in one generation's team.
-struct Assignment {
-  std::int64_t generation = 0;
-  int rank = 0;
-  int size = 1;
-  bool one_machine = true;
-  std::string name;     ///< Unique to the team, on its machine.
-  net::Endpoint store;  ///< Rank 0 hosts it.
-  net::Endpoint own;    ///< Where this worker may serve its state. No port: nowhere.
-  std::string token;
-};
+using protocol::Assignment;
 
 /// Flat buffers of one type for a worker's stack of spans.
 class SumBuffers {

@@ -33,7 +33,8 @@ Engines connect_engines(const Assignment& place, StorePtr store, at::Device devi
                         Duration timeout) {
   const auto limit = std::chrono::duration_cast<std::chrono::milliseconds>(timeout);
   if (!store)
-    store = open_tcp_store(place.store, place.rank, place.rank == 0, limit, kTimeToConnect);
+    store = open_tcp_store({place.store_host, place.store_port}, place.rank, place.rank == 0, limit,
+                           kTimeToConnect);
   // A peer may be long in its own code. Unlike Gloo's wait for it, this one can be given up.
   const TimePoint deadline = Clock::now() + timeout;
   for (std::int64_t come = store->add("come", 1); come < place.size; come = store->add("come", 0)) {
@@ -44,7 +45,7 @@ Engines connect_engines(const Assignment& place, StorePtr store, at::Device devi
     std::this_thread::sleep_for(std::min<Duration>(200us * place.size, 50ms));
   }
   Engines engines{store, make_gloo(store, "gloo", place.rank, place.size, kTimeToConnect,
-                                   place.one_machine, place.own.host)};
+                                   place.workers_by_node.size() == 1, place.host)};
   engines.gloo->setTimeout(limit);
   if (device.is_cuda()) {
     engines.on_device = c10::make_intrusive<c10d::ProcessGroup>(store, place.rank, place.size);

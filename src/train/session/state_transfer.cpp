@@ -57,10 +57,10 @@ class StateServer {
  public:
   StateServer(const Assignment& place, const SerializedState& state, std::int64_t receivers)
       : state_(state), receivers_(receivers) {
-    listener_ = net::Listener::open(loop_, place.own, {.token = place.token},
+    listener_ = net::Listener::open(loop_, {place.host, place.port}, {.token = place.token},
                                     [this](auto connection) { accept(std::move(connection)); });
     if (!listener_)
-      fail(ErrorKind::kPeerLost, "the port ", place.own.port, " was taken by another program");
+      fail(ErrorKind::kPeerLost, "the port ", place.port, " was taken by another program");
   }
   void serve() { run_watched(loop_, last_activity_ = Clock::now()); }
 
@@ -146,7 +146,7 @@ std::optional<checkpoint::Image> transfer_state(GroupMembership& membership, int
                                                 const std::vector<bool>& receivers,
                                                 const std::function<void(Captured*)>& pack) {
   const Assignment& place = membership.place();
-  const bool by_connection = !place.one_machine && place.own.port != 0;
+  const bool by_connection = place.workers_by_node.size() > 1 && place.port != 0;
   SerializedState state;
   std::optional<StateServer> server;
   if (place.rank == donor) {
@@ -157,8 +157,8 @@ std::optional<checkpoint::Image> transfer_state(GroupMembership& membership, int
                                       WireWriter()
                                           .count(state.part_size)
                                           .count(state.size)
-                                          .text(place.own.host)
-                                          .integer(place.own.port)
+                                          .text(place.host)
+                                          .integer(place.port)
                                           .bytes())[donor];
   WireReader in(offer);
   state.part_size = in.integer();

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "base/local_socket.h"
 #include "protocol/channel.h"
 #include "train/state/position.h"
 
@@ -15,12 +14,12 @@ constexpr Duration kSnapshotsTimeout = 6h;
 
 std::vector<checkpoint::Snapshot> borrow_snapshots(bool settled) {
   std::vector<checkpoint::Snapshot> snapshots;
-  const Fd socket = protocol::ask({protocol::kWantSnapshots, {{"settled", settled ? "1" : "0"}}});
+  const Fd socket = protocol::report(protocol::WantSnapshots{settled});
   while (socket) {
     if (!wait_readable(socket.get(), Clock::now() + kSnapshotsTimeout)) {
       fail(ErrorKind::kTimeout, "the launcher has not stored the last workers' snapshots in time");
     }
-    std::optional<LocalMessage> message = receive_local(socket.get());
+    std::optional<protocol::Received> message = protocol::receive(socket);
     if (!message) break;
     for (Fd& file : message->descriptors) snapshots.emplace_back(std::move(file));
   }
@@ -36,7 +35,7 @@ std::int64_t steps_at(const std::string& position, std::int64_t step) {
 
 }  // namespace
 
-void report_checkpointing() { protocol::report({protocol::kCheckpointing}); }
+void report_checkpointing() { protocol::report(protocol::Checkpointing{}); }
 
 checkpoint::LoadOptions launcher_load_options() {
   return {.notes = notify, .snapshots = borrow_snapshots};
@@ -44,31 +43,23 @@ checkpoint::LoadOptions launcher_load_options() {
 
 void report_restored(const checkpoint::Loaded& loaded, const std::string& position,
                      const std::string& directory) {
-  protocol::Event event{protocol::kRestored, {{"directory", directory}}};
-  if (loaded.id) {
-    event.fields.insert({{"step", concat(loaded.id->step)},
-                         {"steps", concat(steps_at(position, loaded.id->step))},
-                         {"from", loaded.from_memory ? "memory" : "storage"}});
-  }
-  protocol::report(event);
+  const std::int64_t step = loaded.id ? loaded.id->step : -1;
+  protocol::report(protocol::Restored{directory, step, loaded.id ? steps_at(position, step) : 0,
+                                      loaded.from_memory});
 }
 
 checkpoint::SaverOptions launcher_saver_options(const std::string& directory) {
   const Environment environment = current_environment();
-  return {
-      .run = lookup(environment, "CONVOY_RUN_ID").value_or(""),
-      .generation = lookup_integer(environment, "CONVOY_GENERATION").value_or(0),
-      .notes = notify,
-      .on_snapshot = [](int file) { protocol::report({protocol::kSnapshot}, {file}); },
-      .on_stored =
-          [directory](const checkpoint::Label& label, Duration took) {
-            protocol::report({protocol::kStored,
-                              {{"directory", directory},
-                               {"step", concat(label.id.step)},
-                               {"part", concat(label.rank)},
-                               {"steps", concat(steps_at(label.values.position, label.id.step))},
-                               {"microseconds", concat(took / 1us)}}});
-          }};
+  return {.run = lookup(environment, "CONVOY_RUN_ID").value_or(""),
+          .generation = lookup_integer(environment, "CONVOY_GENERATION").value_or(0),
+          .notes = notify,
+          .on_snapshot = [](int file) { protocol::report(protocol::Snapshot{}, {file}); },
+          .on_stored =
+              [directory](const checkpoint::Label& label, Duration took) {
+                protocol::report(protocol::Stored{
+                    directory, label.id.step, steps_at(label.values.position, label.id.step),
+                    label.rank, std::chrono::duration<double>(took).count()});
+              }};
 }
 
 }  // namespace convoy::train

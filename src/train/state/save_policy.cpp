@@ -74,9 +74,7 @@ SavePolicy read_save_policy(const SaveArguments& given, const Environment& envir
   }
   if (!policy.directory.empty()) {
     // From this the launcher learns whether the script has overruled its flags.
-    protocol::report(
-        {protocol::kCheckpointing,
-         {{"directory", policy.directory}, {"sets_interval", given.interval ? "1" : "0"}}});
+    protocol::report(protocol::SavePolicyChosen{policy.directory, given.interval.has_value()});
   }
   return policy;
 }

@@ -22,9 +22,7 @@ void on_signal(int signal) {
   first_signal.compare_exchange_strong(none, signal);
 }
 
-void report_handling(bool on) {
-  protocol::report({protocol::kHandlesSignals, {{"on", on ? "1" : "0"}}});
-}
+void report_handling(bool on) { protocol::report(protocol::HandlesSignals{on}); }
 
 }  // namespace
 
@@ -61,8 +59,7 @@ std::vector<int> StopSignals::handled() {
 
 void StopSignals::agree_on(int signal) {
   agreed_ = true;
-  protocol::report(
-      {protocol::kStopping, {{"signal", concat(signal)}, {"own", received() != 0 ? "1" : "0"}}});
+  protocol::report(protocol::Stopping{signal, received() != 0});
 }
 
 }  // namespace convoy::train
