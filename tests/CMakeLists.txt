@@ -26,17 +26,20 @@ target_compile_definitions(ps_tests PRIVATE CONVOY_FIXTURES="${CMAKE_CURRENT_SOU
 add_dependencies(threaded_tests ps_tests)
 convoy_tests(pure_tests LABEL pure
   SOURCES unit/checkpoint_crash_test.cpp unit/connection_test.cpp unit/events_test.cpp
-          unit/group_death_test.cpp unit/machine_test.cpp unit/reduce_test.cpp 
+          unit/group_death_test.cpp unit/machine_test.cpp unit/recovery_test.cpp unit/reduce_test.cpp 
           unit/roster_plan_test.cpp unit/steps_plan_test.cpp unit/text_test.cpp ../src/train/data/data_plan.cpp
   USES convoy_collective convoy_launch)
 convoy_tests(store_tests LABEL store
   SOURCES unit/etcd_test.cpp unit/store_test.cpp
   USES convoy_store)
 
-add_library(simulation STATIC simulation/fake_store.cpp simulation/world.cpp)
+add_library(simulation STATIC simulation/fake_store.cpp simulation/training_world.cpp
+                              simulation/world.cpp)
 target_include_directories(simulation PUBLIC .)
-target_link_libraries(simulation PUBLIC convoy_membership)
-convoy_tests(simulation_tests LABEL simulation SOURCES simulation/membership_test.cpp USES simulation)
+target_link_libraries(simulation PUBLIC convoy_recovery)
+convoy_tests(simulation_tests LABEL simulation
+  SOURCES simulation/membership_test.cpp simulation/recovery_test.cpp
+  USES simulation)
 if(CONVOY_SANITIZE)
   target_compile_definitions(simulation_tests PRIVATE CONVOY_SEEDS=100)
 else()

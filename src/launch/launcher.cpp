@@ -138,7 +138,8 @@ class Launcher {
                                         : supervisor_.stop(stop.signal, spec_.grace);
                             },
                             [&](const effect::CancelJoiners&) {
-                              if (LiveWorkers* crew = supervisor_.crew()) crew->note_ending();
+                              if (LiveWorkers* live_workers = supervisor_.live_workers())
+                                live_workers->note_ending();
                             },
                             [&](const effect::Say& news) { say(news); },
                             [&](const effect::Exit& exit) {
@@ -155,15 +156,18 @@ class Launcher {
 
   void prepare(bool is_live) {
     const auto conclude = [this, is_live](const std::string& health_problem) {
-      LiveWorkers* crew = supervisor_.crew();
-      const int workers = crew != nullptr ? crew->offer() : is_live ? 0 : spec_.workers;
+      LiveWorkers* live_workers = supervisor_.live_workers();
+      const int workers = live_workers != nullptr ? live_workers->offer_workers()
+                          : is_live               ? 0
+                                                  : spec_.workers;
       // The old ports are held until the new are found, so that the two differ.
       ports_ = net::PortReservation(ports_needed(workers, spec_.servers), spec_.environment);
       handle(event::Prepared{ports_.ports(), health_problem, workers});
     };
     // A check would disturb workers that train, and hold up the recovery of all.
-    spec_.health_check.empty() || supervisor_.crew() != nullptr ? conclude("")
-                                                                : health_check_.run(conclude);
+    spec_.health_check.empty() || supervisor_.live_workers() != nullptr
+        ? conclude("")
+        : health_check_.run(conclude);
   }
 
   void start_workers(const effect::StartWorkers& start) {

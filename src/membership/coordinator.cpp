@@ -125,8 +125,15 @@ struct Coordinator::Round {
     return nodes;
   }
 
+  [[nodiscard]] std::optional<std::string> reason_to_regroup() const {
+    std::optional<std::string> reason;
+    for (const NodeRecord* node : reports()) reason = std::max(reason, node->regroup_reason);
+    return reason;
+  }
+
   void note_failures() const {
     for (const NodeRecord* node : reports()) {
+      if (state.is_live) state.restarts = std::max(state.restarts, node->last_roster.restarts);
       if (node->failure && (!state.failure || outranks(*node->failure, *state.failure))) {
         state.failure = node->failure;
       }
@@ -235,15 +242,17 @@ void Coordinator::watch_running(Round& round) {
   });
 
   state.is_ending |= state.is_live && !done_.empty();
-  const bool is_request = state.is_live && state.failure && state.failure->consequence.empty();
+  const bool is_harmless = state.is_live && state.failure && state.failure->consequence.empty();
 
-  if (state.failure && (losses.texts.empty() || (!state.failure->bystander && !is_request))) {
+  if (state.failure && (losses.texts.empty() || (!state.failure->bystander && !is_harmless))) {
     enter(state, Phase::kStopping, state.failure->summary);
   } else if (!losses.texts.empty()) {
     state.failure.reset();
     const std::string reason = join(losses.texts, ", ");
     if (!policy_.outlives_a_node(state.is_live)) return fail_job(state, losses.exit_code, reason);
     enter(state, Phase::kStopping, reason);
+  } else if (const std::optional<std::string> reason = round.reason_to_regroup()) {
+    enter(state, Phase::kStopping, *reason);
   } else if (done_.size() == state.roster.size()) {
     finish(state, 0, "all workers have succeeded");
   } else if (drained != state.evictions.end()) {
@@ -288,7 +297,7 @@ void Coordinator::consider_growing(Round& round) {
 void Coordinator::decide_on_stop(Round& round) {
   JobState& state = round.state;
   // Workers that die while a planned stop is spreading have not failed.
-  if (state.failure) round.note_failures();
+  if (state.failure || state.is_live) round.note_failures();
   const Losses losses = find_losses(round);
   const bool all_stopped = std::ranges::all_of(state.roster, [&](const Member& member) {
     const NodeRecord* node = round.record_of(member);

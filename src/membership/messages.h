@@ -121,6 +121,11 @@ struct WorkersSucceeded {};
 struct WorkersFailed {
   Failure failure;
 };
+/// In a live job, the workers that this node has offered are no longer those that are ready.
+struct RegroupNeeded {
+  std::string reason;  ///< Empty if the node has printed it already.
+  int restarts = 0;    ///< The job's count of restarts, with this node's latest replacements.
+};
 struct WorkersStopped {
   std::optional<Failure> failure;  ///< One from before the stop, not yet reported.
 };
@@ -133,6 +138,6 @@ struct Signalled {
 using Event = std::variant<event::Answered, event::StateSeen, event::LeaderSeen, event::InboxSeen,
                            event::StoreTrouble, event::Prepared, event::WorkersInLoop,
                            event::WorkersSucceeded, event::WorkersFailed, event::WorkersStopped,
-                           event::Signalled>;
+                           event::Signalled, event::RegroupNeeded>;
 
 }  // namespace convoy::membership

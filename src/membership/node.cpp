@@ -44,6 +44,7 @@ void Node::handle(Event event, TimePoint now) {
                    done_since_ = now;
                  },
                  [&](const event::WorkersFailed& failed) { on_failure(failed.failure); },
+                 [&](const event::RegroupNeeded& request) { on_regroup_needed(request); },
                  [&](const event::WorkersStopped& stopped) {
                    if (--owed_stops_ > 0) return;
                    workers_ = Workers::kNone;
@@ -166,6 +167,14 @@ void Node::on_failure(const Failure& failure) {
   }
 }
 
+void Node::on_regroup_needed(const event::RegroupNeeded& request) {
+  if (record_.leaving_with >= 0 || record_.failure || !keeps_workers_) return;
+  record_.regroup_reason = request.reason;
+  record_.last_roster.restarts = std::max(record_.last_roster.restarts, request.restarts);
+  if (workers_ == Workers::kRunning) record_.activity = Activity::kStopping;
+  release_workers();
+}
+
 void Node::on_signal(int signal) {
   // A signal while the other workers are being stopped must not hide why they are.
   const std::optional<Failure> failure = known_failure();
@@ -226,6 +235,7 @@ void Node::follow(const JobState& state, Alarm& alarm) {
     record_.run = state.run;
     record_.generation = state.generation;
     record_.failure.reset();
+    record_.regroup_reason.reset();
     record_.prepared_late = false;
     const bool seated = rank_ >= 0 && state.phase == Phase::kRunning &&
                         state.roster[rank_].ports == record_.member.ports;
@@ -238,9 +248,8 @@ void Node::follow(const JobState& state, Alarm& alarm) {
       return;
     }
     if (rank_ >= 0 && state.phase == Phase::kRunning) {
-      // It was seated on a promise that it can no longer keep, so the others must start afresh.
-      record_.failure = {.summary = label(record_.member) + " missed its start",
-                         .exit_code = kRelaunchCode};
+      // The roster counts on ports or workers that this node no longer has.
+      record_.regroup_reason = label(record_.member) + " missed its start";
     }
     record_.activity = Activity::kPreparing;
     prepared_is_stale_ = preparing_;
@@ -250,9 +259,14 @@ void Node::follow(const JobState& state, Alarm& alarm) {
 
 void Node::remember(const JobState& state) {
   record_.highest_generation = std::max(record_.highest_generation, state.generation);
-  record_.last_roster = {state.run,      state.generation,
-                         rank_,          static_cast<int>(state.roster.size()),
-                         state.restarts, state.nodes};
+  // The leader may have yet to count this node's latest replacements.
+  const int own_restarts = record_.last_roster.run == state.run ? record_.last_roster.restarts : 0;
+  record_.last_roster = {state.run,
+                         state.generation,
+                         rank_,
+                         static_cast<int>(state.roster.size()),
+                         std::max(state.restarts, own_restarts),
+                         state.nodes};
 }
 
 void Node::prepare(const JobState& state, Alarm& alarm) {

@@ -26,6 +26,7 @@ class Node {
   void on_trouble(const event::StoreTrouble& trouble);
   void on_prepared(const event::Prepared& prepared, TimePoint now);
   void on_failure(const Failure& failure);
+  void on_regroup_needed(const event::RegroupNeeded& request);
   void on_signal(int signal);
   [[nodiscard]] std::optional<Failure> known_failure() const;
 

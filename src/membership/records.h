@@ -88,11 +88,12 @@ struct NodeRecord {
   bool hosts_store = false;
 
   std::string run;              ///< The run and the generation that the node last saw,
-  std::int64_t generation = 0;  ///< and to which the next four fields refer.
+  std::int64_t generation = 0;  ///< and to which the next five fields refer.
   Activity activity = Activity::kPreparing;
   bool prepared_late = false;  ///< It began to prepare only once the next roster needed it.
   std::optional<Failure> failure;
-  std::string health_problem;  ///< Why it is unhealthy.
+  std::optional<std::string> regroup_reason;  ///< Set if the node asks for a new generation.
+  std::string health_problem;                 ///< Why it is unhealthy.
 
   bool is_in_loop = false;  ///< All its workers have entered `job.steps`.
   int leaving_with = -1;    ///< The code that it is about to exit with.

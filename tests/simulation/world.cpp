@@ -13,10 +13,6 @@ namespace {
 constexpr Duration kRequestTimeout = 1s;
 constexpr Duration kTick = 500ms;  // How often etcd looks for leases that have run out.
 
-void require(bool holds, const char* invariant) {
-  if (!holds) throw std::logic_error(invariant);
-}
-
 }  // namespace
 
 World::World(std::uint64_t seed, Setup setup)
@@ -78,9 +74,10 @@ void World::start(int machine) {
   process.id = concat('m', machine, '.', processes_.size());
   const bool hosts = setup_.embedded && machine == 0;
   if (hosts) store_.wipe();
-  const NodeRecord record{.member = {.id = process.id, .name = concat('m', machine), .workers = 1},
-                          .terms = {"job", "collective", setup_.nodes},
-                          .hosts_store = hosts};
+  const NodeRecord record{
+      .member = {.id = process.id, .name = concat('m', machine), .workers = setup_.workers},
+      .terms = {"job", "collective", setup_.nodes},
+      .hosts_store = hosts};
   process.node = std::make_unique<Node>(record, setup_.policy, hosts || !setup_.embedded, now_);
   machines_[machine] = &process;
   note(process, "starts");
@@ -99,6 +96,7 @@ void World::end(Process& process) {
   if (setup_.embedded && process.machine != 0 && reaches_store(process))
     store_.revoke(process.lease);
   process.node.reset();
+  on_end(process);
   lose_workers(process);
   notify_watchers();
 }
@@ -128,17 +126,20 @@ void World::send(int machine, Event event) {
 void World::pause(int machine, Duration duration) {
   if (process_on(machine) == nullptr) return;
   note(*machines_[machine], "pauses for " + seconds_text(duration));
+  disturbed_until_ = std::max(disturbed_until_, now_ + duration);
   machines_[machine]->paused_until = std::max(machines_[machine]->paused_until, now_ + duration);
 }
 
 void World::cut_off(int machine, Duration duration) {
   if (process_on(machine) == nullptr) return;
   note(*machines_[machine], "is cut off for " + seconds_text(duration));
+  disturbed_until_ = std::max(disturbed_until_, now_ + duration);
   machines_[machine]->cut_until = now_ + duration;
 }
 
 void World::stall_store(Duration duration, bool extend_leases) {
   note({.id = "store"}, "stalls for " + seconds_text(duration));
+  disturbed_until_ = std::max(disturbed_until_, now_ + duration);
   stalled_until_ = std::max(stalled_until_, now_ + duration);
   if (extend_leases) store_.extend_leases(stalled_until_);
 }
@@ -167,7 +168,10 @@ void World::deliver(Process& process, Event event) {
 
 void World::poll(Process& process) {
   process.poll_is_due = false;
-  for (const Effect& effect : process.node->poll(now_)) perform(process, effect);
+  for (const Effect& effect : process.node->poll(now_)) {
+    perform(process, effect);
+    on_effect(process, effect);
+  }
   if (!process.node) return;
   const TimePoint wake = process.node->wake_time();
   require(wake > now_, "a node asks to be polled again at once, for ever");
@@ -196,19 +200,20 @@ void World::perform(Process& process, const Effect& any) {
                           if (watch.on) inbox_watchers_.push_back(&process);
                           schedule_catch_up(process);
                         },
-                        [&](const effect::Prepare&) {
+                        [&](const effect::Prepare& prepare) {
                           require(!process.running, "a node prepares while its workers run");
                           ++process.preparations;
                           soon(latency() + (process.keeps_workers ? 0s : setup_.newcomer_check),
                                event::Prepared{{++last_port_},
-                                               by_chance(setup_.unreliability) ? "ill" : ""});
+                                               by_chance(setup_.unreliability) ? "ill" : "",
+                                               offer_workers(process, prepare.is_live)});
                         },
                         [&](const effect::StartWorkers& start) {
                           check_start(process, start);
                           if (setup_.enters_loop && !start.state->is_live)
                             soon(latency(), event::WorkersInLoop{});
                           if (setup_.workers_relaunch && start.state->is_live)
-                            soon(latency(), event::WorkersFailed{{.exit_code = kRelaunchCode}});
+                            soon(latency(), event::RegroupNeeded{});
                         },
                         [&](const effect::CancelJoiners&) {
                           require(process.keeps_workers, "a node has no joiners to cancel");

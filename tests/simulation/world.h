@@ -23,6 +23,7 @@ struct Setup {
   bool trace = false;
   Duration newcomer_check = 0s;   ///< How long a node without workers takes to prepare.
   bool workers_relaunch = false;  ///< They ask for a new generation as soon as they start.
+  int workers = 1;                ///< On each node.
 };
 
 /// One start of a launcher.
@@ -51,9 +52,14 @@ struct Process {
   std::vector<int> last_ports;
 };
 
+inline void require(bool holds, const char* invariant) {
+  if (!holds) throw std::logic_error(invariant);
+}
+
 class World {
  public:
   World(std::uint64_t seed, Setup setup);
+  virtual ~World() = default;
 
   void run_for(Duration duration);
   int below(int bound) { return static_cast<int>(random_() % static_cast<unsigned>(bound)); }
@@ -74,7 +80,15 @@ class World {
   [[nodiscard]] const FakeStore& store() const { return store_; }
   [[nodiscard]] std::int64_t requests_but_refreshes() const { return requests_; }
 
- private:
+  /// Whether every pause, cut and stall was over so long ago that all leases have felt it.
+  [[nodiscard]] bool is_calm() const { return now_ > disturbed_until_ + setup_.policy.lease; }
+
+ protected:
+  // For a subclass that models the workers themselves.
+  virtual std::optional<int> offer_workers(Process& /*process*/, bool /*is_live*/) { return {}; }
+  virtual void on_effect(Process& /*process*/, const Effect& /*effect*/) {}
+  virtual void on_end(Process& /*process*/) {}
+
   struct Scheduled {
     TimePoint time;
     std::int64_t order;
@@ -114,6 +128,7 @@ class World {
   std::int64_t scheduled_ = 0;
   FakeStore store_;
   TimePoint stalled_until_;
+  TimePoint disturbed_until_;
   std::size_t shared_told_ = 0;
   std::deque<Process> processes_;
   std::map<int, Process*> machines_;

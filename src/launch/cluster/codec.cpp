@@ -103,7 +103,13 @@ bool is_sound(const Member& member, bool needs_ports) {
 
 }  // namespace
 
-std::string encode(const membership::NodeRecord& record) { return dump(record); }
+/// Version 1 stores a request to regroup as a request for a relaunch that has no time.
+std::string encode(const membership::NodeRecord& record) {
+  nlohmann::json object = record;
+  if (record.regroup_reason && !record.failure)
+    object["failure"] = membership::Failure{*record.regroup_reason, "", membership::kRelaunchCode};
+  return dump(std::move(object));
+}
 std::string encode(const membership::JobState& state) { return dump(state); }
 std::string encode(const membership::Command& command) { return dump(command); }
 
@@ -112,6 +118,9 @@ membership::NodeRecord decode_record(const std::string& text) {
   require(is_sound(record.member, record.activity == membership::Activity::kReady) &&
           record.activity <= membership::Activity::kStopping &&
           record.highest_generation < kMaxGeneration && is_sound(record.last_roster.nodes));
+  const std::optional<membership::Failure>& failure = record.failure;
+  if (failure && failure->exit_code == membership::kRelaunchCode && failure->time == 0)
+    record.regroup_reason = std::exchange(record.failure, std::nullopt)->summary;
   return record;
 }
 

@@ -63,7 +63,7 @@ std::vector<char*> null_terminated(std::vector<std::string>& texts) {
 
 class ReaperProcess {
  public:
-  ReaperProcess(Fd orders, Fd status) : orders_(std::move(orders)), exits_(std::move(status)) {
+  ReaperProcess(Fd orders, Fd exits) : orders_(std::move(orders)), exits_(std::move(exits)) {
     sigset_t child;
     ::sigemptyset(&child);
     ::sigaddset(&child, SIGCHLD);
@@ -206,7 +206,7 @@ void whatever_fails(const std::function<void()>& action) {
 
 }  // namespace
 
-void run_reaper(Fd orders, Fd status, const Revoker& revoke) {
+void run_reaper(Fd orders, Fd exits, const Revoker& revoke) {
   // Out of the way of whatever is aimed at the launcher: its process group, its name, any signal.
   ::setsid();
   ::prctl(PR_SET_NAME, "cvy-reaper");
@@ -215,7 +215,7 @@ void run_reaper(Fd orders, Fd status, const Revoker& revoke) {
   ::sigprocmask(SIG_SETMASK, &all, nullptr);
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   std::int64_t lease = 0;
-  whatever_fails([&] { ReaperProcess(std::move(orders), std::move(status)).serve(lease); });
+  whatever_fails([&] { ReaperProcess(std::move(orders), std::move(exits)).serve(lease); });
   // In this order, so that no new generation starts beside these workers.
   if (kill_descendants() && lease != 0) whatever_fails([&] { revoke(lease); });
   ::_exit(0);

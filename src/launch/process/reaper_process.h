@@ -32,6 +32,6 @@ using Revoker = std::function<void(std::int64_t lease)>;
 
 /// Serves orders until the launcher's end of `orders` closes. Then it kills all descendants,
 /// revokes the lease that it was entrusted with, and exits.
-[[noreturn]] void run_reaper(Fd orders, Fd status, const Revoker& revoke);
+[[noreturn]] void run_reaper(Fd orders, Fd exits, const Revoker& revoke);
 
 }  // namespace convoy::launch

@@ -53,12 +53,12 @@ void Supervisor::start(std::vector<Stage> stages, std::string where, Listener li
 }
 
 void Supervisor::hand_over() {
-  if (crew_) return;
+  if (live_workers_) return;
   state_ = State::kRunning;
   wait_for_cause_.cancel();
-  crew_.emplace(LiveWorkers::Means{
-      loop_, reaper_, logs_, recorder_, snapshots_, spec_, workers_, handler(),
-      [this](membership::Event event) { tell(std::move(event)); }, [this] { return resumable_; }});
+  live_workers_.emplace(LiveWorkers::Context{
+      loop_, reaper_, logs_, recorder_, snapshots_, spec_, workers_, resumable_, handler(),
+      [this](membership::Event event) { tell(std::move(event)); }});
   watchdog_.start(true);
 }
 
@@ -66,12 +66,12 @@ void Supervisor::begin_generation(const membership::StatePtr& state, int node_ra
                                   std::string where, Listener listener) {
   listener_ = std::move(listener);
   hand_over();
-  crew_->begin(state, node_rank, std::move(where));
+  live_workers_->begin_generation(state, node_rank, std::move(where));
 }
 
 void Supervisor::end_generation() {
   hand_over();
-  crew_->pause();
+  live_workers_->end_generation();
   tell(event::WorkersStopped{});
 }
 
@@ -103,7 +103,7 @@ void Supervisor::on_message(Worker& worker, Report& report) {
   resumable_ |= report.as<protocol::Checkpointing>() || report.as<protocol::SavePolicyChosen>();
   unused_flags_.on_message(report);
   snapshots_.on_message(worker.pid(), report);
-  if (crew_) {
+  if (live_workers_) {
     review_soon_.after(0s,
                        [this] { review(); });  // A review may remove the worker that is speaking.
   } else if (report.as<protocol::EnteredSteps>() && !spec_.parameter_server) {
@@ -124,7 +124,7 @@ void Supervisor::read_exits() {
     if (status->pid == 0 && state_ == State::kStopping) {
       for (Worker& worker : workers_) worker.catch_up();
       snapshots_.inherit_all();
-      crew_.reset();
+      live_workers_.reset();
       workers_.clear();
       state_ = State::kIdle;
       tell(event::WorkersStopped{std::exchange(unreported_, std::nullopt)});
@@ -156,7 +156,7 @@ void Supervisor::release_held_ends() {
 }
 
 void Supervisor::note_end(const ExitStatus& status) {
-  if (crew() != nullptr) crew_->note_end(status);
+  if (live_workers() != nullptr) live_workers_->note_end(status);
   for (Worker& worker : workers_) {
     if (worker.pid() != status.pid || worker.has_ended()) continue;
     worker.note_end(status);
@@ -169,7 +169,7 @@ void Supervisor::note_end(const ExitStatus& status) {
 }
 
 void Supervisor::review() {
-  if (crew() != nullptr) return crew_->review();
+  if (live_workers() != nullptr) return live_workers_->review();
   if (state_ != State::kRunning || told_failure_) return;
   if (const auto ended = first_failure(true)) {
     // A worker that announced its error earlier is the cause. Its exit code is still to come.
@@ -220,9 +220,9 @@ void Supervisor::stop(int signal, Duration grace) {
   wait_for_cause_.cancel();
   state_ = State::kStopping;
   watchdog_.stop();
-  if (crew_) crew_->disband();
+  if (live_workers_) live_workers_->stop();
   for (Worker& worker : workers_) worker.catch_up();
-  if (!told_failure_ && !crew_) unreported_ = first_failure(false);
+  if (!told_failure_ && !live_workers_) unreported_ = first_failure(false);
   // A worker that saves gets the signal alone, since it may need its children until it has saved.
   std::vector<pid_t> spared;
   for (const Worker& worker : workers_) {

@@ -31,7 +31,9 @@ class Supervisor {
                         Listener listener);
   void end_generation();
   /// Null unless it has taken over.
-  LiveWorkers* crew() { return crew_ && state_ == State::kRunning ? &*crew_ : nullptr; }
+  LiveWorkers* live_workers() {
+    return live_workers_ && state_ == State::kRunning ? &*live_workers_ : nullptr;
+  }
 
   /// Cuts short the grace period of a stop that is under way.
   void hurry();
@@ -70,7 +72,7 @@ class Supervisor {
   std::deque<Stage> stages_;
   std::list<Worker> workers_;
   Watchdog watchdog_;
-  std::optional<LiveWorkers> crew_;
+  std::optional<LiveWorkers> live_workers_;
   net::Timer review_soon_;
   std::vector<ExitStatus>
       held_ends_;  ///< Of wrappers, while the launcher's own signal may still come.

@@ -1,3 +1,3 @@
 convoy_component(train_session WITH_TORCH
   SOURCES epoch_loop.cpp replica_state.cpp state_transfer.cpp step_loop.cpp
-  USES convoy_train_data convoy_train_optim)
+  USES convoy_train_data convoy_train_optim convoy_recovery)

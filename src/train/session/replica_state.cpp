@@ -3,6 +3,7 @@
 #include <ATen/Version.h>
 #include <torch/version.h>
 
+#include "base/check.h"
 #include "base/checksum.h"
 #include "base/error.h"
 #include "base/system.h"
@@ -57,7 +58,7 @@ void ReplicaState::capture(Captured* captured) const {
   captured->values.position = encode_position(position);
 }
 
-std::vector<ReplicaState::ReplicaReport> ReplicaState::gather_reports(bool with_checksum) {
+std::vector<ReplicaState::Report> ReplicaState::gather_reports(bool with_checksum) {
   std::uint64_t checksum = 0;
   std::string entries;
   if (with_checksum) {
@@ -78,86 +79,66 @@ std::vector<ReplicaState::ReplicaReport> ReplicaState::gather_reports(bool with_
       .text(conditions_)
       .text(host_name())
       .text(entries);
-  std::vector<ReplicaReport> reports;
+  std::vector<Report> reports;
   for (const std::string& text : gather_at(membership_.link(), SyncPoint::kReport, out.bytes())) {
     WireReader in(text);
-    reports.push_back({in.integer(), in.integer(), in.flag(), in.flag(),
-                       static_cast<std::uint64_t>(in.integer()), in.text(), in.text(), in.text(),
+    reports.push_back({{in.integer(), in.integer(), in.flag(), in.flag(),
+                        static_cast<std::uint64_t>(in.integer())},
+                       in.text(),
+                       in.text(),
+                       in.text(),
                        in.text()});
   }
   return reports;
 }
 
 void ReplicaState::synchronize(bool compare) {
+  using Action = recovery::RecoveryPlan::Action;
   const int rank = membership_.place().rank;
-  std::vector<ReplicaReport> reports;
-  // A worker that is in an earlier loop leaves it, and comes back here from the next.
-  for (bool all_here = false; !all_here;) {
-    reports = gather_reports(compare);
-    const auto [first, last] = std::ranges::minmax(reports, {}, &ReplicaReport::loop);
-    membership_.is_catching_up = is_passed_ = run_["loop"] < last.loop;
+  std::vector<Report> reports;
+  recovery::RecoveryPlan plan{Action::kWait};
+  while (plan.action != Action::kTransfer) {
+    // After a load the state is captured too, so that one that cannot be saved is refused now.
+    reports = gather_reports(compare || plan.action == Action::kLoad);
+    plan =
+        plan_recovery(std::vector<recovery::ReplicaReport>(reports.begin(), reports.end()), rank);
+    membership_.is_catching_up = is_passed_ = plan.action == Action::kSkipLoop;
     if (is_passed_) return;
-    all_here = first.loop == last.loop;
-  }
-  const auto highest = [&] {
-    return static_cast<int>(std::ranges::max_element(reports, {}, &ReplicaReport::step) -
-                            reports.begin());
-  };
-  check_settings(decode_position(reports[highest()].run), "another worker has");
-
-  const bool is_start = reports[highest()].step < 0;
-  if (is_start) {
-    const auto first = static_cast<int>(
-        std::ranges::max_element(reports, {}, &ReplicaReport::can_begin) - reports.begin());
-    choose_saver(reports, first);
-    if (rank == first) begin(reports[first].can_begin);
-    is_passed_ = gather_at(membership_.link(), SyncPoint::kState,
-                           is_passed_ ? "passed" : "")[first] == "passed";
+    if (plan.action == Action::kWait) continue;
+    check_settings(decode_position(reports[plan.source].run), "another worker has");
+    if (plan.action != Action::kLoad) continue;
+    set_saver(rank == plan.saver);
+    if (rank == plan.source) begin(reports[rank].has_earlier_loops);
+    const std::string outcome = is_passed_ ? "passed" : "";
+    is_passed_ = !gather_at(membership_.link(), SyncPoint::kState, outcome)[plan.source].empty();
     if (is_passed_) return;
-    reports = gather_reports(true);
   }
-  int donor = highest();
-  const auto votes = [&](int r) {
-    return std::ranges::count(reports, reports[r].checksum, &ReplicaReport::checksum);
-  };
-  for (int r = 0; compare && !is_start && r < std::ssize(reports); ++r) {
-    if (reports[r].step == reports[donor].step && votes(r) > votes(donor)) donor = r;
-  }
-  check_conditions(reports, donor);
-  if (!is_start && rank == donor) check_plain_values(reports, donor);
 
-  std::vector<bool> receivers;
-  for (const ReplicaReport& report : reports) {
-    const bool differs = report.checksum != reports[donor].checksum;
-    receivers.push_back(differs || report.step != reports[donor].step);
-    if (!differs || is_start || report.step != reports[donor].step || rank != donor) continue;
-    notify(concat("warning: rank ", receivers.size() - 1, " on ", report.host,
-                  " has drifted by step ", step_, ". It gets the state of rank ", donor, ", which ",
-                  votes(donor), " of ", reports.size(), " workers have"));
+  check_conditions(reports, plan.source);
+  if (rank == plan.source) {
+    check_plain_values(reports, rank);
+    for (const int other : plan.drifted) {
+      notify(concat("warning: rank ", other, " on ", reports[other].host, " has drifted by step ",
+                    step_, ". It gets the state of rank ", rank, ", which ",
+                    std::ranges::count(plan.receivers, false), " of ", reports.size(),
+                    " workers have"));
+    }
   }
-  if (std::ranges::count(receivers, true) > 0) {
-    if (const auto image = transfer_state(membership_, donor, receivers,
+  if (std::ranges::count(plan.receivers, true) > 0) {
+    if (const auto image = transfer_state(membership_, plan.source, plan.receivers,
                                           [this](Captured* captured) { capture(captured); })) {
       const PhaseScope storing(WorkerPhase::kStoring);
       const checkpoint::Reading reading({*image});
       stage(Stored(reading, 0))();
     }
   }
+  CONVOY_CHECK(step_ == reports[plan.source].step);
   membership_.last_loop_held = run_["loop"];
-  choose_saver(reports, donor);
+  set_saver(rank == plan.saver);
 }
 
-/// The saver stays the same for as long as it keeps up, since its snapshots are warm.
-void ReplicaState::choose_saver(const std::vector<ReplicaReport>& reports, int donor) {
-  const auto keeps_up = [&](const ReplicaReport& report) {
-    return report.is_saver && report.step == reports[donor].step;
-  };
-  const auto found = std::ranges::find_if(reports, keeps_up);
-  const bool was_saver = is_saver_;
-  is_saver_ =
-      !policy_.directory.empty() &&
-      membership_.place().rank ==
-          (found == reports.end() || reports[donor].step < 0 ? donor : found - reports.begin());
+void ReplicaState::set_saver(bool is_saver) {
+  const bool was_saver = std::exchange(is_saver_, is_saver && !policy_.directory.empty());
   if (was_saver && !is_saver_) close();
   if (is_saver_ && !was_saver && has_state()) saved_step_ = -1;  // The last one's save may be lost.
 }
@@ -176,7 +157,7 @@ void ReplicaState::check_settings(const Position& other, const char* whose) cons
   }
 }
 
-void ReplicaState::check_conditions(const std::vector<ReplicaReport>& reports, int donor) {
+void ReplicaState::check_conditions(const std::vector<Report>& reports, int donor) {
   if (conditions_ == reports[donor].conditions || std::exchange(has_told_of_conditions_, true))
     return;
   notify(concat("warning: rank ", membership_.place().rank, " on ", host_name(), " has ",
@@ -185,7 +166,7 @@ void ReplicaState::check_conditions(const std::vector<ReplicaReport>& reports, i
 }
 
 /// A difference is not healed, since a script may track timings or what only rank 0 works out.
-void ReplicaState::check_plain_values(const std::vector<ReplicaReport>& reports, int donor) {
+void ReplicaState::check_plain_values(const std::vector<Report>& reports, int donor) {
   const std::vector<std::string> own = split(reports[donor].entries, '\n');
   for (std::size_t rank = 0; rank < reports.size() && !has_told_of_values_; ++rank) {
     if (reports[rank].step != step_ || reports[rank].checksum != reports[donor].checksum) continue;

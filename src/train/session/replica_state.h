@@ -1,5 +1,6 @@
 #pragma once
 
+#include "recovery/recovery_plan.h"
 #include "train/comm/group_membership.h"
 #include "train/data/data_plan.h"
 #include "train/state/checkpoints.h"
@@ -41,23 +42,19 @@ class ReplicaState {
   void close();
 
  private:
-  struct ReplicaReport {
-    std::int64_t loop = 0;
-    std::int64_t step = -1;
-    bool is_saver = false;
-    bool can_begin = false;  ///< It has the state that the earlier loops have left.
-    std::uint64_t checksum = 0;
+  /// What the recovery plan needs of a worker, and what is checked beside it.
+  struct Report : recovery::ReplicaReport {
     std::string run;
     std::string conditions;
     std::string host;
     std::string entries;  ///< A line for each tracked name, with the checksum of its plain values.
   };
 
-  std::vector<ReplicaReport> gather_reports(bool with_checksum);
+  std::vector<Report> gather_reports(bool with_checksum);
   void check_settings(const Position& other, const char* whose) const;
-  void check_conditions(const std::vector<ReplicaReport>& reports, int donor);
-  void check_plain_values(const std::vector<ReplicaReport>& reports, int donor);
-  void choose_saver(const std::vector<ReplicaReport>& reports, int donor);
+  void check_conditions(const std::vector<Report>& reports, int donor);
+  void check_plain_values(const std::vector<Report>& reports, int donor);
+  void set_saver(bool is_saver);
   void begin(bool can_begin);
   std::function<void()> stage(const Stored& stored);
   void capture(Captured* captured) const;

@@ -156,20 +156,20 @@ bool StepLoop::settle() {
 
 /// Returns whether the team stays as it is.
 bool StepLoop::follow_decision() {
-  const StepDecision decision = std::exchange(decision_, {});
-  if (decision.compare || decision.save || decision.someone_leaves) {
+  const recovery::StepDecision decision = std::exchange(decision_, {});
+  if (decision.compare) {
     const TimePoint start = Clock::now();
     if (!membership_->attempt([this] { state_.synchronize(true); })) return false;
     compare_at_ = Clock::now() +
                   std::max(kShortestComparePause, kTimesTheComparison * (Clock::now() - start));
   }
-  if (decision.own_signal != 0) leave(decision.own_signal);
-  if (decision.save || decision.someone_leaves) {
+  if (decision.stop_signal != 0) leave(decision.stop_signal);
+  if (decision.save) {
     state_.save(false);
   } else if (steps_here_ == 1) {
     state_.prepare();
   }
-  return !decision.regroup && !decision.someone_leaves;
+  return !decision.regroup;
 }
 
 bool StepLoop::end_together() {
@@ -315,9 +315,11 @@ bool StepLoop::reduce() {
     fail_invalid("step.commit came before the end of the loop over the step's shards");
   if (own_.begin == own_.end) ensure_sum();
   const std::string report = membership_->is_linked() ? own_report() : "";
-  const bool is_whole = membership_->attempt([&] { exchange(report); });
+  std::vector<recovery::StepVote> votes;
+  membership_->attempt([&] { votes = exchange(report); });
+  decision_ = decide_step(votes, membership_->place().rank, membership_->can_regroup());
   stage_ = Stage::kBetweenSteps;
-  if (!is_whole) {
+  if (!decision_.commit) {
     loss_.reset();
     clear_gradients();
     telemetry::own_time_accounting().recover(true);
@@ -338,9 +340,9 @@ bool StepLoop::reduce() {
 std::string StepLoop::own_report() {
   const bool is_first = membership_->place().rank == 0;
   WireWriter out;
-  out.integer(StopSignals::received()).flag(membership_->has_update()).flag(state_.is_save_due());
+  out.integer(StopSignals::received()).flag(state_.is_save_due());
   out.flag(is_first && membership_->place().size > 1 && Clock::now() >= compare_at_);
-  out.count(summed_parameters_);
+  out.flag(membership_->has_update()).count(summed_parameters_);
   out.text(sum_->used()).text(is_first ? buffers_.changed() : "").count(results_.size());
   for (const ShardResult& result : results_) {
     const double weighted = result.weight > 0 ? result.weight * result.loss.item<double>() : 0;
@@ -352,10 +354,10 @@ std::string StepLoop::own_report() {
   return out.bytes();
 }
 
-void StepLoop::exchange(const std::string& report) {
+std::vector<recovery::StepVote> StepLoop::exchange(const std::string& report) {
   const std::vector<std::string> reports =
       gather_at(membership_->link(), SyncPoint::kCommit, report);
-  StepDecision decision;
+  std::vector<recovery::StepVote> votes;
   std::string used(sum_->used().size(), '\0');
   std::string changed;
   double total_loss = 0;
@@ -364,14 +366,7 @@ void StepLoop::exchange(const std::string& report) {
   total_weight_ = 0;
   for (std::size_t rank = 0; rank < reports.size(); ++rank) {
     WireReader in(reports[rank]);
-    const auto signal = static_cast<int>(in.integer());
-    decision.someone_leaves |= signal != 0;
-    if (signal != 0 &&
-        (std::cmp_equal(rank, membership_->place().rank) || !membership_->can_regroup()))
-      decision.own_signal = signal;
-    decision.regroup |= in.flag();
-    decision.save |= in.flag();
-    decision.compare |= in.flag();
+    votes.push_back({static_cast<int>(in.integer()), in.flag(), in.flag(), in.flag()});
     if (static_cast<std::uint64_t>(in.integer()) != summed_parameters_) {
       fail(ErrorKind::kMismatch, kOtherParameters, ". Rank ", rank,
            " trains another number of parameters than rank ", membership_->place().rank,
@@ -393,10 +388,10 @@ void StepLoop::exchange(const std::string& report) {
   buffers_.share(membership_->link(), membership_->place().rank == 0, changed);
   sum_->finish(used);
   loss_ = total_loss / total_weight_;
-  decision_ = decision;
   // So a node can tell that one of its workers is slow. To have more shards is not to be slow.
   telemetry::own_time_accounting().add_usual(std::max(
       lower_median(busy), lower_median(busy_a_shard) * static_cast<double>(results_.size())));
+  return votes;
 }
 
 void StepLoop::finish_commit() {

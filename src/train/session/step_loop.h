@@ -1,5 +1,6 @@
 #pragma once
 
+#include "recovery/step_decision.h"
 #include "train/reduce/gradient_sum.h"
 #include "train/reduce/step_buffers.h"
 #include "train/session/replica_state.h"
@@ -73,14 +74,6 @@ class StepLoop {
     double weight = 0;
     at::Tensor loss;
   };
-  /// What the last commit has agreed on.
-  struct StepDecision {
-    bool regroup = false;
-    bool compare = false;
-    bool save = false;
-    bool someone_leaves = false;
-    int own_signal = 0;
-  };
 
   bool settle();
   bool follow_decision();
@@ -90,7 +83,7 @@ class StepLoop {
   void end_shard();
   void ensure_sum();
   [[nodiscard]] std::string own_report();
-  void exchange(const std::string& report);
+  std::vector<recovery::StepVote> exchange(const std::string& report);
   void seed(std::int64_t shard) const;
   void clear_gradients();
 
@@ -109,7 +102,7 @@ class StepLoop {
   bool is_synchronized_ = false;
   bool has_told_of_standing_by_ = false;
   bool has_finished_ = false;
-  StepDecision decision_;
+  recovery::StepDecision decision_;  ///< Of the last commit, until the next step begins.
   TimePoint compare_at_;
   std::int64_t steps_before_;
   std::int64_t steps_here_ = 0;
