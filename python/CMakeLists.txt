@@ -1,6 +1,6 @@
 # The pybind11 that torch ships is the one that can exchange objects with it.
-Python_add_library(_native MODULE WITH_SOABI bindings.cpp bind_fs.cpp bind_ps.cpp bind_state.cpp
-                                             bind_steps.cpp bind_strategy.cpp)
+Python_add_library(_native MODULE WITH_SOABI bindings.cpp bind_fs.cpp bind_job_core.cpp bind_ps.cpp
+                                             bind_state.cpp bind_steps.cpp bind_strategy.cpp)
 convoy_compile_by_folder(_native)
 target_compile_options(_native PRIVATE $<$<CONFIG:Release>:-O1>)
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/src)

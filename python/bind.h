@@ -23,6 +23,14 @@ struct DeleteWithoutGil {
 template <typename T>
 using Owner = std::unique_ptr<T, DeleteWithoutGil<T>>;
 
+/// The same for an object that the core shares.
+template <typename T>
+std::shared_ptr<T> released_without_gil(const std::shared_ptr<T>& object) {
+  using Held = std::shared_ptr<T>;
+  return {std::shared_ptr<Held>(new Held(object), DeleteWithoutGil<Held>()), object.get()};
+}
+
+void bind_job_core(py::module_& module);
 void bind_ps(py::module_& module);
 void bind_state(py::module_& module);
 void bind_steps(py::module_& module);

@@ -134,9 +134,7 @@ void bind_ps(py::module_& module) {
   module.def("is_saving_loop_running", is_saving_loop_running);
   module.def("check_bag_mode", check_bag_mode);
   module.def("reduce_bags", reduce_bags, NoGil());
-  module.def("join_servers", join_servers, NoGil());
   module.def("leave_servers", leave_servers, NoGil());
-  module.def("meet_at_servers", meet_at_servers, NoGil());
   module.def(
       "run_server", [](std::optional<std::uint64_t> limit) { run_server({limit}); }, NoGil());
 }

@@ -108,12 +108,6 @@ void bind_adapter(py::module_& module) {
       .def_readwrite("flush", &StateAdapter::flush);
 }
 
-std::shared_ptr<Checkpoints> released_without_gil(const std::shared_ptr<Checkpoints>& checkpoints) {
-  using Held = std::shared_ptr<Checkpoints>;
-  return {std::shared_ptr<Held>(new Held(checkpoints), DeleteWithoutGil<Held>()),
-          checkpoints.get()};
-}
-
 void bind_checkpoints(py::module_& module) {
   py::class_<SavePolicy>(module, "SavePolicy")
       .def(py::init([](std::string directory, std::optional<double> interval,
@@ -143,19 +137,7 @@ void bind_checkpoints(py::module_& module) {
             return loaded.id ? std::optional(loaded.id->step) : std::nullopt;
           },
           NoGil());
-  module.def("checkpoints_for", [](const SavePolicy& policy, const GroupPtr& group,
-                                   const std::shared_ptr<Checkpoints>& last) {
-    const std::shared_ptr<Checkpoints> next = checkpoints_for(policy, group, last);
-    return next && next != last ? released_without_gil(next) : next;
-  });
-  py::class_<EpochLoop, Owner<EpochLoop>>(module, "EpochLoop")
-      .def(py::init([](std::int64_t index, std::int64_t epochs, std::optional<double> interval,
-                       at::Device device, const SavePolicy& policy,
-                       const std::shared_ptr<Checkpoints>& checkpoints,
-                       const StateAdapter& adapter) {
-        const py::gil_scoped_release release;
-        return new EpochLoop({index, epochs, interval, device}, policy, checkpoints, adapter);
-      }))
+  py::class_<EpochLoop, std::shared_ptr<EpochLoop>>(module, "EpochLoop")
       .def("next_epoch", &EpochLoop::next_epoch, py::arg("is_last") = false, NoGil())
       .def("begin_pass", &EpochLoop::begin_pass, NoGil())
       .def("skipped", &EpochLoop::skipped, NoGil())
@@ -164,9 +146,6 @@ void bind_checkpoints(py::module_& module) {
       .def("count_batch", &EpochLoop::count_batch)
       .def("prepare", &EpochLoop::prepare, NoGil())
       .def("close", &EpochLoop::close, NoGil())
-      .def_property_readonly("epochs", &EpochLoop::epochs)
-      .def_property_readonly("first_epoch", &EpochLoop::first_epoch)
-      .def_property_readonly("epoch", &EpochLoop::epoch)
       .def_property_readonly("pass_index", &EpochLoop::pass)
       .def_property_readonly("batches", &EpochLoop::batches)
       .def_property_readonly("is_resuming", &EpochLoop::is_resuming);

@@ -11,16 +11,6 @@
 namespace convoy::train {
 namespace {
 
-c10d::ReduceOp reduction_named(const std::string& name) {
-  using Op = c10d::ReduceOp;
-  static const std::map<std::string, Op::RedOpType> kOps{{"sum", Op::SUM},
-                                                         {"mean", Op::AVG},
-                                                         {"product", Op::PRODUCT},
-                                                         {"min", Op::MIN},
-                                                         {"max", Op::MAX}};
-  return kOps.at(name);
-}
-
 /// Returns nothing if the launcher has gone. Texts are bytes, since they need not be UTF-8.
 std::optional<py::tuple> wait_for_start() {
   const auto received = protocol::receive(protocol::report(protocol::SpareReady{}));
@@ -64,28 +54,7 @@ void bind_plan(py::module_& module) {
 
 void bind_steps(py::module_& module) {
   bind_plan(module);
-  py::class_<GroupMembership, std::shared_ptr<GroupMembership>>(module, "GroupMembership")
-      .def(py::init<GroupPtr, at::Device, Duration>())
-      .def_property_readonly("rank", [](const GroupMembership& self) { return self.place().rank; })
-      .def_property_readonly("size", [](const GroupMembership& self) { return self.place().size; })
-      .def(
-          "all_reduce",
-          [](GroupMembership& self, const at::Tensor& tensor, const std::string& op) {
-            self.all_reduce(tensor, reduction_named(op));
-          },
-          NoGil())
-      .def("close", &GroupMembership::close, NoGil());
-  py::class_<StepLoop, Owner<StepLoop>>(module, "StepLoop")
-      .def(py::init([](std::int64_t index, const DataPlan& plan, std::int64_t epochs, int threads,
-                       std::optional<double> interval, at::Device device,
-                       const std::shared_ptr<GroupMembership>& membership, const SavePolicy& policy,
-                       const StateAdapter& adapter, const StepLoop::Tensors& parameters,
-                       const std::function<StepLoop::Tensors()>& buffers,
-                       const std::function<void(std::uint64_t)>& seed) {
-        const py::gil_scoped_release release;
-        return new StepLoop({index, plan.settings(), epochs, threads, interval, device}, membership,
-                            policy, adapter, {parameters, buffers, seed});
-      }))
+  py::class_<StepLoop, std::shared_ptr<StepLoop>>(module, "StepLoop")
       .def("next", &StepLoop::next, NoGil())
       .def("set_parameters", &StepLoop::set_parameters)
       .def("next_shard", &StepLoop::next_shard, NoGil())
@@ -96,7 +65,6 @@ void bind_steps(py::module_& module) {
       .def("close", &StepLoop::close, NoGil())
       .def_property_readonly("index", &StepLoop::index)
       .def_property_readonly("first_index", &StepLoop::first_index)
-      .def_property_readonly("epochs", &StepLoop::epochs)
       .def_property_readonly("loss", &StepLoop::loss)
       .def_property_readonly("own_shards", [](const StepLoop& self) {
         return std::pair(self.own_shards().begin, self.own_shards().end);

@@ -51,15 +51,11 @@ void bind_job(py::module_& module) {
   py::class_<Placement>(module, "Placement")
       .def(py::init([] { return read_placement(current_environment()); }))
       .def_readonly("rank", &Placement::rank)
-      .def_readonly("world_size", &Placement::world_size)
-      .def_readonly("local_rank", &Placement::local_rank)
-      .def_readonly("is_server", &Placement::is_server)
-      .def_readonly("joins_as", &Placement::joins_as);
+      .def_readonly("world_size", &Placement::world_size);
   module.def("take_device", take_device);
   module.def("open_store", open_store, NoGil());
   module.def("make_process_group", make_process_group, NoGil());
   module.def("remake_default_group", remake_default_group, NoGil());
-  module.def("report_joined", report_joined, NoGil());
   module.def("report_failing", report_failing, NoGil());
   module.def("note_update", [](py::handle optimizer) {
     telemetry::own_time_accounting().note_update(optimizer.ptr());
@@ -112,6 +108,7 @@ PYBIND11_MODULE(_native, module) {
   convoy::train::bind_parallel(module);
   convoy::train::bind_state(module);
   convoy::train::bind_steps(module);
+  convoy::train::bind_job_core(module);
   convoy::train::bind_strategy(module);
   convoy::train::bind_ps(module);
 }

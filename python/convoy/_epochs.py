@@ -71,10 +71,6 @@ class EpochRun:
             hook.remove()
         self.core.close()
 
-    def describe(self) -> ActiveRange:
-        core = self.core
-        return ActiveRange(core.epochs, core.first_epoch, core.epoch, core.batches)
-
     def batches(
         self, loader: Iterable[_T], interval: float | None, every: int | None
     ) -> Iterator[_T]:

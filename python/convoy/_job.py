@@ -38,46 +38,28 @@ _REDUCTIONS = {
 class Job:
     """A worker's place in its job. :func:`init` returns it."""
 
-    def __init__(
-        self,
-        placement: _native.Placement,
-        device: torch.device,
-        timeout: timedelta,
-        policy: _native.SavePolicy,
-    ) -> None:
-        self._local_rank = placement.local_rank
-        self._joins_as = placement.joins_as
-        self._is_server = placement.is_server
-        self._timeout = timeout
-        self._membership: _native.GroupMembership | None = None
-        self._device = device
-        self._policy = policy
+    def __init__(self, core: _native.JobCore) -> None:
+        self._core = core
         self._tracked = Tracked()
         self._passes = Passes()
-        self._checkpoints: _native.Checkpoints | None = None
-        self._loops_begun = 0
-        self._run: EpochRun | StepRun | None = None
+        self._epochs: EpochRun | None = None
 
     @property
     def rank(self) -> int:
         """From ``steps`` on, this and ``world_size`` follow the team."""
-        if self._membership is not None:
-            return self._membership.rank
-        return self._joins_as[0] if self._joins_as else dist.get_rank()
+        return self._core.rank
 
     @property
     def world_size(self) -> int:
-        if self._membership is not None:
-            return self._membership.size
-        return self._joins_as[1] if self._joins_as else dist.get_world_size()
+        return self._core.world_size
 
     @property
     def local_rank(self) -> int:
-        return self._local_rank
+        return self._core.local_rank
 
     @property
     def device(self) -> torch.device:
-        return self._device
+        return self._core.device
 
     @property
     def process_group(self) -> dist.ProcessGroup:
@@ -91,19 +73,12 @@ class Job:
         """
         if op not in _REDUCTIONS:
             raise ValueError(f"op must be one of {', '.join(_REDUCTIONS)}, not {op!r}")
-        if self._membership is not None:
-            self._membership.all_reduce(tensor.detach(), op)
-        else:
-            _native.meet_at_servers()
-            dist.all_reduce(tensor.detach(), _REDUCTIONS[op])
+        self._core.all_reduce(tensor.detach(), dist.ReduceOp(_REDUCTIONS[op]))
         return tensor
 
     def barrier(self) -> None:
         """With parameter servers, it does not wait for trainers that have finished or died."""
-        if self._membership is not None:
-            self.all_reduce(torch.zeros(1))
-        elif not _native.meet_at_servers():
-            dist.barrier()
+        self._core.barrier()
 
     def log(self, /, **values: float | torch.Tensor) -> None:
         """Adds numbers, or tensors of one element, to the job's curves and metrics.
@@ -115,7 +90,7 @@ class Job:
     @property
     def is_server(self) -> bool:
         """Whether this process is a parameter server. Each is rank 0 of 1, and no trainer."""
-        return self._is_server
+        return self._core.is_server
 
     def run_server(self, *, memory_limit: int | None = None) -> None:
         """Serves the trainers' tables, and returns once the last trainer has finished.
@@ -128,12 +103,12 @@ class Job:
 
     @property
     def checkpoint_dir(self) -> str | None:
-        return self._policy.directory or None
+        return self._core.policy.directory or None
 
     @property
     def active_range(self) -> ActiveRange | None:
         """The loop that is running, or None."""
-        return None if self._run is None else self._run.describe()
+        return None if (numbers := self._core.active_range) is None else ActiveRange(*numbers)
 
     def track(self, **objects: Any) -> None:
         """Adds to what the loops save and restore, and fill in place on a resume.
@@ -141,10 +116,7 @@ class Job:
         Takes modules, optimizers, anything with ``state_dict`` and ``load_state_dict``, tensors,
         generators, and dicts and lists. The loops add the random generators themselves.
         """
-        if self.active_range is not None:
-            raise ValueError(
-                "job.track must come before the loop, which has already loaded the state"
-            )
+        self._core.check_can_track()
         self._tracked.add(objects)
 
     def epochs(self, n: int, *, save_interval: float | None = None) -> Iterable[int]:
@@ -181,8 +153,8 @@ class Job:
         """
 
         def generate() -> Iterator[_T]:
-            if isinstance(self._run, EpochRun):
-                yield from self._run.batches(loader, save_interval, save_every)
+            if self._epochs is not None:
+                yield from self._epochs.batches(loader, save_interval, save_every)
                 return
             with self._epoch_run(1, None) as run:
                 for _ in iter(run.core.next_epoch, None):
@@ -227,48 +199,33 @@ class Job:
             raise ValueError("job.steps: loader_workers must be 0 or more")
 
         def start(parameters: list[torch.Tensor], buffers: Any) -> _native.StepLoop:
-            index = self._begin_loop()
-            self._membership = self._membership or _native.GroupMembership(
-                default_group(), self._device, self._timeout
-            )
             adapter = adapter_of(self._tracked, self._tracked.baseline, is_tracked=True)
-            settings = (index, plan, epochs, threads, save_interval, self._device)
-            return _native.StepLoop(
-                *settings, self._membership, self._policy, adapter, parameters, buffers, seed_python
+            return self._core.begin_steps(
+                plan, epochs, threads, save_interval, adapter, parameters, buffers, seed_python
             )
 
         def generate() -> Iterator[Step]:
             loader = ShardLoader(dataset, plan, collate_fn, loader_workers)
-            self._run = run = StepRun(self._tracked, plan, loader, start)
-            try:
+            with closing(StepRun(self._tracked, plan, loader, start)) as run:
                 yield from run.steps()
-            finally:
-                self._run = None
-                run.close()
 
         return Loop(generate)
 
-    def _begin_loop(self) -> int:
-        if self._run is not None:
-            raise ValueError("another loop of this job is still running")
-        self._loops_begun += 1
-        return self._loops_begun - 1
-
     @contextmanager
     def _epoch_run(self, epochs: int, interval: float | None) -> Iterator[EpochRun]:
-        index, policy = self._begin_loop(), self._policy
         if self.checkpoint_dir:
             warn_of_untracked_parameters(self._tracked)
-        self._checkpoints = _native.checkpoints_for(policy, default_group(), self._checkpoints)
-        settings = (index, epochs, interval, self._device, policy, self._checkpoints)
-        self._run = run = EpochRun(
-            self._tracked, self._passes, lambda adapter: _native.EpochLoop(*settings, adapter)
+        default_group()
+        self._epochs = run = EpochRun(
+            self._tracked,
+            self._passes,
+            lambda adapter: self._core.begin_epochs(epochs, interval, adapter),
         )
         try:
             with closing(OptimizerWatch(self._tracked)) if self.checkpoint_dir else nullcontext():
                 yield run
         finally:
-            self._run = None
+            self._epochs = None
             run.close()
 
     def __repr__(self) -> str:
@@ -310,7 +267,7 @@ def init(
     )
     protect_loaders(policy.signals)
     if _job is not None and dist.is_initialized():
-        _job._policy = policy
+        _job._core.policy = policy
         return _job
     placement = _native.Placement()
     chosen = _native.take_device(placement, None if device is None else torch.device(device))
@@ -327,12 +284,10 @@ def init(
     if _job is None:
         _report_uncaught_exceptions()
         count_updates()
-    earlier, _job = _job, Job(placement, chosen, limit, policy)
-    if earlier is not None:  # The group was destroyed, but the script's loops go on in one order.
-        _job._loops_begun, _job._membership = earlier._loops_begun, earlier._membership
-    if not placement.is_server:
-        _native.report_joined(_job.rank, _job.world_size, chosen)
-    _native.join_servers(limit)
+    # After a destroyed group the core stays, so that the script's loops keep their order.
+    _job = Job(_native.JobCore(lambda: dist.group.WORLD) if _job is None else _job._core)
+    _job._core.policy = policy
+    _job._core.join(chosen, limit)
     return _job
 
 
@@ -355,8 +310,8 @@ def _signal_number(signal: int | str | None) -> int | None:
 
 def _leave() -> None:
     _native.leave_servers(hasattr(sys, "last_value") and not hasattr(sys, "ps1"))  # It has raised.
-    if _job is not None and _job._membership is not None:
-        _job._membership.close()
+    if _job is not None:
+        _job._core.leave()
     if dist.is_initialized():
         dist.destroy_process_group()
 

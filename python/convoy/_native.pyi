@@ -30,9 +30,6 @@ class FileSystem:
 class Placement:
     rank: int
     world_size: int
-    local_rank: int
-    is_server: bool
-    joins_as: tuple[int, int] | None
 
 class TableOptions:
     def __init__(self, *fields: str | float | None) -> None: ...
@@ -83,9 +80,7 @@ def check_bag_mode(mode: str, /) -> None: ...
 def reduce_bags(
     rows: torch.Tensor, offsets: torch.Tensor | None, weights: torch.Tensor | None, mode: str, /
 ) -> torch.Tensor: ...
-def join_servers(timeout: timedelta, /) -> None: ...
 def leave_servers(has_failed: bool, /) -> None: ...
-def meet_at_servers() -> bool: ...
 def run_server(memory_limit: int | None, /) -> None: ...
 
 class SpawnPlan:
@@ -261,28 +256,10 @@ class Checkpoints:
     def close(self) -> None: ...
     def load(self, adapter: StateAdapter, step: int | None, /) -> int | None: ...
 
-def checkpoints_for(
-    policy: SavePolicy, group: ProcessGroup, last: Checkpoints | None, /
-) -> Checkpoints | None: ...
-
 class EpochLoop:
-    epochs: int
-    first_epoch: int
-    epoch: int
     pass_index: int
     batches: int
     is_resuming: bool
-    def __init__(
-        self,
-        index: int,
-        epochs: int,
-        interval: float | None,
-        device: torch.device,
-        policy: SavePolicy,
-        checkpoints: Checkpoints | None,
-        adapter: StateAdapter,
-        /,
-    ) -> None: ...
     def next_epoch(self, is_last: bool = False) -> int | None: ...
     def begin_pass(
         self, interval: float | None, every: int | None, batch_size: int, /
@@ -307,37 +284,41 @@ class DataPlan:
     def indices(self, step: int, shard: int, /) -> list[int]: ...
     def sample_seed(self, epoch: int, sample: int, /) -> int: ...
 
-class GroupMembership:
+class JobCore:
     rank: int
-    size: int
-    def __init__(
-        self, group: ProcessGroup, device: torch.device, timeout: timedelta, /
-    ) -> None: ...
-    def all_reduce(self, tensor: torch.Tensor, op: str, /) -> None: ...
-    def close(self) -> None: ...
-
-class StepLoop:
-    index: int
-    first_index: int
-    epochs: int
-    loss: float | None
-    own_shards: tuple[int, int]
-    def __init__(
+    world_size: int
+    local_rank: int
+    is_server: bool
+    device: torch.device
+    policy: SavePolicy
+    active_range: tuple[int, int, int, int] | None
+    def __init__(self, default_group: Callable[[], ProcessGroup | None], /) -> None: ...
+    def join(self, device: torch.device, timeout: timedelta, /) -> None: ...
+    def leave(self) -> None: ...
+    def all_reduce(self, tensor: torch.Tensor, op: torch.distributed.ReduceOp, /) -> None: ...
+    def barrier(self) -> None: ...
+    def check_can_track(self) -> None: ...
+    def begin_epochs(
+        self, count: int, interval: float | None, adapter: StateAdapter, /
+    ) -> EpochLoop: ...
+    def begin_steps(
         self,
-        index: int,
         plan: DataPlan,
         epochs: int,
         threads: int,
         interval: float | None,
-        device: torch.device,
-        membership: GroupMembership,
-        policy: SavePolicy,
         adapter: StateAdapter,
         parameters: Sequence[torch.Tensor],
         buffers: Callable[[], list[torch.Tensor]],
         seed: Callable[[int], None],
         /,
-    ) -> None: ...
+    ) -> StepLoop: ...
+
+class StepLoop:
+    index: int
+    first_index: int
+    loss: float | None
+    own_shards: tuple[int, int]
     def next(self) -> bool: ...
     def set_parameters(self, parameters: Sequence[torch.Tensor], /) -> None: ...
     def next_shard(self) -> int | None: ...
@@ -361,7 +342,6 @@ def make_process_group(
 def remake_default_group(
     store: Store, rank: int, size: int, timeout: timedelta, /
 ) -> ProcessGroup: ...
-def report_joined(rank: int, world_size: int, device: torch.device, /) -> None: ...
 def report_failing(traceback: bytes, /) -> None: ...
 def note_update(optimizer: object, /) -> None: ...
 def log_value(name: str, value: float, /) -> None: ...

@@ -10,7 +10,6 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import _native
-from ._epochs import ActiveRange
 from ._loop_rules import ShardWatch, warn_of_untracked_parameters
 from ._shards import ShardLoader
 from ._state_kinds import parameters_of, pipeline_of
@@ -225,11 +224,6 @@ class StepRun:
     def steps(self) -> Iterator[Step]:
         while self.core.next():
             yield Step(self)
-
-    def describe(self) -> ActiveRange:
-        epoch, batches = divmod(self.core.index, self.plan.steps_per_epoch)
-        first_epoch = self.core.first_index // self.plan.steps_per_epoch
-        return ActiveRange(self.core.epochs, first_epoch, epoch, batches)
 
     def close(self) -> None:
         self._hook.remove()

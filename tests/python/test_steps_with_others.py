@@ -179,7 +179,9 @@ def break_the_rules():
     assert "'generator' changes" in output(in_shard=lambda: torch.rand(1, generator=generator))
     assert "parameter 'model.weight' changes" in output(in_shard=model.weight.detach().neg_)
     assert "Adam optimizer that is not tracked" in output(after_commit=own.step)
-    assert "Use job.all_reduce" in output(after_commit=lambda: dist.all_reduce(torch.ones(1)))
+    assert output(after_commit=lambda: dist.all_reduce(torch.ones(1))) == ""
+    subgroup = dist.new_group()
+    assert "Use job.all_reduce" in output(after_commit=lambda: dist.barrier(subgroup))
     assert "in place of loss.backward()" in printed_by(without_step_backward)
     assert "stepped before step.commit" in str(error_of(lambda: output(in_shard=optimizer.step)))
     wrapper = convoy.DistributedOptimizer(torch.optim.SGD([loose]))

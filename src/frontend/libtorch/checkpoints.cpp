@@ -42,40 +42,22 @@ void Checkpointer::close() {
 }
 
 void Job::track(const State& state) const {
-  if (active_range())
-    fail_invalid("job.track must come before the loop, which has already loaded the state");
+  shared_->core.check_can_track();
   for (const auto& [name, value] : state) shared_->tracked.insert_or_assign(name, value);
 }
 
 Epochs Job::epochs(std::int64_t count, const SaveOptions& options) const {
-  Shared& job = *shared_;
-  if (active_range()) fail_invalid("another loop of this job is still running");
   if (options.save_every) fail_invalid("save_every counts batches. Give it to job.batches");
-  job.checkpoints = train::checkpoints_for(job.policy, job.group, job.checkpoints);
-  auto loop = std::make_shared<train::EpochLoop>(
-      train::EpochLoop::Options{job.loops_begun++, count, train::save_seconds_in(options),
-                                job.device},
-      job.policy, job.checkpoints, adapter_of(job.tracked, Extras::kRefused));
-  job.epochs = loop;
-  return Epochs(std::move(loop));
+  return Epochs(shared_->core.begin_epochs(count, train::save_seconds_in(options),
+                                           adapter_of(shared_->tracked, Extras::kRefused)));
 }
 
 detail::Pass Job::pass(const SaveOptions& options) const {
-  const auto running = shared_->epochs.lock();
-  const bool is_alone = !running || running->is_closed();
-  return {is_alone ? epochs(1).loop_ : running, is_alone, options};
+  const std::shared_ptr<train::EpochLoop> running = shared_->core.running_epochs();
+  return {running ? running : epochs(1).loop_, !running, options};
 }
 
-std::optional<ActiveRange> Job::active_range() const {
-  if (const auto steps = shared_->steps.lock(); steps && !steps->is_closed()) {
-    const train::DataPlan& plan = steps->plan();
-    return ActiveRange{steps->epochs(), plan.epoch_of(steps->first_index()),
-                       plan.epoch_of(steps->index()), steps->index() % plan.steps_per_epoch()};
-  }
-  const std::shared_ptr<train::EpochLoop> loop = shared_->epochs.lock();
-  if (!loop || loop->is_closed()) return std::nullopt;
-  return ActiveRange{loop->epochs(), loop->first_epoch(), loop->epoch(), loop->batches()};
-}
+std::optional<ActiveRange> Job::active_range() const { return shared_->core.active_range(); }
 
 Epochs::Iterator& Epochs::Iterator::operator++() {
   epoch_ = next_epoch_of(*loop_);

@@ -2,27 +2,13 @@
 
 #include <convoy/job.h>
 
-#include "train/comm/backend.h"
-#include "train/session/epoch_loop.h"
-#include "train/session/step_loop.h"
+#include "train/session/job_core.h"
 
 namespace convoy {
 
 struct Job::Shared {
-  int local_rank;
-  at::Device device;
-  train::GroupPtr group;
-  Duration timeout;
-  std::optional<std::pair<int, int>> joins_as;
-  train::Backend* backend = dynamic_cast<train::Backend*>(group->getBackend(at::kCPU).get());
-
-  train::SavePolicy policy;
+  train::JobCore core;
   State tracked;
-  std::shared_ptr<train::Checkpoints> checkpoints;
-  std::int64_t loops_begun = 0;
-  std::weak_ptr<train::EpochLoop> epochs;
-  std::shared_ptr<train::GroupMembership> membership;  ///< From the first `job.steps` on.
-  std::weak_ptr<train::StepLoop> steps;
 };
 
 namespace train {

@@ -86,25 +86,19 @@ std::shared_ptr<detail::StepsCore> Job::start_steps(std::int64_t samples,
                                                     const StepsOptions& options,
                                                     detail::LoadShard load) const {
   Shared& job = *shared_;
-  if (active_range()) fail_invalid("another loop of this job is still running");
   if (options.loader_workers < 0) fail_invalid("job.steps: loader_workers must be 0 or more");
   train::UpdatePipeline* scaler =
       scaler_in(job.tracked);  // It may refuse, before the loop has begun.
   const train::StepLoop::Options core{
-      job.loops_begun++,
       {samples, options.batch, options.shards, options.seed, options.shuffle},
       options.epochs,
       options.threads,
-      train::save_seconds_in(options),
-      job.device};
+      train::save_seconds_in(options)};
   print_stack_on_abort();
-  if (!job.membership)
-    job.membership = std::make_shared<train::GroupMembership>(job.group, job.device, job.timeout);
-  auto loop = std::make_shared<train::StepLoop>(
-      core, job.membership, job.policy, train::adapter_of(job.tracked, train::Extras::kRefused),
+  auto loop = job.core.begin_steps(
+      core, train::adapter_of(job.tracked, train::Extras::kRefused),
       train::StepLoop::Model{train::parameters_in(job.tracked),
                              [&job] { return train::buffers_in(job.tracked); }});
-  job.steps = loop;
   return std::make_shared<detail::StepsCore>(std::move(loop), job.tracked, scaler,
                                              options.loader_workers, std::move(load));
 }

@@ -1,11 +1,13 @@
 #include "train/comm/backend.h"
 
+#include <convoy/steps.h>
+
 #include <algorithm>
 
 #include "base/error.h"
 #include "base/warn_once.h"
 #include "telemetry/progress.h"
-#include "train/comm/group_status.h"
+#include "train/comm/group_membership.h"
 
 namespace convoy::train {
 namespace {
@@ -60,19 +62,57 @@ std::shared_ptr<Communicator> Backend::communicator() const {
   const GroupStatus status = group_status();
   if (status == GroupStatus::kInSteps || status == GroupStatus::kOutdated) {
     warn_once(
-        "torch.distributed's process groups do not follow the team of job.steps: once a worker is "
-        "replaced, their collectives fail or leave workers out. Use job.all_reduce and "
-        "job.barrier");
+        "only the collectives of the default group follow the team of job.steps. Once a worker is "
+        "replaced, other groups, send and recv fail or leave workers out. Use job.all_reduce or "
+        "the default group");
   }
   const std::scoped_lock lock(communicator_mutex_);
   if (!communicator_) fail_invalid("rank ", rank_, " used a process group after destroying it");
   return communicator_;
 }
 
+std::shared_ptr<GroupMembership> Backend::followed() const {
+  const std::shared_ptr<GroupMembership> membership = membership_.lock();
+  return membership && membership->leads_default_group() ? membership : nullptr;
+}
+
+int Backend::rank() const {
+  const std::shared_ptr<GroupMembership> membership = followed();
+  return membership ? membership->assignment().rank : rank_;
+}
+
+int Backend::size() const {
+  const std::shared_ptr<GroupMembership> membership = followed();
+  return membership ? membership->assignment().size : size_;
+}
+
+WorkPtr Backend::by_gloo(const std::function<WorkPtr(c10d::Backend&)>& start) {
+  const std::shared_ptr<GroupMembership> membership = followed();
+  if (!membership) return start(gloo());
+  WorkPtr work;
+  membership->run_collective([&](Communicator& team) {
+    work = start(team.torch_backend());  // An error in the arguments is no loss of a peer.
+    team.run([&] { return work; });
+  });
+  return work;
+}
+
 template <typename Task>
 WorkPtr Backend::submit(OpType type, bool async, Tensors results, Task task) {
   ++submitted_;
   ++telemetry::own_progress().collectives;
+  if (const auto membership = type == OpType::UNKNOWN ? nullptr : followed()) {
+    return queue_.submit(type, false, results, [=] {
+      Tensors before;
+      for (const at::Tensor& result : results) before.push_back(result.clone());
+      try {
+        membership->run_collective(task);
+      } catch (const TeamChanged&) {
+        for (std::size_t i = 0; i < results.size(); ++i) results[i].copy_(before[i]);
+        throw;
+      }
+    });
+  }
   return queue_.submit(
       type, async, std::move(results),
       [communicator = communicator(), task = std::move(task)] { task(*communicator); });
@@ -108,8 +148,8 @@ Backend::Tensors Backend::allocate_shared(std::int64_t count, at::ScalarType typ
 }
 
 void Backend::check_parts(const Tensors& parts, const at::Tensor& part) const {
-  if (std::cmp_not_equal(parts.size(), size_)) {
-    fail_invalid("a collective of ", size_, " ranks got a list of ", parts.size(), " tensors");
+  if (std::cmp_not_equal(parts.size(), size())) {
+    fail_invalid("a collective of ", size(), " ranks got a list of ", parts.size(), " tensors");
   }
   for (const auto& other : parts) {
     if (!is_dense(part) || !is_dense(other) || other.dtype() != part.dtype() ||
@@ -121,12 +161,12 @@ void Backend::check_parts(const Tensors& parts, const at::Tensor& part) const {
 }
 
 Backend::Tensors Backend::parts_of(const at::Tensor& whole, const at::Tensor& part) const {
-  if (whole.numel() != part.numel() * size_ || !whole.is_contiguous()) {
-    fail_invalid("the whole must be contiguous and hold ", size_, " parts of ", part.numel(),
+  if (whole.numel() != part.numel() * size() || !whole.is_contiguous()) {
+    fail_invalid("the whole must be contiguous and hold ", size(), " parts of ", part.numel(),
                  " elements, but it has ", whole.numel(),
                  whole.is_contiguous() ? "" : " and is not contiguous");
   }
-  Tensors parts = whole.detach().view({size_, part.numel()}).unbind();
+  Tensors parts = whole.detach().view({size(), part.numel()}).unbind();
   check_parts(parts, part);
   return parts;
 }
@@ -137,9 +177,10 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
 }
 
 WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  if (tensors.size() != 1 || !is_dense(tensors[0])) return gloo().broadcast(tensors, options);
-  if (options.rootRank < 0 || options.rootRank >= size_) {
-    fail_invalid("cannot broadcast from rank ", options.rootRank, " of ", size_);
+  if (tensors.size() != 1 || !is_dense(tensors[0]))
+    return by_gloo([&](auto& gloo) { return gloo.broadcast(tensors, options); });
+  if (options.rootRank < 0 || options.rootRank >= size()) {
+    fail_invalid("cannot broadcast from rank ", options.rootRank, " of ", size());
   }
   return submit(OpType::BROADCAST, options.asyncOp, tensors,
                 [tensor = tensors[0], root = static_cast<int>(options.rootRank)](
@@ -148,7 +189,8 @@ WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& optio
 
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   const auto op = supported(options.reduceOp, tensors);
-  if (!op || tensors.size() != 1) return gloo().allreduce(tensors, options);
+  if (!op || tensors.size() != 1)
+    return by_gloo([&](auto& gloo) { return gloo.allreduce(tensors, options); });
   return submit(OpType::ALLREDUCE, options.asyncOp, tensors,
                 [tensor = tensors[0], op = *op](Communicator& communicator) {
                   communicator.all_reduce(tensor, op);
@@ -156,7 +198,7 @@ WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& optio
 }
 
 bool Backend::all_reduce_now(const at::Tensor& tensor, const c10d::ReduceOp& op) {
-  const auto own_op = supported(op, tensor);
+  const auto own_op = followed() ? std::nullopt : supported(op, tensor);
   ++telemetry::own_progress().collectives;
   if (!own_op || !queue_.run_if_idle([&] { communicator()->all_reduce(tensor, *own_op); }))
     return false;
@@ -167,7 +209,7 @@ bool Backend::all_reduce_now(const at::Tensor& tensor, const c10d::ReduceOp& op)
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                      const c10d::AllreduceCoalescedOptions& options) {
   const auto op = supported(options.reduceOp, tensors);
-  if (!op) return gloo().allreduce_coalesced(tensors, options);
+  if (!op) return by_gloo([&](auto& gloo) { return gloo.allreduce_coalesced(tensors, options); });
   return submit(OpType::ALLREDUCE_COALESCED, options.asyncOp, tensors,
                 [tensors, op = *op](Communicator& communicator) {
                   for (const auto& tensor : tensors) communicator.all_reduce(tensor, op);
@@ -176,7 +218,8 @@ WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
 
 WorkPtr Backend::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                            const c10d::AllgatherOptions& options) {
-  if (inputs.size() != 1 || outputs.size() != 1) return gloo().allgather(outputs, inputs, options);
+  if (inputs.size() != 1 || outputs.size() != 1)
+    return by_gloo([&](auto& gloo) { return gloo.allgather(outputs, inputs, options); });
   check_parts(outputs[0], inputs[0]);
   return submit(OpType::ALLGATHER, options.asyncOp, outputs[0],
                 [parts = outputs[0], input = inputs[0]](Communicator& communicator) {
@@ -212,7 +255,7 @@ WorkPtr Backend::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
   };
   if (!op || outputs.size() != 1 || inputs.size() != 1 ||
       !std::ranges::all_of(inputs[0], like_output)) {
-    return gloo().reduce_scatter(outputs, inputs, options);
+    return by_gloo([&](auto& gloo) { return gloo.reduce_scatter(outputs, inputs, options); });
   }
   check_parts(inputs[0], outputs[0]);
   return submit(OpType::REDUCE_SCATTER, options.asyncOp, outputs,
@@ -231,7 +274,9 @@ WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
 WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::ReduceScatterOptions& options) {
   const auto op = supported(options.reduceOp, outputs);
-  if (!op) return gloo().reduce_scatter_tensor_coalesced(outputs, inputs, options);
+  if (!op)
+    return by_gloo(
+        [&](auto& gloo) { return gloo.reduce_scatter_tensor_coalesced(outputs, inputs, options); });
   std::vector<Tensors> parts;
   parts.reserve(outputs.size());
   for (std::size_t i = 0; i < outputs.size(); ++i) {

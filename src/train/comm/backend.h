@@ -2,7 +2,7 @@
 
 #include <torch/version.h>
 
-#include "train/comm/communicator.h"
+#include "train/comm/group_membership.h"
 #include "train/comm/work_queue.h"
 
 namespace convoy::train {
@@ -11,7 +11,8 @@ namespace convoy::train {
 std::optional<collective::ReduceOp> supported(const c10d::ReduceOp& op, at::TensorList tensors);
 
 /// The c10d backend "convoy", for CPU tensors. It checks arguments, queues on a Team what that can
-/// do, and passes the rest to Gloo.
+/// do, and passes the rest to Gloo. As the default group's backend it follows `job.steps`: its
+/// collectives then run at once on the present generation's Communicator.
 ///
 /// Where torch has two names for an operation, the older is overridden: the newer forwards to it.
 class Backend : public c10d::Backend {
@@ -27,6 +28,11 @@ class Backend : public c10d::Backend {
 
   /// See Team::allocate. Every rank must call it.
   Tensors allocate_shared(std::int64_t count, at::ScalarType type, std::uint8_t copies);
+  void follow(const std::shared_ptr<GroupMembership>& membership) { membership_ = membership; }
+  /// Unlike `getRank` and `getSize`, these follow the team.
+  [[nodiscard]] int rank() const;
+  [[nodiscard]] int size() const;
+
   [[nodiscard]] bool on_one_machine() const { return one_machine_; }
 
   // NOLINTNEXTLINE(readability-const-return-type)
@@ -56,38 +62,40 @@ class Backend : public c10d::Backend {
                                           const c10d::ReduceScatterOptions& options) override;
 
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    return gloo().allreduce_sparse(tensors, options);
+    return by_gloo([&](auto& gloo) { return gloo.allreduce_sparse(tensors, options); });
   }
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
-    return gloo().reduce(tensors, options);
+    return by_gloo([&](auto& gloo) { return gloo.reduce(tensors, options); });
   }
   WorkPtr allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
                               const c10d::AllgatherOptions& options) override {
-    return gloo().allgather_coalesced(outputs, inputs, options);
+    return by_gloo([&](auto& gloo) { return gloo.allgather_coalesced(outputs, inputs, options); });
   }
   WorkPtr gather(std::vector<Tensors>& outputs, Tensors& inputs,
                  const c10d::GatherOptions& options) override {
-    return gloo().gather(outputs, inputs, options);
+    return by_gloo([&](auto& gloo) { return gloo.gather(outputs, inputs, options); });
   }
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
   WorkPtr gather_single(at::Tensor& output, at::Tensor& input,
                         const c10d::GatherOptions& options) override {
-    return gloo().gather_single(output, input, options);
+    return by_gloo([&](auto& gloo) { return gloo.gather_single(output, input, options); });
   }
 #endif
   WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                   const c10d::ScatterOptions& options) override {
-    return gloo().scatter(outputs, inputs, options);
+    return by_gloo([&](auto& gloo) { return gloo.scatter(outputs, inputs, options); });
   }
   WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input,
                         std::vector<std::int64_t>& output_sizes,
                         std::vector<std::int64_t>& input_sizes,
                         const c10d::AllToAllOptions& options) override {
-    return gloo().alltoall_base(output, input, output_sizes, input_sizes, options);
+    return by_gloo([&](auto& gloo) {
+      return gloo.alltoall_base(output, input, output_sizes, input_sizes, options);
+    });
   }
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
                    const c10d::AllToAllOptions& options) override {
-    return gloo().alltoall(outputs, inputs, options);
+    return by_gloo([&](auto& gloo) { return gloo.alltoall(outputs, inputs, options); });
   }
   WorkPtr send(Tensors& tensors, int to, int tag) override { return gloo().send(tensors, to, tag); }
   WorkPtr recv(Tensors& tensors, int from, int tag) override {
@@ -102,7 +110,10 @@ class Backend : public c10d::Backend {
 
  private:
   [[nodiscard]] std::shared_ptr<Communicator> communicator() const;
-  [[nodiscard]] c10d::Backend& gloo() const { return communicator()->gloo(); }
+  [[nodiscard]] c10d::Backend& gloo() const { return communicator()->torch_backend(); }
+  /// Null unless this backend follows a team at present.
+  [[nodiscard]] std::shared_ptr<GroupMembership> followed() const;
+  WorkPtr by_gloo(const std::function<WorkPtr(c10d::Backend&)>& start);
   [[nodiscard]] Tensors parts_of(const at::Tensor& whole, const at::Tensor& part) const;
   void check_parts(const Tensors& parts, const at::Tensor& part) const;
 
@@ -112,6 +123,7 @@ class Backend : public c10d::Backend {
   c10::intrusive_ptr<Options> options_;
   mutable std::mutex communicator_mutex_;
   std::shared_ptr<Communicator> communicator_;  ///< Null after `shutdown`.
+  std::weak_ptr<GroupMembership> membership_;
   bool one_machine_;
   std::atomic<std::uint64_t> submitted_ = 0;
   WorkQueue queue_;

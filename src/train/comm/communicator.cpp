@@ -2,8 +2,11 @@
 
 #include <algorithm>
 
+#include "base/check.h"
 #include "base/error.h"
+#include "base/interrupt.h"
 #include "base/system.h"
+#include "train/comm/gather_text.h"
 
 namespace convoy::train {
 namespace {
@@ -96,7 +99,7 @@ std::optional<DataType> data_type_of(const at::Tensor& tensor) {
 
 Communicator::Communicator(const StorePtr& store, int rank, int size,
                            std::chrono::milliseconds timeout)
-    : rank_(rank) {
+    : rank_(rank), timeout_(timeout), connections_{store} {
   // A store may outlive its workers, as torchrun's does across restarts. Each rank counts its own
   // visits, so that no group reads the keys of an earlier one.
   const auto visit = store->add(concat("convoy/visits/", rank), 1);
@@ -126,10 +129,11 @@ Communicator::Communicator(const StorePtr& store, int rank, int size,
     neighbours_.push_back(other);
   }
 
-  everyone_ = make_gloo(store, prefix + "/everyone", rank, size, timeout, on_one_machine());
+  connections_.everyone =
+      make_gloo(store, prefix + "/everyone", rank, size, timeout, on_one_machine());
   if (!on_one_machine() && neighbours_[0] == rank) {
-    between_machines_ = make_gloo(store, prefix + "/leaders", machine_of_[rank],
-                                  static_cast<int>(leaders_.size()), timeout, false);
+    connections_.leaders = make_gloo(store, prefix + "/leaders", machine_of_[rank],
+                                     static_cast<int>(leaders_.size()), timeout, false);
   }
   local_.emplace(collective::GroupOptions{.name = name,
                                           .member = index_of(neighbours_, rank),
@@ -138,10 +142,47 @@ Communicator::Communicator(const StorePtr& store, int rank, int size,
   barrier();  // Rank 0 may host the store, and must stay until all are done with it.
 }
 
+Communicator::Communicator(const protocol::Assignment& assignment,
+                           std::chrono::milliseconds timeout)
+    : rank_(assignment.rank), timeout_(timeout), assignment_(assignment) {
+  for (const int workers : assignment.workers_by_node) {
+    leaders_.push_back(size());
+    machine_of_.resize(size() + workers, static_cast<int>(leaders_.size()) - 1);
+  }
+  CONVOY_CHECK(size() == assignment.size);
+  for (int other = 0; other < size(); ++other) {
+    if (machine_of_[other] == machine_of_[rank_]) neighbours_.push_back(other);
+  }
+  if (!on_one_machine()) torch_backend();
+  local_.emplace(collective::GroupOptions{"convoy-team-" + assignment.name,
+                                          index_of(neighbours_, rank_), neighbours_, timeout});
+}
+
+Communicator::~Communicator() {
+  if (!assignment_ || !connections_.store) return;
+  std::thread([connections = std::move(connections_)] {
+    if (connections.on_device) connections.on_device->abort();
+  }).detach();
+}
+
+c10d::Backend& Communicator::torch_backend(at::Device device) {
+  if (!connections_.store) connections_ = connect_generation(*assignment_, timeout_);
+  if (!device.is_cuda()) return *connections_.everyone;
+  if (!connections_.on_device) {
+    // NCCL's watchdog would end this process for a peer's death.
+    ::setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0", 1);
+    connections_.on_device =
+        c10::make_intrusive<c10d::ProcessGroup>(connections_.store, rank_, size());
+    add_nccl(*connections_.on_device, timeout_);
+  }
+  return *connections_.on_device->getBackend(device.type());
+}
+
 void Communicator::set_timeout(std::chrono::milliseconds timeout) {
+  timeout_ = timeout;
   local_->set_timeout(timeout);
-  everyone_->setTimeout(timeout);
-  if (between_machines_) between_machines_->setTimeout(timeout);
+  connections_.everyone->setTimeout(timeout);
+  if (connections_.leaders) connections_.leaders->setTimeout(timeout);
 }
 
 void Communicator::abandon(const Error& error) {
@@ -149,28 +190,57 @@ void Communicator::abandon(const Error& error) {
   abandoned_ = true;
 }
 
-void Communicator::finish(const WorkPtr& work) {
-  await(work, [this] {
-    if (abandoned_) fail(ErrorKind::kPeerLost, "the group was closed during a collective");
-  });
+void Communicator::run(const std::function<WorkPtr()>& start, at::Device device) {
+  WorkPtr work;
+  translate_network_errors([&] { work = start(); });
+  if (device.is_cpu()) {
+    await_completion(work, [this] {
+      if (abandoned_) fail(ErrorKind::kPeerLost, "the group was closed during a collective");
+    });
+  }
+  // On a device the host waits too, since no update may follow a reduction that has failed.
+  const TimePoint deadline = Clock::now() + timeout_;
+  for (bool is_over = device.is_cpu(); !is_over; std::this_thread::sleep_for(50us)) {
+    if (Clock::now() > deadline)
+      fail(ErrorKind::kTimeout, "a worker is later than ", seconds_text(timeout_));
+    check_interrupt();
+    translate_network_errors([&] { is_over = work->isCompleted(); });
+  }
+  translate_network_errors([&] { work->wait(); });
+}
+
+at::Tensor Communicator::gather_flat(at::Tensor own) {
+  at::Tensor all = at::empty({own.numel() * size()}, own.options());
+  c10d::Backend& backend = torch_backend(own.device());
+  run([&] { return backend._allgather_base(all, own); }, own.device());
+  return all;
+}
+
+std::vector<std::string> Communicator::gather(const std::string& text, std::size_t usual) {
+  const auto gather_equal = [this](std::string& all, const std::string& own) {
+    if (!on_one_machine()) {
+      const at::Tensor bytes =
+          at::from_blob(const_cast<char*>(own.data()), std::ssize(own), at::kByte);
+      std::memcpy(all.data(), gather_flat(bytes.clone()).data_ptr(), all.size());
+      return;
+    }
+    std::vector<std::byte*> outputs;
+    for (std::size_t at = 0; at < all.size(); at += own.size())
+      outputs.push_back(reinterpret_cast<std::byte*>(&all[at]));
+    local_->all_gather(reinterpret_cast<const std::byte*>(own.data()), outputs, own.size(),
+                       DataType::kUInt8);
+  };
+  return gather_text(text, size(), gather_equal, usual);
 }
 
 /// The other ranks of the machine wait for their leader, so they must hear of its failure.
 void Communicator::as_leader(const std::function<void()>& action) {
-  if (!between_machines_) return;
+  if (!connections_.leaders) return;
   try {
     action();
   } catch (const Error& error) {
     local_->abandon(error);
     throw;
-  } catch (const std::runtime_error& cause) {
-    const bool late = std::string_view(cause.what()).find("Timed out") != std::string_view::npos;
-    const Error error(
-        late ? ErrorKind::kTimeout : ErrorKind::kPeerLost,
-        concat(late ? "another machine is late: " : "lost a peer on another machine: ",
-               cause.what()));
-    local_->abandon(error);
-    throw Error(error);
   }
 }
 
@@ -181,7 +251,7 @@ void Communicator::agree_across_machines(const Call& call) {
     std::memcpy(mine.data_ptr(), &call, sizeof call);
     at::Tensor all =
         at::empty({static_cast<std::int64_t>(leaders_.size() * sizeof call)}, at::kByte);
-    finish(between_machines_->_allgather_base(all, mine));
+    run([&] { return connections_.leaders->_allgather_base(all, mine); });
     const auto* calls = static_cast<const Call*>(all.data_ptr());
     for (std::size_t machine = 1; machine < leaders_.size(); ++machine) {
       if (calls[machine] != calls[0]) fail_mismatch(0, calls[0], leaders_[machine], calls[machine]);
@@ -197,7 +267,7 @@ void Communicator::barrier() {
 
 void Communicator::reduce_across_machines(const at::Tensor& data, ReduceOp op) {
   const at::Tensor real = data.is_complex() ? at::view_as_real(data) : data;
-  at::Tensor total = real.to(accumulator_for(real.scalar_type()));
+  at::Tensor total = real.to(accumulator_for(real.scalar_type()), false, assignment_.has_value());
   const Call call = call_on(Operation::kAllReduce, total);
   local_->all_reduce(bytes_of(total), call.count, call.type,
                      op == ReduceOp::kMean ? ReduceOp::kSum : op);
@@ -207,7 +277,7 @@ void Communicator::reduce_across_machines(const at::Tensor& data, ReduceOp op) {
     const bool flip = unsigned_64 && (op == ReduceOp::kMin || op == ReduceOp::kMax);
     std::vector tensors{unsigned_64 ? total.view(at::kLong) : total};
     if (flip) tensors[0].bitwise_xor_(INT64_MIN);
-    finish(between_machines_->allreduce(tensors, {.reduceOp = gloo_op(op)}));
+    run([&] { return connections_.leaders->allreduce(tensors, {.reduceOp = gloo_op(op)}); });
     if (flip) tensors[0].bitwise_xor_(INT64_MIN);
     if (op == ReduceOp::kMean) total.div_(static_cast<std::int64_t>(machine_of_.size()));
   });
@@ -245,8 +315,9 @@ void Communicator::broadcast(const at::Tensor& tensor, int root) {
     local_->broadcast(bytes_of(data), call.count, call.type, index_of(neighbours_, root));
   }
   as_leader([&] {
-    std::vector tensors{as_bytes(data)};
-    finish(between_machines_->broadcast(tensors, {.rootRank = machine_of_[root]}));
+    std::vector tensors{assignment_ ? as_bytes(data).clone() : as_bytes(data)};
+    run([&] { return connections_.leaders->broadcast(tensors, {.rootRank = machine_of_[root]}); });
+    if (assignment_) as_bytes(data).copy_(tensors[0]);
   });
   if (!from_here) local_->broadcast(bytes_of(data), call.count, call.type, 0);
   unpack(data, tensor);
@@ -262,10 +333,10 @@ void Communicator::all_gather(const std::vector<at::Tensor>& outputs, const at::
     local_->all_gather(bytes_of(packed(input)), targets, call.count, call.type);
   } else {
     agree_across_machines(call);
-    std::vector<std::vector<at::Tensor>> targets(1);
-    std::ranges::transform(data, std::back_inserter(targets[0]), as_bytes);
-    std::vector source{as_bytes(packed(input))};
-    if (call.count != 0) finish(everyone_->allgather(targets, source));
+    const at::Tensor own = as_bytes(packed(input));
+    const at::Tensor all = call.count == 0 ? own : gather_flat(assignment_ ? own.clone() : own);
+    for (int rank = 0; rank < size() && call.count != 0; ++rank)
+      as_bytes(data[rank]).copy_(all.view({size(), -1})[rank]);
   }
   for (std::size_t rank = 0; rank < data.size(); ++rank) unpack(data[rank], outputs[rank]);
 }

@@ -7,7 +7,8 @@
 #include <vector>
 
 #include "collective/group.h"
-#include "train/comm/gloo.h"
+#include "protocol/messages.h"
+#include "train/comm/connections.h"
 #include "train/comm/work_queue.h"
 
 namespace convoy::train {
@@ -15,23 +16,47 @@ namespace convoy::train {
 /// The element type as which a dense CPU tensor travels, if shared memory can carry it.
 std::optional<collective::DataType> data_type_of(const at::Tensor& tensor);
 
-/// Blocking collectives on dense CPU tensors among the ranks of one group.
+/// Blocking collectives on dense CPU tensors among a fixed set of ranks. Everything in Convoy that
+/// communicates between ranks stands on this class.
 ///
 /// Ranks that share a machine use its memory. Between machines, the first rank of each, its leader,
 /// uses Gloo. The leaders compare calls before they send data, since Gloo answers a mismatch with
 /// a hang or an abort.
+///
+/// Every wait can be interrupted. A fault of a peer or of the network is an Error of the kind
+/// kPeerLost or kTimeout, and the communicator is of no more use after either.
 class Communicator {
  public:
+  /// For ranks that meet at a store.
   Communicator(const StorePtr& store, int rank, int size, std::chrono::milliseconds timeout);
+  /// For one generation of a live job, which may be given up at any time. Gloo cannot be woken from
+  /// a wait on a stopped peer, so it gets only copies of the caller's tensors, and is destroyed on
+  /// another thread. On one machine it is not even connected until an operation needs it.
+  Communicator(const protocol::Assignment& assignment, std::chrono::milliseconds timeout);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  ~Communicator();
 
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return static_cast<int>(machine_of_.size()); }
   [[nodiscard]] bool on_one_machine() const { return leaders_.size() == 1; }
-
   /// How many ranks share this machine.
   [[nodiscard]] int neighbours() const { return static_cast<int>(neighbours_.size()); }
+  collective::Group& shared_memory() { return *local_; }
+  /// Whether CUDA tensors travel by NCCL, and not through the CPU.
+  bool uses_nccl = false;
 
-  /// A Gloo group of all ranks, for the operations that are not here.
-  [[nodiscard]] c10d::Backend& gloo() const { return *everyone_; }
+  /// Torch's backend among all ranks, for the operations that this class lacks: NCCL for a CUDA
+  /// device, and otherwise Gloo. All ranks make their first call for a kind of device together.
+  c10d::Backend& torch_backend(at::Device device = at::kCPU);
+  /// Starts an operation of that backend, and waits for its end, also on an accelerator.
+  void run(const std::function<WorkPtr()>& start, at::Device device = at::kCPU);
 
+  /// Returns every rank's text. Texts of up to `usual` bytes, which all ranks give alike, take one
+  /// round.
+  std::vector<std::string> gather(const std::string& text, std::size_t usual = 56);
+  /// Returns every rank's flat tensor, one after another. It does not compare the ranks' calls.
+  at::Tensor gather_flat(at::Tensor own);
   void barrier();
   void all_reduce(const at::Tensor& tensor, collective::ReduceOp op);
   void broadcast(const at::Tensor& tensor, int root);
@@ -59,14 +84,14 @@ class Communicator {
   void agree_across_machines(const collective::Call& call);
   void reduce_across_machines(const at::Tensor& data, collective::ReduceOp op);
   void as_leader(const std::function<void()>& action);
-  void finish(const WorkPtr& work);
 
   int rank_;
   std::vector<int> machine_of_;  ///< By rank: an index into `leaders_`.
   std::vector<int> leaders_;
   std::vector<int> neighbours_;  ///< The ranks on this machine.
-  BackendPtr everyone_;
-  BackendPtr between_machines_;  ///< On leaders only.
+  std::chrono::milliseconds timeout_;
+  std::optional<protocol::Assignment> assignment_;
+  Connections connections_;
   std::optional<collective::Group> local_;
   std::map<const c10::TensorImpl*, Shared> shared_;
   std::atomic<bool> abandoned_ = false;

@@ -12,7 +12,6 @@
 #include "protocol/channel.h"
 #include "telemetry/phase_scope.h"
 #include "telemetry/progress.h"
-#include "train/comm/backend.h"
 #include "train/comm/placement.h"
 
 namespace convoy::train {
@@ -22,11 +21,15 @@ namespace {
 constexpr Duration kGraceAfterUpdate = 100ms;
 constexpr std::size_t kUsualText = 504;
 
+std::atomic<GroupMembership*> current_membership = nullptr;
+
 struct Superseded : std::exception {};
 
 const char* describe(SyncPoint point) {
   if (point == SyncPoint::kCommit) return "step.commit";
-  return point == SyncPoint::kReduce ? "job.all_reduce or job.barrier" : "the start of a step";
+  return point == SyncPoint::kReduce
+             ? "job.all_reduce or job.barrier, or a collective of torch.distributed"
+             : "the start of a step";
 }
 
 /// While it lives, the launcher takes this worker to be waiting for others.
@@ -37,16 +40,30 @@ class Waiting {
 
 }  // namespace
 
-GroupMembership::GroupMembership(GroupPtr group, at::Device device, Duration timeout)
-    : group_(std::move(group)), device_(device), timeout_(timeout) {
-  const Placement placement = read_placement(current_environment());
-  place_.rank = placement.joins_as ? placement.joins_as->first : group_->getRank();
-  place_.size = placement.joins_as ? placement.joins_as->second : group_->getSize();
+GroupMembership::GroupMembership(const Placement& placement, const GroupPtr& group,
+                                 at::Device device, Duration timeout)
+    : device_(device),
+      timeout_(std::chrono::ceil<std::chrono::milliseconds>(timeout)),
+      first_size_(placement.joins_as ? 0 : group->getSize()) {
+  std::tie(assignment_.rank, assignment_.size) =
+      placement.joins_as.value_or(std::pair(group->getRank(), group->getSize()));
   if (placement.joins_as) last_loop_held = -1;
   telemetry::own_progress();
   if (placement.can_regroup) launcher_ = protocol::report(protocol::EnteredSteps{});
   if (placement.joins_as && !launcher_)
     fail(ErrorKind::kSystem, "this worker is to join a team, but cannot reach its launcher");
+  if (!launcher_) store_ = group->getStore();
+  current_membership = this;
+}
+
+GroupMembership::~GroupMembership() { current_membership = nullptr; }
+
+GroupMembership* GroupMembership::current() { return current_membership; }
+
+void GroupMembership::leave_loop() {
+  status_ = is_catching_up || assignment_.size == 1 ? GroupStatus::kAlone
+            : has_changed_                          ? GroupStatus::kOutdated
+                                                    : GroupStatus::kUsable;
 }
 
 bool GroupMembership::has_update() {
@@ -54,14 +71,14 @@ bool GroupMembership::has_update() {
     const std::optional<protocol::Received> received = protocol::receive(launcher_);
     if (!received) fail(ErrorKind::kSystem, "the launcher has gone");
     if (!update_) update_since_ = Clock::now();
-    update_ = std::get<Assignment>(received->message);
+    update_ = std::get<protocol::Assignment>(received->message);
     update_has_loss_ |= update_->has_lost_workers;
   }
   return update_.has_value();
 }
 
 bool GroupMembership::attempt(const std::function<void()>& action, bool is_patient) {
-  if (!is_linked()) return false;
+  if (!is_connected()) return false;
   const Waiting waiting;
   const telemetry::TimeScope spending(telemetry::TimeUse::kCommunication);
   const TimePoint start = Clock::now();
@@ -81,82 +98,107 @@ bool GroupMembership::attempt(const std::function<void()>& action, bool is_patie
     if (!can_regroup() ||
         (error.kind() != ErrorKind::kPeerLost && error.kind() != ErrorKind::kTimeout))
       throw;
-    note_break(place_.generation, error.what());
+    note_break(error.what());
   }
   return false;
 }
 
-void GroupMembership::note_break(std::int64_t generation, const std::string& cause) {
+void GroupMembership::note_break(const std::string& cause) {
   is_broken_ = true;
-  if (!has_update()) protocol::report(protocol::TeamBroken{generation, cause});
+  if (!has_update()) protocol::report(protocol::TeamBroken{assignment_.generation, cause});
 }
 
 void GroupMembership::close() {
-  if (before_unlinking) before_unlinking();
-  link_.reset();
+  if (before_closing) before_closing();
+  communicator_.reset();
   is_broken_ = false;
-}
-
-void GroupMembership::open_link(const StorePtr& store) {
-  link_ = place_.workers_by_node.size() == 1 && device_.is_cpu()
-              ? link_by_memory(place_, timeout_)
-              : link_by_network(place_, store, device_, timeout_);
 }
 
 void GroupMembership::regroup(const std::function<void()>& check) {
   close();
-  if (!can_regroup()) return link_fixed_team();
+  if (!can_regroup()) return connect_fixed_team();
   const Waiting waiting;
   const InterruptScope scope(check);
-  while (!link_) {
+  while (!communicator_) {
     if (!has_update() && !wait_readable(launcher_.get(), Clock::now() + timeout_)) {
       fail(ErrorKind::kTimeout, "no team was named within ", seconds_text(timeout_),
            ". All workers must enter job.steps");
     }
     if (!has_update()) continue;
-    place_ = *std::exchange(update_, std::nullopt);
+    has_changed_ |= assignment_.generation > 0 || update_->size != first_size_;
+    assignment_ = *std::exchange(update_, std::nullopt);
     update_has_loss_ = false;
     const InterruptScope newer([this] {
       if (has_update()) throw Superseded();
     });
     try {
-      open_link({});
+      communicator_ = std::make_unique<Communicator>(assignment_, timeout_);
+      communicator_->uses_nccl = device_.is_cuda();
     } catch (const Superseded&) {
       continue;
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::kInvalidArgument) throw;
-      note_break(place_.generation, error.what());
+      note_break(error.what());
     }
   }
   is_broken_ = false;
 }
 
-void GroupMembership::link_fixed_team() {
-  const StorePtr store = c10::make_intrusive<c10d::PrefixStore>(
-      concat("convoy_steps/", ++place_.generation), group_->getStore());
-  const auto* backend = dynamic_cast<Backend*>(group_->getBackend(at::kCPU).get());
-  place_.workers_by_node.assign(place_.size, 1);
-  if (backend != nullptr && backend->on_one_machine()) place_.workers_by_node = {place_.size};
-  if (place_.rank == 0) store->set("name", random_hex(24));
-  place_.name = store->get_to_str("name");
-  open_link(store);
+void GroupMembership::connect_fixed_team() {
+  const auto store = c10::make_intrusive<c10d::PrefixStore>(
+      concat("convoy_steps/", ++assignment_.generation), store_);
+  communicator_ =
+      std::make_unique<Communicator>(store, assignment_.rank, assignment_.size, timeout_);
+  communicator_->uses_nccl = device_.is_cuda();
 }
 
-void GroupMembership::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) {
-  const at::NoGradGuard no_grad;
-  const auto reduce = [&] {
-    gather_at(*link_, SyncPoint::kReduce, "");
-    link_->all_reduce(tensor, op);
+void GroupMembership::run_collective(const std::function<void(Communicator&)>& action) {
+  const auto run = [&] {
+    gather_at(*communicator_, SyncPoint::kReduce, "");
+    action(*communicator_);
   };
   // Unlike a step, this is not done again, so a worker that only joins must not end it.
-  if (is_catching_up || attempt(reduce, true)) return;
+  if (attempt(run, true)) return;
   throw TeamChanged(
-      "lost a peer: a worker was lost before job.all_reduce was done. Inside job.steps, catch "
-      "TeamChanged and the loop goes on");
+      "lost a peer: a worker was lost before job.all_reduce or a collective of torch.distributed "
+      "was done. Inside job.steps, catch TeamChanged and the loop goes on");
 }
 
-std::vector<std::string> gather_at(Link& link, SyncPoint point, const std::string& text) {
-  std::vector<std::string> texts = link.gather(static_cast<char>(point) + text, kUsualText);
+GroupStatus group_status() {
+  const GroupMembership* membership = GroupMembership::current();
+  return membership != nullptr ? membership->status() : GroupStatus::kUsable;
+}
+
+bool try_on_groups(const std::function<void()>& action) {
+  GroupMembership* membership = GroupMembership::current();
+  if (membership == nullptr ||
+      (membership->status() == GroupStatus::kUsable && membership->assignment().generation == 0)) {
+    action();
+    return true;
+  }
+  if (membership->status() != GroupStatus::kUsable) return false;
+  membership->has_changed_ = !membership->attempt(action, true);
+  membership->leave_loop();
+  return !membership->has_changed_;
+}
+
+void refuse_outdated_groups(const char* who) {
+  if (group_status() != GroupStatus::kOutdated) return;
+  fail_invalid(who,
+               " cannot average gradients: the team of workers changed during job.steps. Train "
+               "this part with job.steps too");
+}
+
+void refuse_new_groups() {
+  const GroupMembership* membership = GroupMembership::current();
+  if (membership == nullptr || !membership->has_changed()) return;
+  fail_invalid(
+      "the team of workers changed during job.steps, so no new process group or Checkpointer can "
+      "connect them. Use the default group, and let job.steps save");
+}
+
+std::vector<std::string> gather_at(Communicator& ranks, SyncPoint point, const std::string& text) {
+  std::vector<std::string> texts = ranks.gather(static_cast<char>(point) + text, kUsualText);
   for (std::size_t rank = 0; rank < texts.size(); ++rank) {
     if (texts[rank].at(0) == texts[0].at(0)) continue;
     fail(ErrorKind::kMismatch, "rank 0 is in ", describe(static_cast<SyncPoint>(texts[0][0])),

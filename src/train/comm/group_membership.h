@@ -1,65 +1,110 @@
 #pragma once
 
+#include <atomic>
+
 #include "base/fd.h"
-#include "train/comm/link.h"
-#include "train/comm/process_group.h"
+#include "train/comm/communicator.h"
+#include "train/comm/placement.h"
 
 namespace convoy::train {
 
-/// A worker's membership of the team, from its first `job.steps` on.
+/// Whether the groups that were made before `job.steps` still connect the job's workers.
+enum class GroupStatus : std::uint8_t {
+  kUsable,    ///< No `job.steps` is running, and the job has the workers that it started with.
+  kInSteps,   ///< A `job.steps` is running, which sums the gradients itself.
+  kAlone,     ///< This worker is the whole team, or will get the team's state in a later loop.
+  kOutdated,  ///< The team has changed.
+};
+
+/// A worker's membership of the team, from its first `job.steps` on. It holds the Communicator of
+/// the present generation, and replaces it when the launcher sends another assignment.
 ///
-/// Under `convoy run` the launcher names each generation's team. Otherwise there is one team, of
-/// the job's ranks, and the loss of one of them is an error.
+/// Without `convoy run` there is only one team, of the job's ranks, and to lose one is an error.
 class GroupMembership {
  public:
-  GroupMembership(GroupPtr group, at::Device device, Duration timeout);
+  /// `group` is the default group, as it was before the loop.
+  GroupMembership(const Placement& placement, const GroupPtr& group, at::Device device,
+                  Duration timeout);
+  GroupMembership(const GroupMembership&) = delete;
+  GroupMembership& operator=(const GroupMembership&) = delete;
+  ~GroupMembership();
 
-  [[nodiscard]] const Assignment& place() const { return place_; }
+  /// That of this process's job. Null before its first `job.steps`.
+  static GroupMembership* current();
+
+  [[nodiscard]] const protocol::Assignment& assignment() const { return assignment_; }
   [[nodiscard]] bool can_regroup() const { return static_cast<bool>(launcher_); }
-  [[nodiscard]] bool is_linked() const { return link_ && !is_broken_; }
-  [[nodiscard]] Link& link() const { return *link_; }
+  [[nodiscard]] bool is_connected() const { return communicator_ && !is_broken_; }
+  [[nodiscard]] Communicator& communicator() const { return *communicator_; }
+  [[nodiscard]] GroupStatus status() const { return status_; }
+  /// Whether the workers are others than those that the job started with.
+  [[nodiscard]] bool has_changed() const { return has_changed_; }
+  /// Whether the default group must use this team's communicator, and not the one it began with.
+  [[nodiscard]] bool leads_default_group() const {
+    return !is_catching_up && (status_ == GroupStatus::kInSteps || has_changed_);
+  }
 
-  /// Whether the launcher has named a later team.
+  void enter_loop() { status_ = GroupStatus::kInSteps; }
+  void leave_loop();
+
+  /// Whether the launcher has sent an assignment for a later generation.
   bool has_update();
 
-  /// Runs `action`, which uses the link, and returns whether it got through. If not, the link is
-  /// broken for good. A wait in it ends soon after news, as its peer may never answer.
-  /// With `is_patient`, only news of a loss does that.
+  /// Runs `action`, which communicates, and returns whether it got through. If not, the
+  /// communicator is broken for good. A wait in it ends soon after an update, since the peer may
+  /// never answer. With `is_patient`, only an update that tells of a lost worker ends it.
   bool attempt(const std::function<void()>& action, bool is_patient = false);
 
-  /// Leaves the present team, and links with the next. `check` may end the wait by throwing.
+  /// Leaves the present team, and connects with the next. `check` may end the wait by throwing.
   void regroup(const std::function<void()>& check);
 
-  /// The script's own reduction. Throws TeamChanged if a worker is lost before it is done.
-  void all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op);
+  /// Runs one of the script's own collectives. Throws TeamChanged if a worker is lost first.
+  void run_collective(const std::function<void(Communicator&)>& action);
 
   /// Lets the peers know at once that this worker is going.
   void close();
 
   /// While set, the team is in a later loop than this worker, which reduces alone.
   bool is_catching_up = false;
-  /// The last of the script's loops whose state this worker holds. One that began with the job
+  /// The last of the script's loops whose state this worker holds. A worker that began with the job
   /// has been through them all.
   std::int64_t last_loop_held = INT64_MAX;
-  /// What this link's users must let go of before it ends.
-  std::function<void()> before_unlinking;
+  /// Releases what depends on the communicator, before that ends.
+  std::function<void()> before_closing;
 
  private:
-  void open_link(const StorePtr& store);
-  void link_fixed_team();
-  void note_break(std::int64_t generation, const std::string& cause);
+  friend bool try_on_groups(const std::function<void()>& action);
 
-  GroupPtr group_;
+  void connect_fixed_team();
+  void note_break(const std::string& cause);
+
+  StorePtr store_;
   at::Device device_;
-  Duration timeout_;
+  std::chrono::milliseconds timeout_;
   Fd launcher_;
-  Assignment place_;
-  std::optional<Assignment> update_;
+  protocol::Assignment assignment_;
+  std::optional<protocol::Assignment> update_;
   TimePoint update_since_;
   bool update_has_loss_ = false;
-  std::unique_ptr<Link> link_;
+  std::unique_ptr<Communicator> communicator_;
   bool is_broken_ = false;
+  std::atomic<GroupStatus> status_ = GroupStatus::kUsable;  ///< Autograd's threads read it.
+  int first_size_;  ///< 0 in a worker that has joined the running job.
+  bool has_changed_ = false;
 };
+
+GroupStatus group_status();
+
+/// Runs collectives that set up an object, if the groups are usable, and returns whether they ran
+/// to their end. If a worker is lost between two `job.steps` loops, it returns false instead of
+/// throwing, since the next loop can replace that worker.
+bool try_on_groups(const std::function<void()>& action);
+
+/// Throws if the status is kOutdated. `who` is the class that was about to communicate.
+void refuse_outdated_groups(const char* who);
+
+/// Throws if the team has changed, since its workers then have no store in common.
+void refuse_new_groups();
 
 /// The first byte of whatever the ranks gather, which shows that they are at the same point.
 enum class SyncPoint : char {
@@ -70,7 +115,7 @@ enum class SyncPoint : char {
   kEnd = 'e'
 };
 
-/// Gathers on the link, and throws if a rank is at another point.
-std::vector<std::string> gather_at(Link& link, SyncPoint point, const std::string& text);
+/// Gathers every rank's text, and throws if a rank is at another point.
+std::vector<std::string> gather_at(Communicator& ranks, SyncPoint point, const std::string& text);
 
 }  // namespace convoy::train

@@ -133,10 +133,6 @@ GroupPtr remake_default_group(const StorePtr& store, int rank, int size,
   return make_process_group(store, rank, size, timeout);
 }
 
-void report_joined(int rank, int world_size, c10::Device device) {
-  protocol::report(protocol::Joined{rank, world_size, device.str()});
-}
-
 void report_failing(const std::string& traceback) {
   protocol::report(protocol::Failing{traceback});
 }

@@ -30,7 +30,6 @@ GroupPtr remake_default_group(const StorePtr& store, int rank, int size,
 /// Whether `convoy::init` has returned in this process.
 bool has_joined();
 
-void report_joined(int rank, int world_size, c10::Device device);
 void report_failing(const std::string& traceback);
 
 }  // namespace convoy::train

@@ -7,13 +7,28 @@
 
 namespace convoy::train {
 
+ElasticProcessGroup::ElasticProcessGroup(const StorePtr& store, int rank, int size,
+                                         std::chrono::milliseconds timeout)
+    : c10d::ProcessGroup(store, rank, size) {
+  const auto backend = c10::make_intrusive<Backend>(store, rank, size, timeout);
+  backend_ = backend.get();
+  setBackend(c10::kCPU, CUSTOM, backend);
+  setDefaultBackend(CUSTOM);
+}
+
+int ElasticProcessGroup::getRank() const { return backend_->rank(); }
+
+int ElasticProcessGroup::getSize() const { return backend_->size(); }
+
+Backend* ElasticProcessGroup::backend_of(const GroupPtr& group) {
+  const auto* own = dynamic_cast<const ElasticProcessGroup*>(group.get());
+  return own != nullptr ? own->backend_ : nullptr;
+}
+
 GroupPtr make_process_group(const StorePtr& store, int rank, int size,
                             std::chrono::milliseconds timeout) {
-  auto group = c10::make_intrusive<c10d::ProcessGroup>(store, rank, size);
-  group->setBackend(c10::kCPU, c10d::ProcessGroup::CUSTOM,
-                    c10::make_intrusive<Backend>(store, rank, size, timeout));
-  group->setDefaultBackend(c10d::ProcessGroup::CUSTOM);
-  return group;
+  if (size > 1) refuse_new_groups();
+  return c10::make_intrusive<ElasticProcessGroup>(store, rank, size, timeout);
 }
 
 void add_nccl(c10d::ProcessGroup& group, std::chrono::milliseconds timeout) {

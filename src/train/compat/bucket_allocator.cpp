@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 
+#include "base/environment.h"
 #include "train/compat/autograd_hooks.h"
 
 namespace convoy::train {
@@ -62,7 +63,8 @@ class BucketAllocator : public c10::Allocator {
  private:
   BucketAllocator() : underlying_(c10::GetCPUAllocator()) {
     // It steps in front of the default allocator only. One that a program has chosen stays.
-    if (underlying_ == c10::GetDefaultCPUAllocator()) c10::SetCPUAllocator(this);
+    const bool is_wanted = lookup(current_environment(), "CONVOY_BUCKET_ALLOCATOR") != "0";
+    if (is_wanted && underlying_ == c10::GetDefaultCPUAllocator()) c10::SetCPUAllocator(this);
     ::pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
                      [] { instance().mutex_.unlock(); });
   }

@@ -14,7 +14,7 @@
 #include "ps/role.h"
 #include "ps/server.h"
 #include "telemetry/time_accounting.h"
-#include "train/comm/group_status.h"
+#include "train/comm/group_membership.h"
 #include "train/comm/placement.h"
 #include "train/compat/autograd_hooks.h"
 #include "train/embedding/table_saves.h"
@@ -162,7 +162,7 @@ bool EmbeddingSession::needs_fresh_rows() const { return client_.state().kind !=
 
 bool EmbeddingSession::begin_forward(bool training) {
   if (!training || !c10::GradMode::is_enabled()) return false;
-  if (has_entered_steps()) {
+  if (GroupMembership::current() != nullptr) {
     fail_invalid("job.steps cannot repeat or drop a push to parameter servers. Use job.epochs");
   }
   if (is_under_float16_autocast()) {

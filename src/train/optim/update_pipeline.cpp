@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "base/system.h"
 #include "base/warn_once.h"
-#include "train/comm/group_status.h"
+#include "train/comm/group_membership.h"
 #include "train/compat/gradient_type.h"
 #include "train/embedding/embedding_session.h"
 #include "train/optim/settings/fields.h"

@@ -27,7 +27,7 @@ Exchange::Exchange(GroupPtr group, at::Device device)
       control_(device) {
   if (!carries_cpu_tensors(*group_)) return;
   control_ = at::kCPU;
-  convoy_ = dynamic_cast<Backend*>(group_->getBackend(c10::kCPU).get());
+  convoy_ = ElasticProcessGroup::backend_of(group_);
 }
 
 bool Exchange::compares_calls(at::Device device) const {

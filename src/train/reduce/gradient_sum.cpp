@@ -26,15 +26,15 @@ bool lies_in(const at::Tensor& tensor, const at::Tensor& flat) {
 
 }  // namespace
 
-GradientSum::GradientSum(Link& link, const Assignment& place, std::int64_t shards,
+GradientSum::GradientSum(Communicator& ranks, std::int64_t shards,
                          std::vector<at::Tensor> parameters)
     : shards_(shards),
-      moves_(plan_sum(place.size, shards)),
+      moves_(plan_sum(ranks.size(), shards)),
       entries_(parameters.size()),
       stack_(shards) {
   std::size_t depth = 1;
-  for (int rank = 0; rank < place.size; ++rank)
-    depth = std::max(depth, SpanStack::of_worker(rank, place.size, shards).deepest());
+  for (int rank = 0; rank < ranks.size(); ++rank)
+    depth = std::max(depth, SpanStack::of_worker(rank, ranks.size(), shards).deepest());
   std::map<std::pair<at::ScalarType, bool>, std::vector<std::size_t>> by_kind;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     by_kind[{gradient_type(parameters[i]), parameters[i].is_cpu()}].push_back(i);
@@ -50,7 +50,7 @@ GradientSum::GradientSum(Link& link, const Assignment& place, std::int64_t shard
     }
     const at::TensorOptions options =
         gradient_options(entries_[members[0]].parameter).requires_grad(false);
-    lanes_.push_back(link.make_buffers(offsets.back(), options, static_cast<int>(depth)));
+    lanes_.push_back(SumBuffers::make(ranks, offsets.back(), options, static_cast<int>(depth)));
     // From the last, in which order backward reaches them and so takes the loans.
     for (std::size_t k = members.size(); k-- > 0;) {
       Entry& entry = entries_[members[k]];

@@ -2,17 +2,16 @@
 
 #include <unordered_set>
 
-#include "train/comm/link.h"
 #include "train/compat/bucket_allocator.h"
+#include "train/reduce/sum_buffers.h"
 
 namespace convoy::train {
 
-/// Adds up the gradients of a step's shards along the fixed tree. It belongs to one link.
+/// Adds up the gradients of a step's shards along the fixed tree. It belongs to one generation.
 class GradientSum {
  public:
   /// All ranks construct it together, with the parameters that need a gradient.
-  GradientSum(Link& link, const Assignment& place, std::int64_t shards,
-              std::vector<at::Tensor> parameters);
+  GradientSum(Communicator& ranks, std::int64_t shards, std::vector<at::Tensor> parameters);
 
   /// Whether it was made for these, as they are now.
   [[nodiscard]] bool fits(const std::vector<at::Tensor>& parameters) const;

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "base/error.h"
-#include "train/comm/group_status.h"
+#include "train/comm/group_membership.h"
 #include "train/reduce/reducer.h"
 
 namespace convoy::train {

@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/warn_once.h"
 #include "telemetry/time_accounting.h"
-#include "train/comm/group_status.h"
+#include "train/comm/group_membership.h"
 #include "train/compat/gradient_type.h"
 #include "train/reduce/buffer_broadcast.h"
 

@@ -44,15 +44,17 @@ void StepBuffers::after_shard(const Tensors& buffers, bool is_first) {
   for (std::size_t i = 0; i < start_.size(); ++i) buffers.at(i).copy_(start_[i]);
 }
 
-void StepBuffers::share(Link& link, bool is_first, const std::string& changed) {
+void StepBuffers::share(Communicator& ranks, const std::string& changed) {
   std::size_t bytes = 0;
   for (std::size_t i = 0; i < start_.size(); ++i)
     bytes += changed.at(i) == '1' ? start_[i].nbytes() : 0;
-  if (!is_first) {
+  if (ranks.rank() != 0) {
     changed_ = changed;
     new_values_.resize(bytes);
   }
-  if (bytes > 0) link.broadcast(reinterpret_cast<std::byte*>(new_values_.data()), bytes, 0);
+  if (bytes > 0)
+    ranks.broadcast(at::from_blob(new_values_.data(), static_cast<std::int64_t>(bytes), at::kByte),
+                    0);
 }
 
 void StepBuffers::apply(const Tensors& buffers) const {

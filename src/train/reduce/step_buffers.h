@@ -1,6 +1,6 @@
 #pragma once
 
-#include "train/comm/link.h"
+#include "train/comm/communicator.h"
 
 namespace convoy::train {
 
@@ -18,7 +18,7 @@ class StepBuffers {
 
   /// On the rank that ran shard 0, a letter for each buffer: whether that changed it.
   [[nodiscard]] const std::string& changed() const { return changed_; }
-  void share(Link& link, bool is_first, const std::string& changed);
+  void share(Communicator& ranks, const std::string& changed);
   void apply(const Tensors& buffers) const;
 
  private:

@@ -1,9 +1,7 @@
 #pragma once
 
-#include "train/state/checkpoints.h"
-#include "train/state/position.h"
-#include "train/state/save_policy.h"
-#include "train/state/stop_signals.h"
+#include "recovery/step_decision.h"
+#include "train/session/training_session.h"
 
 namespace convoy::train {
 
@@ -14,17 +12,11 @@ namespace convoy::train {
 /// through the same three, so the script draws the same shuffle again.
 class EpochLoop {
  public:
-  struct Options {
-    std::int64_t index = 0;   ///< Which of the script's loops this is.
-    std::int64_t epochs = 0;  ///< Below 0: no end.
-    std::optional<double> save_interval;
-    at::Device device = at::kCPU;
-  };
-
-  /// Without `checkpoints` it only counts. Otherwise all ranks construct it together, which claims
-  /// the directory and loads the state. The parameter servers' tables are a part of that.
-  EpochLoop(const Options& options, const SavePolicy& policy,
-            std::shared_ptr<Checkpoints> checkpoints, StateAdapter adapter);
+  /// `epochs` below 0 means no end. If the session has no checkpoints, the loop only counts.
+  /// Otherwise all ranks construct it together, which claims the directory and loads the state,
+  /// with the parameter servers' tables. With `is_skipped` it has no epochs.
+  EpochLoop(std::unique_ptr<TrainingSession> session, std::int64_t epochs, StateAdapter adapter,
+            bool is_skipped);
   EpochLoop(const EpochLoop&) = delete;
   EpochLoop& operator=(const EpochLoop&) = delete;
   ~EpochLoop() { close(); }
@@ -51,7 +43,7 @@ class EpochLoop {
   void close();
 
   [[nodiscard]] bool is_closed() const { return is_closed_; }
-  [[nodiscard]] std::int64_t epochs() const { return options_.epochs; }
+  [[nodiscard]] std::int64_t epochs() const { return epochs_; }
   [[nodiscard]] std::int64_t first_epoch() const { return first_epoch_; }
   [[nodiscard]] std::int64_t epoch() const { return epoch_; }
   [[nodiscard]] std::int64_t pass() const { return pass_; }
@@ -71,30 +63,23 @@ class EpochLoop {
     std::int64_t ranks;
     std::int64_t batch_size;
   };
-  struct Verdict {
-    bool is_due = false;
-    bool can_save = true;
-    int signal = 0;
-  };
 
   void load();
   std::function<void()> stage(const Stored& stored);
   [[nodiscard]] StateAdapter with_position(bool inside) const;
   [[nodiscard]] std::int64_t batches_to_skip() const;
-  Verdict agree(char place, Duration interval, bool is_settled);
+  std::vector<recovery::StepVote> gather_votes(char place, bool is_save_due, bool is_settled);
   void save_after_epoch(bool is_final);
-  void act(const Verdict& verdict, bool inside);
+  void follow(const std::vector<recovery::StepVote>& votes, bool inside);
   void restore(const std::string& random) const;
   [[nodiscard]] std::int64_t steps_done() const;
   void begin_accounting(bool is_in_pass);
 
-  Options options_;
-  Duration interval_;
-  std::shared_ptr<Checkpoints> checkpoints_;
+  std::unique_ptr<TrainingSession> session_;
+  std::int64_t epochs_;
   StateAdapter adapter_;
-  std::optional<StopSignals> signals_;
 
-  bool is_over_ = false;
+  bool is_over_;
   bool is_running_ = false;
   bool is_closed_ = false;
   std::int64_t first_epoch_ = 0;
@@ -110,7 +95,6 @@ class EpochLoop {
   bool is_accounting_ = false;
   std::int64_t steps_at_opening_ = 0;
 
-  TimePoint last_save_;
   Duration pass_interval_{};
   std::optional<std::int64_t> save_every_;
   bool is_owed_ = false;          ///< A save has been put off until the next update.

@@ -34,13 +34,13 @@ std::int64_t mark_of(const std::string& conditions) {
 
 }  // namespace
 
-ReplicaState::ReplicaState(GroupMembership& membership, StateAdapter adapter, SavePolicy policy,
-                           Position run, at::Device device)
-    : membership_(membership),
+ReplicaState::ReplicaState(TrainingSession& session, GroupMembership& membership,
+                           StateAdapter adapter, Position run)
+    : session_(session),
+      membership_(membership),
       adapter_(std::move(adapter)),
-      policy_(std::move(policy)),
       run_(std::move(run)),
-      conditions_(describe_conditions(device)) {}
+      conditions_(describe_conditions(session.device())) {}
 
 void ReplicaState::capture(Captured* captured) const {
   adapter_.capture(captured);
@@ -80,7 +80,8 @@ std::vector<ReplicaState::Report> ReplicaState::gather_reports(bool with_checksu
       .text(host_name())
       .text(entries);
   std::vector<Report> reports;
-  for (const std::string& text : gather_at(membership_.link(), SyncPoint::kReport, out.bytes())) {
+  for (const std::string& text :
+       gather_at(membership_.communicator(), SyncPoint::kReport, out.bytes())) {
     WireReader in(text);
     reports.push_back({{in.integer(), in.integer(), in.flag(), in.flag(),
                         static_cast<std::uint64_t>(in.integer())},
@@ -94,7 +95,7 @@ std::vector<ReplicaState::Report> ReplicaState::gather_reports(bool with_checksu
 
 void ReplicaState::synchronize(bool compare) {
   using Action = recovery::RecoveryPlan::Action;
-  const int rank = membership_.place().rank;
+  const int rank = membership_.assignment().rank;
   std::vector<Report> reports;
   recovery::RecoveryPlan plan{Action::kWait};
   while (plan.action != Action::kTransfer) {
@@ -110,7 +111,8 @@ void ReplicaState::synchronize(bool compare) {
     set_saver(rank == plan.saver);
     if (rank == plan.source) begin(reports[rank].has_earlier_loops);
     const std::string outcome = is_passed_ ? "passed" : "";
-    is_passed_ = !gather_at(membership_.link(), SyncPoint::kState, outcome)[plan.source].empty();
+    is_passed_ =
+        !gather_at(membership_.communicator(), SyncPoint::kState, outcome)[plan.source].empty();
     if (is_passed_) return;
   }
 
@@ -138,7 +140,7 @@ void ReplicaState::synchronize(bool compare) {
 }
 
 void ReplicaState::set_saver(bool is_saver) {
-  const bool was_saver = std::exchange(is_saver_, is_saver && !policy_.directory.empty());
+  const bool was_saver = std::exchange(is_saver_, is_saver && !session_.policy().directory.empty());
   if (was_saver && !is_saver_) close();
   if (is_saver_ && !was_saver && has_state()) saved_step_ = -1;  // The last one's save may be lost.
 }
@@ -160,7 +162,7 @@ void ReplicaState::check_settings(const Position& other, const char* whose) cons
 void ReplicaState::check_conditions(const std::vector<Report>& reports, int donor) {
   if (conditions_ == reports[donor].conditions || std::exchange(has_told_of_conditions_, true))
     return;
-  notify(concat("warning: rank ", membership_.place().rank, " on ", host_name(), " has ",
+  notify(concat("warning: rank ", membership_.assignment().rank, " on ", host_name(), " has ",
                 conditions_, ", but rank ", donor, " has ", reports[donor].conditions,
                 ". The result's bits may now depend on which workers run"));
 }
@@ -180,31 +182,23 @@ void ReplicaState::check_plain_values(const std::vector<Report>& reports, int do
   }
 }
 
-Checkpoints& ReplicaState::checkpoints() {
-  if (!checkpoints_) checkpoints_.emplace(policy_.directory, policy_.options, GroupPtr());
-  checkpoints_->claim(membership_.can_regroup() ? membership_.place().generation : 0);
-  return *checkpoints_;
+Checkpoints& ReplicaState::claim_directory() {
+  if (!session_.checkpoints)
+    session_.checkpoints = std::make_shared<Checkpoints>(session_.policy().directory,
+                                                         session_.policy().options, GroupPtr());
+  session_.checkpoints->claim(membership_.can_regroup() ? membership_.assignment().generation : 0);
+  return *session_.checkpoints;
 }
 
 void ReplicaState::begin(bool can_begin) {
   const PhaseScope storing(WorkerPhase::kStoring);
   bool is_stored = false;
-  if (!policy_.directory.empty()) {
-    const checkpoint::Loaded loaded =
-        checkpoints().load({.stage = [this](const Stored* stored) -> std::function<void()> {
-          const std::int64_t loop = decode_position(stored->manifest().position)["loop"];
-          if (loop == run_["loop"]) return stage(*stored);
-          return [this, loop] {
-            is_passed_ = loop > run_["loop"];
-            if (is_passed_) notify(skip_notice(run_["loop"], loop));
-          };
-        }});
-    is_stored = has_state() && !loaded.from_memory;
-    if (has_state()) {
-      notify(concat("resuming at step ", step_, " from ",
-                    loaded.from_memory ? "the snapshot in memory of " : "",
-                    fs::join_path(policy_.directory, loaded.id->name())));
-    }
+  if (!session_.policy().directory.empty()) {
+    claim_directory();
+    const auto resumed = session_.resume([this](const Stored& stored) { return stage(stored); });
+    is_passed_ = resumed.from == TrainingSession::Resumed::From::kLaterLoop;
+    is_stored = has_state() && !resumed.is_from_memory;
+    if (has_state()) notify(concat("resuming at step ", step_, " from ", resumed.source));
   }
   if (is_passed_) return;
   if (!has_state() && !can_begin) {
@@ -233,7 +227,7 @@ std::function<void()> ReplicaState::stage(const Stored& stored) {
 }
 
 void ReplicaState::save(bool wait) {
-  last_save_ = Clock::now();
+  session_.restart_clock();
   if (!is_saver_ || !has_state()) return;
   const PhaseScope storing(WorkerPhase::kStoring);
   const StateAdapter adapter{.capture = [this](Captured* captured) { capture(captured); }};
@@ -242,17 +236,20 @@ void ReplicaState::save(bool wait) {
     notify(concat("warning: ", error.what(), ". Training goes on, and the next save tries again"));
   };
   try {
-    if (checkpoints_ && checkpoints_->has_failed()) {
+    if (session_.checkpoints && session_.checkpoints->has_failed()) {
       saved_step_ = -1;
-      checkpoints_->wait();
+      session_.checkpoints->wait();
     }
   } catch (const Error& error) {
     warn(error);
   }
   try {
-    if (saved_step_ != step_) checkpoints().save(step_, adapter);
+    if (saved_step_ != step_) {
+      claim_directory();
+      session_.save(step_, adapter);
+    }
     saved_step_ = step_;
-    if (wait && checkpoints_) checkpoints_->wait();
+    if (wait && session_.checkpoints) session_.checkpoints->wait();
   } catch (const Error& error) {
     if (wait) throw;
     warn(error);
@@ -262,12 +259,12 @@ void ReplicaState::save(bool wait) {
 void ReplicaState::prepare() {
   if (!is_saver_) return;
   const PhaseScope storing(WorkerPhase::kStoring);
-  checkpoints().prepare({.capture = [this](Captured* captured) { capture(captured); }});
+  claim_directory().prepare({.capture = [this](Captured* captured) { capture(captured); }});
 }
 
 void ReplicaState::close() {
   const PhaseScope storing(WorkerPhase::kStoring);
-  checkpoints_.reset();
+  session_.close_checkpoints();
 }
 
 }  // namespace convoy::train

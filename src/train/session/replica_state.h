@@ -3,9 +3,8 @@
 #include "recovery/recovery_plan.h"
 #include "train/comm/group_membership.h"
 #include "train/data/data_plan.h"
-#include "train/state/checkpoints.h"
+#include "train/session/training_session.h"
 #include "train/state/position.h"
-#include "train/state/save_policy.h"
 
 namespace convoy::train {
 
@@ -17,10 +16,10 @@ namespace convoy::train {
 class ReplicaState {
  public:
   /// `run` holds the settings that a resume and every worker must share.
-  ReplicaState(GroupMembership& membership, StateAdapter adapter, SavePolicy policy, Position run,
-               at::Device device);
+  ReplicaState(TrainingSession& session, GroupMembership& membership, StateAdapter adapter,
+               Position run);
 
-  /// All ranks call it together, on a link. It gives each the state of the highest step, or the
+  /// All ranks call it together. It gives each the state of the highest step, or the
   /// newest checkpoint's. With `compare` it also heals those whose bits differ from most others'.
   void synchronize(bool compare);
 
@@ -32,7 +31,7 @@ class ReplicaState {
 
   [[nodiscard]] bool is_saver() const { return is_saver_; }
   [[nodiscard]] bool is_save_due() const {
-    return is_saver_ && Clock::now() - last_save_ >= policy_.interval;
+    return is_saver_ && session_.is_save_due(session_.policy().interval);
   }
   /// All call it, and the saver saves. Only with `wait` is a failure an error, not a warning: the
   /// workers' memory is a safer place for the state than a restart would be.
@@ -58,18 +57,16 @@ class ReplicaState {
   void begin(bool can_begin);
   std::function<void()> stage(const Stored& stored);
   void capture(Captured* captured) const;
-  Checkpoints& checkpoints();
+  Checkpoints& claim_directory();
 
+  TrainingSession& session_;
   GroupMembership& membership_;
   StateAdapter adapter_;
-  SavePolicy policy_;
   Position run_;
   std::string conditions_;
-  std::optional<Checkpoints> checkpoints_;
 
   std::int64_t step_ = -1;
   std::int64_t saved_step_ = 0;
-  TimePoint last_save_ = Clock::now();
   bool is_passed_ = false;
   bool is_saver_ = false;
   bool has_told_of_conditions_ = false;

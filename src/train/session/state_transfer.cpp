@@ -55,7 +55,8 @@ void run_watched(net::Loop& loop, const TimePoint& last_activity) {
 /// A frame from a taker is the offset of a chunk. The parcel's size says that it has all.
 class StateServer {
  public:
-  StateServer(const Assignment& place, const SerializedState& state, std::int64_t receivers)
+  StateServer(const protocol::Assignment& place, const SerializedState& state,
+              std::int64_t receivers)
       : state_(state), receivers_(receivers) {
     listener_ = net::Listener::open(loop_, {place.host, place.port}, {.token = place.token},
                                     [this](auto connection) { accept(std::move(connection)); });
@@ -131,11 +132,12 @@ void fetch_state(const net::Endpoint& donor, const std::string& token,
          ": ", trouble);
 }
 
-void broadcast_state(Link& link, int donor, const SerializedState& state) {
+void broadcast_state(Communicator& ranks, int donor, const SerializedState& state) {
   std::vector<std::byte> unwanted(state.data ? 0 : kChunk);
   for (std::uint64_t at = 0; at < state.size; at += kChunk) {
-    link.broadcast(state.data ? state.data.get() + at : unwanted.data(),
-                   std::min(kChunk, state.size - at), donor);
+    std::byte* chunk = state.data ? state.data.get() + at : unwanted.data();
+    const auto bytes = static_cast<std::int64_t>(std::min(kChunk, state.size - at));
+    ranks.broadcast(at::from_blob(chunk, bytes, at::kByte), donor);
     telemetry::own_progress().tick();
   }
 }
@@ -145,7 +147,7 @@ void broadcast_state(Link& link, int donor, const SerializedState& state) {
 std::optional<checkpoint::Image> transfer_state(GroupMembership& membership, int donor,
                                                 const std::vector<bool>& receivers,
                                                 const std::function<void(Captured*)>& pack) {
-  const Assignment& place = membership.place();
+  const protocol::Assignment& place = membership.assignment();
   const bool by_connection = place.workers_by_node.size() > 1 && place.port != 0;
   SerializedState state;
   std::optional<StateServer> server;
@@ -153,7 +155,7 @@ std::optional<checkpoint::Image> transfer_state(GroupMembership& membership, int
     state = serialize_state(pack);
     if (by_connection) server.emplace(place, state, std::ranges::count(receivers, true));
   }
-  const std::string offer = gather_at(membership.link(), SyncPoint::kState,
+  const std::string offer = gather_at(membership.communicator(), SyncPoint::kState,
                                       WireWriter()
                                           .count(state.part_size)
                                           .count(state.size)
@@ -165,7 +167,7 @@ std::optional<checkpoint::Image> transfer_state(GroupMembership& membership, int
   state.size = in.integer();
   if (receivers[place.rank]) state.data = map_anonymous(state.size);
   if (!by_connection) {
-    broadcast_state(membership.link(), donor, state);
+    broadcast_state(membership.communicator(), donor, state);
   } else if (server) {
     server->serve();
   } else if (receivers[place.rank]) {

@@ -13,8 +13,7 @@
 #include "base/system.h"
 #include "base/wire.h"
 #include "telemetry/progress.h"
-#include "train/comm/group_status.h"
-#include "train/comm/placement.h"
+#include "train/comm/group_membership.h"
 #include "train/reduce/reducer.h"
 #include "train/state/random.h"
 
@@ -34,16 +33,15 @@ constexpr const char* kOtherParameters =
 
 struct Signalled : std::exception {};
 
-Position run_of(const StepLoop::Options& options) {
+Position run_of(std::int64_t loop, const StepLoop::Options& options) {
   const DataPlan::Settings& data = options.data;
-  return {{"loop", options.index},          {"samples", data.samples}, {"batch", data.batch},
-          {"shards", data.shards},          {"seed", data.seed},       {"threads", options.threads},
+  return {{"loop", loop},
+          {"samples", data.samples},
+          {"batch", data.batch},
+          {"shards", data.shards},
+          {"seed", data.seed},
+          {"threads", options.threads},
           {"shuffle", data.shuffle ? 1 : 0}};
-}
-
-SavePolicy with_interval(SavePolicy policy, std::optional<double> seconds) {
-  if (seconds) policy.interval = save_interval_of(*seconds);
-  return policy;
 }
 
 double lower_median(std::vector<double> values) {
@@ -54,16 +52,16 @@ double lower_median(std::vector<double> values) {
 
 }  // namespace
 
-StepLoop::StepLoop(const Options& options, std::shared_ptr<GroupMembership> membership,
-                   const SavePolicy& policy, StateAdapter adapter, Model model)
-    : options_(options),
+StepLoop::StepLoop(std::unique_ptr<TrainingSession> session, const Options& options,
+                   std::shared_ptr<GroupMembership> membership, StateAdapter adapter, Model model)
+    : session_(std::move(session)),
+      options_(options),
       plan_(options.data),
       membership_(std::move(membership)),
       model_(std::move(model)),
-      state_(*membership_, std::move(adapter), with_interval(policy, options.save_interval),
-             run_of(options), options.device),
+      state_(*session_, *membership_, std::move(adapter), run_of(session_->loop(), options)),
       threads_before_(at::get_num_threads()),
-      steps_before_(options.index * telemetry::kStepsOfALoop),
+      steps_before_(session_->loop() * telemetry::kStepsOfALoop),
       busy_before_(telemetry::own_time_accounting().busy()) {
   if (options.threads < 1)
     fail_invalid("job.steps: threads must be at least 1, not ", options.threads);
@@ -72,16 +70,15 @@ StepLoop::StepLoop(const Options& options, std::shared_ptr<GroupMembership> memb
         "job.steps has no model to train. Call job.track with the model and the optimizer first");
   // Kernels round differently with the number of threads, and on CUDA from run to run.
   at::set_num_threads(options.threads);
-  if (options.device.is_cuda()) {
+  if (session_->device().is_cuda()) {
     ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
     at::globalContext().setDeterministicAlgorithms(true, true);
     at::globalContext().setBenchmarkCuDNN(false);
   }
-  signals_.emplace(policy.signals);
-  note_steps_entered(read_placement(current_environment()).joins_as ? 0
-                                                                    : membership_->place().size);
+  session_->begin();
+  membership_->enter_loop();
   Reducer::pause_all();
-  membership_->before_unlinking = [this] {
+  membership_->before_closing = [this] {
     sum_.reset();
     is_synchronized_ = false;
   };
@@ -91,22 +88,18 @@ StepLoop::StepLoop(const Options& options, std::shared_ptr<GroupMembership> memb
 void StepLoop::close() {
   if (std::exchange(stage_, Stage::kClosed) == Stage::kClosed) return;
   clear_gradients();
-  membership_->before_unlinking = nullptr;
+  membership_->before_closing = nullptr;
   sum_.reset();
   state_.close();
   model_ = {};
-  note_steps_left(membership_->is_catching_up || membership_->place().size == 1,
-                  [weak = std::weak_ptr(membership_)](const std::function<void()>& action) {
-                    const std::shared_ptr<GroupMembership> membership = weak.lock();
-                    return membership && membership->attempt(action, true);
-                  });
+  membership_->leave_loop();
   at::set_num_threads(threads_before_);
   telemetry::own_time_accounting().leave_loop();
   telemetry::own_progress().is_ending = true;
   telemetry::own_progress().begin(membership_->is_catching_up ? WorkerPhase::kSettingUp
                                   : has_finished_             ? WorkerPhase::kFinished
                                                               : WorkerPhase::kLeft);
-  signals_.reset();
+  session_->end();
 }
 
 bool StepLoop::next() {
@@ -131,8 +124,8 @@ bool StepLoop::next() {
 
 /// Returns true once this worker is in a team, and has its state.
 bool StepLoop::settle() {
-  if (membership_->is_linked() && is_synchronized_ && !follow_decision()) membership_->close();
-  if (!membership_->is_linked()) {
+  if (membership_->is_connected() && is_synchronized_ && !follow_decision()) membership_->close();
+  if (!membership_->is_connected()) {
     // Whatever the team had planned, a worker that has no team can go at once.
     decision_ = {};
     telemetry::own_time_accounting().recover(false);
@@ -143,13 +136,12 @@ bool StepLoop::settle() {
     } catch (const Signalled&) {
       leave(StopSignals::received());
     }
-    note_team(membership_->place().generation, membership_->place().size);
   }
   if (!is_synchronized_)
     is_synchronized_ = membership_->attempt([this] { state_.synchronize(false); });
   if (!is_synchronized_ || state_.is_passed()) return is_synchronized_;
-  telemetry::own_progress().rank = membership_->place().rank;
-  telemetry::own_progress().generation = membership_->place().generation;
+  telemetry::own_progress().rank = membership_->assignment().rank;
+  telemetry::own_progress().generation = membership_->assignment().generation;
   telemetry::own_progress().steps = steps_before_ + state_.step();
   return true;
 }
@@ -179,21 +171,21 @@ bool StepLoop::end_together() {
   progress.is_ending = true;
   while (progress.is_chaos_target)
     ::sched_yield();  // For an instant: the launcher kills it, or relents.
-  return membership_->attempt([this] { gather_at(membership_->link(), SyncPoint::kEnd, ""); });
+  return membership_->attempt(
+      [this] { gather_at(membership_->communicator(), SyncPoint::kEnd, ""); });
 }
 
 void StepLoop::leave(int signal) {
-  signals_->agree_on(signal);
-  membership_->close();
-  state_.save(true);
-  if (state_.is_saver() && state_.has_state())
-    notify(concat("saved at step ", state_.step(), " on ", signal_name(signal)));
-  close();
-  throw AgreedStop(signal);
+  const auto save = [this] {
+    membership_->close();
+    state_.save(true);
+    return state_.is_saver() && state_.has_state() ? concat("step ", state_.step()) : "";
+  };
+  session_->stop(signal, save, [this] { close(); });
 }
 
 void StepLoop::begin_step() {
-  const Assignment& place = membership_->place();
+  const protocol::Assignment& place = membership_->assignment();
   index_ = state_.step();
   own_ = shards_of(place.rank, place.size, options_.data.shards);
   if (own_.begin == own_.end && !std::exchange(has_told_of_standing_by_, true)) {
@@ -209,7 +201,7 @@ void StepLoop::begin_step() {
   if (sum_) sum_->begin_step();
   has_begun_shards_ = false;
   seed(-1);
-  telemetry::own_time_accounting().begin_step(options_.index, index_, true);
+  telemetry::own_time_accounting().begin_step(session_->loop(), index_, true);
   telemetry::own_progress().begin(steps_here_ < kFirstSteps ? WorkerPhase::kFirstSteps
                                                             : WorkerPhase::kStep);
 }
@@ -236,7 +228,7 @@ void StepLoop::set_parameters(Tensors parameters) {
 
 void StepLoop::seed(std::int64_t shard) const {
   const std::uint64_t value = plan_.shard_seed(index_, shard);
-  seed_torch(value, options_.device);
+  seed_torch(value, session_->device());
   model_.seed(value);
 }
 
@@ -246,7 +238,7 @@ std::optional<std::int64_t> StepLoop::next_shard() {
   if (is_in_shard_) end_shard();
   while (shard_ < own_.end && plan_.samples_in(index_, shard_) == 0) end_shard();
   // Work for a step that is to be dropped would only delay the next.
-  if (shard_ == own_.end || !membership_->is_linked()) return std::nullopt;
+  if (shard_ == own_.end || !membership_->is_connected()) return std::nullopt;
   is_in_shard_ = true;
   telemetry::own_progress().tick();
   telemetry::own_time_accounting().switch_to(telemetry::TimeUse::kData);
@@ -293,8 +285,7 @@ void StepLoop::ensure_sum() {
   summed_parameters_ = checksum_of(members);
   try {
     membership_->attempt([&] {
-      sum_.emplace(membership_->link(), membership_->place(), options_.data.shards,
-                   std::move(trained));
+      sum_.emplace(membership_->communicator(), options_.data.shards, std::move(trained));
     });
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kMismatch) throw;
@@ -304,7 +295,7 @@ void StepLoop::ensure_sum() {
 
 void StepLoop::end_shard() {
   ensure_sum();
-  if (membership_->is_linked()) sum_->add_shard(shard_);
+  if (membership_->is_connected()) sum_->add_shard(shard_);
   if (std::exchange(is_in_shard_, false)) buffers_.after_shard(model_.buffers(), shard_ == 0);
   ++shard_;
 }
@@ -314,10 +305,10 @@ bool StepLoop::reduce() {
   if (next_shard())
     fail_invalid("step.commit came before the end of the loop over the step's shards");
   if (own_.begin == own_.end) ensure_sum();
-  const std::string report = membership_->is_linked() ? own_report() : "";
+  const std::string report = membership_->is_connected() ? own_report() : "";
   std::vector<recovery::StepVote> votes;
   membership_->attempt([&] { votes = exchange(report); });
-  decision_ = decide_step(votes, membership_->place().rank, membership_->can_regroup());
+  decision_ = decide_step(votes, membership_->assignment().rank, membership_->can_regroup());
   stage_ = Stage::kBetweenSteps;
   if (!decision_.commit) {
     loss_.reset();
@@ -338,10 +329,10 @@ bool StepLoop::reduce() {
 }
 
 std::string StepLoop::own_report() {
-  const bool is_first = membership_->place().rank == 0;
+  const bool is_first = membership_->assignment().rank == 0;
   WireWriter out;
   out.integer(StopSignals::received()).flag(state_.is_save_due());
-  out.flag(is_first && membership_->place().size > 1 && Clock::now() >= compare_at_);
+  out.flag(is_first && membership_->assignment().size > 1 && Clock::now() >= compare_at_);
   out.flag(membership_->has_update()).count(summed_parameters_);
   out.text(sum_->used()).text(is_first ? buffers_.changed() : "").count(results_.size());
   for (const ShardResult& result : results_) {
@@ -356,7 +347,7 @@ std::string StepLoop::own_report() {
 
 std::vector<recovery::StepVote> StepLoop::exchange(const std::string& report) {
   const std::vector<std::string> reports =
-      gather_at(membership_->link(), SyncPoint::kCommit, report);
+      gather_at(membership_->communicator(), SyncPoint::kCommit, report);
   std::vector<recovery::StepVote> votes;
   std::string used(sum_->used().size(), '\0');
   std::string changed;
@@ -369,7 +360,7 @@ std::vector<recovery::StepVote> StepLoop::exchange(const std::string& report) {
     votes.push_back({static_cast<int>(in.integer()), in.flag(), in.flag(), in.flag()});
     if (static_cast<std::uint64_t>(in.integer()) != summed_parameters_) {
       fail(ErrorKind::kMismatch, kOtherParameters, ". Rank ", rank,
-           " trains another number of parameters than rank ", membership_->place().rank,
+           " trains another number of parameters than rank ", membership_->assignment().rank,
            ", or others");
     }
     const std::string theirs = in.text();
@@ -385,7 +376,7 @@ std::vector<recovery::StepVote> StepLoop::exchange(const std::string& report) {
     busy.push_back(std::bit_cast<double>(in.integer()));
     busy_a_shard.push_back(busy.back() / static_cast<double>(shards));
   }
-  buffers_.share(membership_->link(), membership_->place().rank == 0, changed);
+  buffers_.share(membership_->communicator(), changed);
   sum_->finish(used);
   loss_ = total_loss / total_weight_;
   // So a node can tell that one of its workers is slow. To have more shards is not to be slow.

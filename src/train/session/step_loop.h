@@ -17,12 +17,10 @@ class StepLoop {
   using Tensors = std::vector<at::Tensor>;
 
   struct Options {
-    std::int64_t index = 0;  ///< Which of the script's loops this is.
     DataPlan::Settings data;
     std::int64_t epochs = 1;  ///< Below 0: no end.
     int threads = 1;
     std::optional<double> save_interval;
-    at::Device device = at::kCPU;
   };
   /// How the core reaches the tracked modules and optimizers.
   struct Model {
@@ -32,8 +30,8 @@ class StepLoop {
     std::function<void(std::uint64_t)> seed = [](std::uint64_t) {};
   };
 
-  StepLoop(const Options& options, std::shared_ptr<GroupMembership> membership,
-           const SavePolicy& policy, StateAdapter adapter, Model model);
+  StepLoop(std::unique_ptr<TrainingSession> session, const Options& options,
+           std::shared_ptr<GroupMembership> membership, StateAdapter adapter, Model model);
   StepLoop(const StepLoop&) = delete;
   StepLoop& operator=(const StepLoop&) = delete;
   ~StepLoop() { close(); }
@@ -87,12 +85,12 @@ class StepLoop {
   void seed(std::int64_t shard) const;
   void clear_gradients();
 
+  std::unique_ptr<TrainingSession> session_;
   Options options_;
   DataPlan plan_;
   std::shared_ptr<GroupMembership> membership_;
   Model model_;
   ReplicaState state_;
-  std::optional<StopSignals> signals_;
   std::optional<GradientSum> sum_;
   std::uint64_t summed_parameters_ = 0;  ///< A checksum of which parameters `sum_` has.
   StepBuffers buffers_;

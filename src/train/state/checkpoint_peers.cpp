@@ -5,7 +5,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "train/comm/communicator.h"
-#include "train/comm/gather_text.h"
+#include "train/comm/group_membership.h"
 
 namespace convoy::train {
 namespace {
@@ -29,12 +29,7 @@ class CommunicatorPeers : public checkpoint::Peers {
   [[nodiscard]] int neighbours() const { return communicator_.neighbours(); }
 
   std::vector<std::string> gather(const std::string& text) override {
-    return gather_text(text, size_, [this](std::string& all, const std::string& own) {
-      const auto bytes = [](const std::string& from) {
-        return at::from_blob(const_cast<char*>(from.data()), std::ssize(from), at::kByte);
-      };
-      communicator_.all_gather(bytes(all).chunk(size_), bytes(own));
-    });
+    return communicator_.gather(text);
   }
 
  private:
@@ -47,6 +42,7 @@ class CommunicatorPeers : public checkpoint::Peers {
 
 CheckpointPeers connect_peers(const GroupPtr& group) {
   if (!group || group->getSize() == 1) return {};
+  refuse_new_groups();
   const auto callers = std::make_shared<CommunicatorPeers>(group, "checkpoint_callers");
   return {callers, std::make_shared<CommunicatorPeers>(group, "checkpoint_writers"),
           callers->neighbours()};

@@ -86,11 +86,4 @@ checkpoint::Loaded Checkpoints::load(const StateAdapter& adapter,
   return loaded;
 }
 
-std::shared_ptr<Checkpoints> checkpoints_for(const SavePolicy& policy, const GroupPtr& group,
-                                             const std::shared_ptr<Checkpoints>& last) {
-  if (policy.directory.empty()) return nullptr;
-  if (last && last->url() == policy.directory && last->keep() == policy.options.keep) return last;
-  return std::make_shared<Checkpoints>(policy.directory, policy.options, group);
-}
-
 }  // namespace convoy::train

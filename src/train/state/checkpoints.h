@@ -48,9 +48,4 @@ class Checkpoints {
   pid_t owner_;
 };
 
-/// For a job's next loop: null if the policy has no directory, and the last loop's if they fit it,
-/// which spares linking the ranks again.
-std::shared_ptr<Checkpoints> checkpoints_for(const SavePolicy& policy, const GroupPtr& group,
-                                             const std::shared_ptr<Checkpoints>& last);
-
 }  // namespace convoy::train

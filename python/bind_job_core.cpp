@@ -1,0 +1,49 @@
+#include "bind.h"
+#include "train/session/job_core.h"
+
+namespace convoy::train {
+
+void bind_job_core(py::module_& module) {
+  using Tensors = StepLoop::Tensors;
+  py::class_<JobCore, Owner<JobCore>>(module, "JobCore")
+      .def(py::init([](const std::function<std::optional<GroupPtr>()>& group) {
+        return new JobCore([group] { return group().value_or(GroupPtr()); });
+      }))
+      .def("join", &JobCore::join, NoGil())
+      .def("leave", &JobCore::leave, NoGil())
+      .def_property_readonly("rank", &JobCore::rank)
+      .def_property_readonly("world_size", &JobCore::world_size)
+      .def_property_readonly("local_rank", &JobCore::local_rank)
+      .def_property_readonly("is_server", &JobCore::is_server)
+      .def_property_readonly("device", &JobCore::device)
+      .def_readwrite("policy", &JobCore::policy)
+      .def("all_reduce", &JobCore::all_reduce, NoGil())
+      .def("barrier", &JobCore::barrier, NoGil())
+      .def("check_can_track", &JobCore::check_can_track)
+      .def(
+          "begin_epochs",
+          [](JobCore& self, std::int64_t count, std::optional<double> interval,
+             const StateAdapter& adapter) {
+            return released_without_gil(self.begin_epochs(count, interval, adapter));
+          },
+          NoGil())
+      .def(
+          "begin_steps",
+          [](JobCore& self, const DataPlan& plan, std::int64_t epochs, int threads,
+             std::optional<double> interval, const StateAdapter& adapter, const Tensors& parameters,
+             const std::function<Tensors()>& buffers,
+             const std::function<void(std::uint64_t)>& seed) {
+            return released_without_gil(
+                self.begin_steps({plan.settings(), epochs, threads, interval}, adapter,
+                                 {parameters, buffers, seed}));
+          },
+          NoGil())
+      .def_property_readonly("active_range", [](const JobCore& self) {
+        const std::optional<ActiveRange> range = self.active_range();
+        return range ? std::optional(std::tuple(range->epochs, range->first_epoch, range->epoch,
+                                                range->batches))
+                     : std::nullopt;
+      });
+}
+
+}  // namespace convoy::train

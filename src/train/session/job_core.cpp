@@ -1,0 +1,134 @@
+#include "train/session/job_core.h"
+
+#include <ATen/ops/view_as_real.h>
+#include <ATen/ops/zeros.h>
+
+#include "base/error.h"
+#include "protocol/channel.h"
+#include "train/comm/backend.h"
+#include "train/embedding/embedding_session.h"
+#include "train/reduce/exchange.h"
+
+namespace convoy::train {
+
+void JobCore::join(at::Device device, std::chrono::milliseconds timeout) {
+  placement_ = read_placement(current_environment());
+  device_ = device;
+  timeout_ = timeout;
+  checkpoints_.reset();
+  if (!is_server()) protocol::report(protocol::Joined{rank(), world_size(), device.str()});
+  join_servers(timeout);
+}
+
+void JobCore::leave() {
+  if (membership_) membership_->close();
+}
+
+GroupPtr JobCore::group() const {
+  GroupPtr group = default_group_();
+  if (!group) fail_invalid("the default process group was destroyed. Call convoy.init again");
+  return group;
+}
+
+std::pair<int, int> JobCore::rank_and_size() const {
+  if (membership_) return {membership_->assignment().rank, membership_->assignment().size};
+  if (placement_.joins_as) return *placement_.joins_as;
+  const GroupPtr ranks = group();
+  return {ranks->getRank(), ranks->getSize()};
+}
+
+void JobCore::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) {
+  const at::NoGradGuard no_grad;
+  if (membership_) {
+    if (membership_->is_catching_up) return;
+    // A copy on the CPU works for any device and backend, and keeps the tensor whole on a loss.
+    const at::Tensor copy = tensor.to(at::kCPU, tensor.scalar_type(), false, true);
+    const std::optional<collective::ReduceOp> own_op = supported(op, copy);
+    if (!own_op)
+      fail_invalid("job.all_reduce has no such operation for ", c10::toString(copy.scalar_type()));
+    membership_->run_collective([&](Communicator& team) { team.all_reduce(copy, *own_op); });
+    tensor.copy_(copy);
+    return;
+  }
+  meet_at_servers();
+  const GroupPtr ranks = group();
+  Backend* backend = ElasticProcessGroup::backend_of(ranks);
+  if (backend != nullptr && backend->all_reduce_now(tensor, op)) return;
+  if (tensor.is_complex() && op != c10d::ReduceOp::SUM && op != c10d::ReduceOp::AVG)
+    fail_invalid("complex tensors can only be summed or averaged");
+  std::vector tensors{tensor.is_complex() ? at::view_as_real(tensor.detach()) : tensor.detach()};
+  const WorkPtr work = ranks->allreduce(tensors, {.reduceOp = op, .asyncOp = false});
+  Exchange::finish(work, tensor.device());
+}
+
+void JobCore::barrier() {
+  if (membership_) return all_reduce(at::zeros({1}), c10d::ReduceOp::SUM);
+  if (meet_at_servers()) return;
+  const GroupPtr ranks = group();
+  if (Backend* backend = ElasticProcessGroup::backend_of(ranks))
+    return await(backend->barrier({.asyncOp = false}));
+  if (const WorkPtr work = ranks->barrier()) work->wait();
+}
+
+void JobCore::check_can_track() const {
+  if (active_range())
+    fail_invalid("job.track must come before the loop, which has already loaded the state");
+}
+
+std::unique_ptr<TrainingSession> JobCore::next_session(std::optional<double> save_interval) {
+  if (active_range()) fail_invalid("another loop of this job is still running");
+  return std::make_unique<TrainingSession>(loops_begun_++, policy, save_interval, device_);
+}
+
+std::shared_ptr<EpochLoop> JobCore::begin_epochs(std::int64_t count,
+                                                 std::optional<double> save_interval,
+                                                 StateAdapter adapter) {
+  std::unique_ptr<TrainingSession> session = next_session(save_interval);
+  const bool saves = !policy.directory.empty();
+  if (saves && membership_) {
+    fail_invalid(
+        "job.epochs and job.batches cannot follow job.steps, after which the ranks may be others");
+  }
+  // To keep the last loop's checkpoints spares connecting the ranks again.
+  if (saves && !(checkpoints_ && checkpoints_->url() == policy.directory &&
+                 checkpoints_->keep() == policy.options.keep))
+    checkpoints_ = std::make_shared<Checkpoints>(policy.directory, policy.options, group());
+  // A worker that joins a live job has only the set-up to run: the team is past this loop.
+  const bool is_skipped = placement_.joins_as.has_value();
+  if (saves && !is_skipped) session->checkpoints = checkpoints_;
+  auto loop =
+      std::make_shared<EpochLoop>(std::move(session), count, std::move(adapter), is_skipped);
+  epochs_ = loop;
+  return loop;
+}
+
+std::shared_ptr<StepLoop> JobCore::begin_steps(const StepLoop::Options& options,
+                                               StateAdapter adapter, StepLoop::Model model) {
+  std::unique_ptr<TrainingSession> session = next_session(options.save_interval);
+  if (!membership_)
+    membership_ = std::make_shared<GroupMembership>(placement_, group(), device_, timeout_);
+  if (Backend* backend = ElasticProcessGroup::backend_of(default_group_()))
+    backend->follow(membership_);
+  auto loop = std::make_shared<StepLoop>(std::move(session), options, membership_,
+                                         std::move(adapter), std::move(model));
+  steps_ = loop;
+  return loop;
+}
+
+std::shared_ptr<EpochLoop> JobCore::running_epochs() const {
+  const std::shared_ptr<EpochLoop> loop = epochs_.lock();
+  return loop && !loop->is_closed() ? loop : nullptr;
+}
+
+std::optional<ActiveRange> JobCore::active_range() const {
+  if (const auto steps = steps_.lock(); steps && !steps->is_closed()) {
+    const DataPlan& plan = steps->plan();
+    return ActiveRange{steps->epochs(), plan.epoch_of(steps->first_index()),
+                       plan.epoch_of(steps->index()), steps->index() % plan.steps_per_epoch()};
+  }
+  const std::shared_ptr<EpochLoop> loop = running_epochs();
+  if (!loop) return std::nullopt;
+  return ActiveRange{loop->epochs(), loop->first_epoch(), loop->epoch(), loop->batches()};
+}
+
+}  // namespace convoy::train

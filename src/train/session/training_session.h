@@ -1,0 +1,61 @@
+#pragma once
+
+#include "train/state/checkpoints.h"
+#include "train/state/save_policy.h"
+#include "train/state/stop_signals.h"
+
+namespace convoy::train {
+
+/// One run of `job.epochs`, `job.batches` or `job.steps`. It has what the three share: how a loop
+/// resumes, when a save is due, and how it stops on a signal. After each step or batch, the loop
+/// gathers the ranks' votes and follows recovery::decide_step.
+class TrainingSession {
+ public:
+  struct Resumed {
+    enum class From : std::uint8_t { kNothing, kEarlierLoop, kThisLoop, kLaterLoop };
+    From from = From::kNothing;
+    std::int64_t step = 0;  ///< The checkpoint's.
+    bool is_from_memory = false;
+    std::string source;  ///< For messages.
+  };
+
+  /// `loop` says which of the script's loops this is. `save_interval` overrules the policy's.
+  TrainingSession(std::int64_t loop, SavePolicy policy, std::optional<double> save_interval,
+                  at::Device device);
+
+  [[nodiscard]] std::int64_t loop() const { return loop_; }
+  [[nodiscard]] const SavePolicy& policy() const { return policy_; }
+  [[nodiscard]] at::Device device() const { return device_; }
+
+  /// Finds the newest snapshot or checkpoint, and loads it through `stage` if this loop saved it.
+  Resumed resume(const std::function<std::function<void()>(const Stored&)>& stage);
+
+  /// From now on a stop signal only leaves a mark, and the time to the first save runs.
+  void begin();
+  [[nodiscard]] bool is_save_due(Duration interval) const {
+    return Clock::now() - last_save_ >= interval;
+  }
+  void restart_clock() { last_save_ = Clock::now(); }
+  void save(std::int64_t step, const StateAdapter& adapter);
+
+  /// Calls `save`, which returns where it has saved, or an empty text if this rank need not say so.
+  /// Then it calls `close`, and throws AgreedStop.
+  [[noreturn]] void stop(int signal, const std::function<std::string()>& save,
+                         const std::function<void()>& close);
+
+  /// Waits for storage, and gives up the directory.
+  void close_checkpoints();
+  void end() { signals_.reset(); }
+
+  /// Null on a rank that does not save.
+  std::shared_ptr<Checkpoints> checkpoints;
+
+ private:
+  std::int64_t loop_;
+  SavePolicy policy_;
+  at::Device device_;
+  std::optional<StopSignals> signals_;
+  TimePoint last_save_;
+};
+
+}  // namespace convoy::train
