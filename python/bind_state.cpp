@@ -4,6 +4,7 @@
 
 #include "base/system.h"
 #include "bind.h"
+#include "train/compat/tensors.h"
 #include "train/session/epoch_loop.h"
 #include "train/state/accumulation_watch.h"
 #include "train/state/launcher_reports.h"
@@ -39,8 +40,7 @@ std::tuple<std::string, std::uintptr_t, bool> add_dense(Captured& captured, cons
                         tensor.nbytes() == tensor.storage().nbytes() && !tensor.is_conj() &&
                         !tensor.is_neg() &&
                         tensor.strides().equals(c10::contiguous_strides(tensor.sizes()));
-  return {std::move(name), std::bit_cast<std::uintptr_t>(tensor.storage().unsafeGetStorageImpl()),
-          is_usual};
+  return {std::move(name), std::bit_cast<std::uintptr_t>(storage_identity_of(tensor)), is_usual};
 }
 
 void bind_adapter(py::module_& module) {

@@ -56,6 +56,7 @@ if(CONVOY_TORCH)
     SOURCES train/parity_test.cpp train/ps_test.cpp train/spawn_test.cpp train/state_test.cpp
             train/steps_test.cpp train/strategy_test.cpp
     USES Convoy::convoy mnist_idx)
+  convoy_tests(compat_tests LABEL train SOURCES train/compat_test.cpp USES convoy_train_compat)
   add_executable(plain_client plain_client.cpp)
   target_link_libraries(plain_client PRIVATE Convoy::ps)
   # The C++ twin of tests/python/steady.py.

@@ -1,4 +1,4 @@
-"""Fails on an include that points the wrong way.
+"""Fails on an include that points the wrong way, and on a use of torch's internals outside compat.
 
 Each folder's CMakeLists.txt names the components that it USES. A file may include headers of its
 own component, and of those that it uses, directly or through others.
@@ -10,6 +10,28 @@ from pathlib import Path
 
 COMPONENT = re.compile(r"convoy_component\((\w+)([^)]*)\)")
 INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
+
+
+# The uses of torch's private parts that have come up so far.
+PRIVATE = re.compile(
+    r"unsafeGet|autograd::impl|\._(version|indices|values)\(|at::_\w|TORCH_VERSION_M"
+    r"|torch\._[^_]|from torch[\w.]*\._|(?<!self)\._(parameters|buffers|modules|version)\b"
+)
+
+
+def private_uses(root: Path) -> list[str]:
+    files = [
+        f
+        for name in ("*.h", "*.cpp", "*.py")
+        for top in ("src", "python")
+        for f in (root / top).rglob(name)
+    ]
+    return [
+        f"{file.relative_to(root)} uses {match[0]}, which belongs in compat"
+        for file in sorted(files)
+        if "compat" not in str(file.relative_to(root))
+        for match in PRIVATE.finditer(re.sub(r'".*"', "", file.read_text()))
+    ]
 
 
 def wrong_includes(source: Path) -> list[str]:
@@ -45,4 +67,5 @@ def wrong_includes(source: Path) -> list[str]:
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join(wrong_includes(Path(__file__).resolve().parent.parent / "src")) or None)
+    checkout = Path(__file__).resolve().parent.parent
+    sys.exit("\n".join(wrong_includes(checkout / "src") + private_uses(checkout)) or None)

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from . import _native
+from ._compat import version_of
 from ._nodes import fact_of, plain_value
 from ._state_kinds import PLAIN_TYPES, join, numpy
 from ._tensor_kinds import is_dense
@@ -58,7 +59,7 @@ def _mark_of(value: Any, depth: int = 2) -> Any:
             return None  # It is an activation.
         if is_dense(value) and value.is_cpu and value.numel() <= _MOST_ELEMENTS:
             return value.shape, _bytes_of(value)
-        return id(value), 0 if value.is_inference() else value._version
+        return id(value), 0 if value.is_inference() else version_of(value)
     if (np := numpy()) and isinstance(value, np.ndarray | np.generic):
         return value.tobytes() if value.size <= _MOST_ELEMENTS else id(value)
     if isinstance(value, dict | list | tuple | set | deque) and len(value) > _MOST_MEMBERS:

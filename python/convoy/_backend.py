@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
 
 from . import _native
+from ._compat import PrefixStore, Store, add_device_backend, last_backend_name, set_backend_timeout
 
 NAME = "convoy"
 
@@ -25,14 +25,14 @@ def _add_accelerator(group: dist.ProcessGroup, store: Store, request: Any, tunin
     if device is None or backend_class is None or not torch.accelerator.is_available():
         return
     options = tuning or backend_class.Options()
-    options._timeout = request.timeout
+    set_backend_timeout(options, request.timeout)
     options.global_ranks_in_group = request.global_ranks_in_group
     options.group_name = request.group_id
     backend = backend_class(
         PrefixStore(f"{device}/", store), request.group_rank, request.group_size, options
     )
     kind = getattr(dist.ProcessGroup.BackendType, name)
-    group._register_backend(torch.device(device), kind, backend)
+    add_device_backend(group, device, kind, backend)
 
 
 def had_default_group() -> bool:
@@ -40,7 +40,7 @@ def had_default_group() -> bool:
 
     Torch notes the backend's name, and keeps that when the group is destroyed.
     """
-    return dist.distributed_c10d._backend not in (None, dist.Backend.UNDEFINED)
+    return last_backend_name() not in (None, dist.Backend.UNDEFINED)
 
 
 def _create(request: Any, tuning: Any) -> dist.ProcessGroup:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ._attributes import Attributes
+from ._compat import non_persistent_names, own_buffers, own_parameters
 from ._held_objects import HeldObjects
 from ._optimizer_parts import Groups, groups_of, parameter_paths
 from ._per_rank import PerRank
@@ -32,7 +33,7 @@ def _tensors_in(module: nn.Module) -> dict[str, torch.Tensor]:
     return {
         join(name, key): tensor
         for name, part in submodules(module)
-        for key, tensor in (*part._parameters.items(), *part._buffers.items())
+        for key, tensor in (*own_parameters(part).items(), *own_buffers(part).items())
         if tensor is not None
     }
 
@@ -45,8 +46,8 @@ def _buffers_in(module: nn.Module) -> set[str]:
     return {
         join(name, key)
         for name, part in submodules(module)
-        for key, buffer in part._buffers.items()
-        if buffer is not None and key not in part._non_persistent_buffers_set
+        for key, buffer in own_buffers(part).items()
+        if buffer is not None and key not in non_persistent_names(part)
     }
 
 

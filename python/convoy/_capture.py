@@ -13,6 +13,7 @@ from torch import nn
 from . import _native
 from ._baseline import Baseline
 from ._capture_tensors import TensorEncoder, refuse
+from ._compat import own_buffers, own_parameters
 from ._native import Comparison, Sharing
 from ._optimizer_parts import groups_of, inner_optimizers, parameter_paths, saved_form_of
 from ._per_rank import PerRank
@@ -192,8 +193,8 @@ class _Encoder:
         entries = module.state_dict()  # First, since FSDP then puts its shards into the module.
         parts, names, buffers, frozen = dict(submodules(module)), set(), set[str](), []
         for prefix, part in parts.items():
-            buffers.update(join(prefix, key) for key, _ in part._buffers.items())
-            for key, parameter in part._parameters.items():
+            buffers.update(join(prefix, key) for key, _ in own_buffers(part).items())
+            for key, parameter in own_parameters(part).items():
                 if parameter is not None:
                     names.add(name := join(prefix, key))
                     frozen += [] if parameter.requires_grad else [name]

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from . import _native
+from ._compat import storage_id
 from ._native import Comparison, Sharing
 from ._sharded import Box, is_partial, layout_of, local_boxes, local_shape, local_tensor
 from ._state_kinds import is_distributed, numpy
@@ -28,7 +29,7 @@ def storage_size(tensor: torch.Tensor) -> int:
 
 def _address_of(tensor: torch.Tensor) -> int:
     local = local_tensor(tensor) if is_distributed(tensor) else tensor
-    return local.untyped_storage()._cdata if is_dense(local) else id(local)
+    return storage_id(local.untyped_storage()) if is_dense(local) else id(local)
 
 
 class _Member(NamedTuple):

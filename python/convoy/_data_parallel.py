@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from . import _native
+from ._compat import never_compiled, own_buffers, own_children, own_parameters, running_ddp
 from ._job import default_group
 from ._state_kinds import is_distributed
 from ._warn_once import warn_once
@@ -94,11 +95,11 @@ class DataParallel(nn.Module):
         self._before_forward()
         return self.module(*args, **kwargs)
 
-    @torch._disable_dynamo  # type: ignore[attr-defined]
+    @never_compiled
     def _before_forward(self) -> None:
         if not torch.is_grad_enabled():
             return self._reducer.before_forward(self.module.training)
-        outer = nn.parallel.DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-untyped-call]
+        outer = running_ddp()
         if outer is not None and any(part is self for part in outer.modules()):
             raise ValueError("a DataParallel is inside torch's DDP. Use only one of the wrappers")
         if any(list(map(id, registry.values())) != ids for registry, ids, _ in self._registries):
@@ -201,7 +202,7 @@ class _BufferLister:
         self.follow(module)
 
     def follow(self, module: nn.Module) -> None:
-        self._registries = [(prefix, part._buffers) for prefix, part in module.named_modules()]
+        self._registries = [(prefix, own_buffers(part)) for prefix, part in module.named_modules()]
 
     def __call__(self) -> list[tuple[str, torch.Tensor, bool]]:
         return [
@@ -241,5 +242,5 @@ def _snapshot(module: nn.Module) -> list[tuple[Mapping[str, object], list[int], 
     being used again, the members. Comparing them is much quicker than walking the model."""
     registries: list[Mapping[str, object]] = []
     for part in module.modules():
-        registries += [part._parameters, part._modules]
+        registries += [own_parameters(part), own_children(part)]
     return [(r, list(map(id, r.values())), list(r.values())) for r in registries]

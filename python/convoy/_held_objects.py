@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from ._compat import non_persistent_names, own_buffers
 from ._state_kinds import is_stateful, join
 from ._walk import walk
 from ._warn_once import warn_once
@@ -23,9 +24,9 @@ def _structure_of(held: nn.Module | Optimizer) -> dict[str, Any]:
     buffers = [
         buffer.shape
         for _, part in submodules(held)
-        for key, buffer in part._buffers.items()
+        for key, buffer in own_buffers(part).items()
         if buffer is not None
-        and key not in part._non_persistent_buffers_set
+        and key not in non_persistent_names(part)
         and not nn.parameter.is_lazy(buffer)
     ]
     frozen = [index for index, p in enumerate(built) if not p.requires_grad]

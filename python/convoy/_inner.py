@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from . import _native
+from ._compat import set_step_hooks, step_hooks
 from ._data_parallel import describe_parameters, is_under_fsdp
 from ._state_kinds import parameters_of
 
@@ -52,13 +53,12 @@ def inner_of(optimizer: torch.optim.Optimizer) -> _native.InnerOptimizer:
 
     def step() -> None:
         """A strategy may have put other values in the parameters, which hooks must not see."""
-        hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-        optimizer._optimizer_step_pre_hooks = OrderedDict()
-        optimizer._optimizer_step_post_hooks = OrderedDict()
+        hooks = step_hooks(optimizer)
+        set_step_hooks(optimizer, OrderedDict(), OrderedDict())
         try:
             optimizer.step()
         finally:
-            optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = hooks
+            set_step_hooks(optimizer, *hooks)
 
     def state() -> list[dict[str, torch.Tensor]]:
         states = (optimizer.state.get(p, {}) for p in parameters_of(optimizer))

@@ -20,9 +20,9 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
-from torch.utils.data._utils import signal_handling
 
 from . import _native
+from ._compat import wrap_loader_signal_set_up
 
 _stop_signals: set[int] = set()
 
@@ -78,9 +78,8 @@ def _run_child(run: Callable[[], None], signals: list[int], worker: int) -> None
 
 def _hook_into_data_loader(signals: list[int], worker: int) -> None:
     """A ``DataLoader``'s process begins by replacing the handler of SIGTERM with torch's."""
-    set_torch_handlers = signal_handling._set_worker_signal_handlers  # type: ignore[attr-defined]
 
-    def set_handlers() -> None:
+    def set_handlers(set_torch_handlers: Callable[[], None]) -> None:
         with _blocked(signals):
             set_torch_handlers()
             _native.ignore_signals_from_others(signals, worker)
@@ -89,7 +88,7 @@ def _hook_into_data_loader(signals: list[int], worker: int) -> None:
                 # The first shared tensor starts torch_shm_manager, which must inherit the mask.
                 torch.empty(1).share_memory_()  # type: ignore[no-untyped-call]
 
-    signal_handling._set_worker_signal_handlers = set_handlers  # type: ignore[attr-defined]
+    wrap_loader_signal_set_up(set_handlers)
 
 
 def _exit_with_worker() -> None:

@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
+from ._compat import non_persistent_names, own_buffers, version_of
 from ._state_kinds import PLAIN_TYPES, is_stateful, join, parameters_of
 from ._walk import members_of, walk
 from ._warn_once import warn_once
@@ -109,13 +110,13 @@ class ShardWatch:
             if isinstance(value, nn.Module):
                 for name, parameter in value.named_parameters(path):
                     if _has_version(parameter):
-                        state[f"the parameter '{name}'"] = parameter._version
+                        state[f"the parameter '{name}'"] = version_of(parameter)
                 for name, buffer in _non_persistent_buffers(value, path):
                     state[f"the non-persistent buffer '{name}'"] = buffer.detach().clone()
             elif isinstance(value, torch.Generator):
                 state[f"the generator '{path}'"] = value.get_state()
             elif isinstance(value, torch.Tensor) and _has_version(value):
-                state[f"the tensor '{path}'"] = value._version
+                state[f"the tensor '{path}'"] = version_of(value)
             elif isinstance(value, int | float | str):
                 state[f"the value '{path}'"] = repr(value)  # A NaN is not equal to itself.
         return state
@@ -136,8 +137,8 @@ def _has_version(tensor: torch.Tensor) -> bool:
 
 def _non_persistent_buffers(module: nn.Module, path: str) -> Iterator[tuple[str, torch.Tensor]]:
     for prefix, part in module.named_modules(prefix=path):
-        for name in part._non_persistent_buffers_set:
-            buffer = part._buffers.get(name)
+        for name in non_persistent_names(part):
+            buffer = own_buffers(part).get(name)
             if buffer is not None and buffer.layout == torch.strided and not buffer.is_meta:
                 yield join(prefix, name), buffer
 

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from . import _native
+from ._compat import BatchNorm, never_compiled, own_buffers, own_children
 from ._data_parallel import DataParallel
 from ._wrappers import unwrap
 
@@ -71,7 +72,7 @@ def _recompute(
             raise ValueError("recompute would fill the model's cache twice. Set use_cache=False")
     if any(getattr(part, "inplace", False) for part in parts):
         function = functools.partial(_on_a_copy, function)
-    if torch.compiler.is_compiling() and not any(part._buffers for part in parts):
+    if torch.compiler.is_compiling() and not any(own_buffers(part) for part in parts):
         return checkpoint(functools.partial(function, **kwargs), *args, use_reentrant=False)
     return _recompute_eagerly(function, parts, args, kwargs)
 
@@ -87,7 +88,7 @@ _Places = list[tuple[dict[str, Any], str, Any]]
 
 def _tensor_places(parts: Sequence[nn.Module]) -> _Places:
     """The buffers and attributes that a ``forward`` or a hook could assign anew."""
-    tables = (table for part in parts for table in (part._buffers, vars(part)))
+    tables = (table for part in parts for table in (own_buffers(part), vars(part)))
     return [(t, name, v) for t in tables for name, v in t.items() if isinstance(v, torch.Tensor)]
 
 
@@ -96,11 +97,11 @@ def _put(places: _Places) -> None:
         table[name] = value
 
 
-@torch._disable_dynamo  # type: ignore[attr-defined]
+@never_compiled
 def _recompute_eagerly(
     function: Callable[..., Any], parts: Sequence[nn.Module], args: Any, kwargs: Any
 ) -> Any:
-    buffers = {id(b): b for part in parts for b in part._buffers.values() if b is not None}
+    buffers = {id(b): b for part in parts for b in own_buffers(part).values() if b is not None}
     replay, before = _native.BufferReplay(list(buffers.values())), _tensor_places(parts)
     count, has_run = len(args), False
 
@@ -141,7 +142,7 @@ class _Stretches(SaveOverride):
         if not torch.is_grad_enabled():
             return self.plain(input)
         layers: list[nn.Module] = []
-        for layer in self.module._modules.values():
+        for layer in own_children(self.module).values():
             assert layer is not None
             layers.append(layer)
             if isinstance(own := vars(layer).get("forward"), _Checkpoint):
@@ -206,14 +207,14 @@ class _SharedStatistics(SaveOverride):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return (self._together if self.module.training else self.plain)(*args, **kwargs)
 
-    @torch._disable_dynamo  # type: ignore[attr-defined]
+    @never_compiled
     def _together(self, *args: Any, **kwargs: Any) -> Any:
         with _BatchNormOverRanks(self._group):
             return self.plain(*args, **kwargs)
 
 
 def sync_batch_norm(model: nn.Module, group: dist.ProcessGroup) -> list[SaveOverride]:
-    norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+    norms = [m for m in model.modules() if isinstance(m, BatchNorm)]
     if not norms and group.rank() == 0:
         text = "convoy: warning: sync_batch_norm is on, but the model has no batch norm"
         print(text, file=sys.stderr)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from . import _inner, _model_switches, _native
+from ._compat import step_hooks
 from ._data_parallel import is_under_fsdp
 from ._errors import MismatchError
 from ._job import default_group
@@ -175,11 +176,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         inner = self.optimizer
         if self.reduce_gradients():
-            for before in list(inner._optimizer_step_pre_hooks.values()):
+            for before in list(step_hooks(inner)[0].values()):
                 if before is not _warn_of_bypass:
                     before(inner, (inner,), {})
         if self._pipeline.update():
-            for after in list(inner._optimizer_step_post_hooks.values()):
+            for after in list(step_hooks(inner)[1].values()):
                 after(inner, (inner,), {})
         return loss
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from ._compat import persistent_iterator_of, sampler_of
 from ._state_kinds import is_stateful
 
 
@@ -86,7 +87,7 @@ def _generators(loader: Any) -> list[torch.Generator]:
 
 def _start_persistent_workers(loader: Any) -> None:
     """Only a loader's first iterator draws a seed for its workers, ahead of the shuffle's."""
-    if getattr(loader, "persistent_workers", False) and loader._iterator is None:
+    if getattr(loader, "persistent_workers", False) and persistent_iterator_of(loader) is None:
         with torch.random.fork_rng(devices=[]):
             iter(loader)
 
@@ -95,5 +96,5 @@ def _skip(loader: Any, iterator: Iterator[Any], count: int) -> None:
     """Workers and iterable datasets have state of their own, which only a replay brings back."""
     is_plain = type(loader) is DataLoader and loader.num_workers == 0
     if is_plain and not isinstance(loader.dataset, IterableDataset):
-        iterator = iterator._sampler_iter  # type: ignore[attr-defined]
+        iterator = sampler_of(iterator)
     next(itertools.islice(iterator, count, count), None)

@@ -8,6 +8,7 @@ from torch import nn
 
 from . import _native
 from ._attributes import restore_attributes
+from ._compat import non_persistent_names, own_buffers, own_parameters
 from ._errors import MismatchError
 from ._nodes import Action, check_keys, fact_of, pairs_of, refuse_other_kind, tag_of
 from ._restore_tensors import Place, Role
@@ -39,7 +40,7 @@ def fill_module(
         and key in slots
         and (slots[key][0] in reshaped or _is_empty_buffer(*slots[key][1:]))
     ]
-    check_keys(present, pairs.keys() - gained, path)
+    check_keys(present, dict.fromkeys(key for key in pairs if key not in gained), path)
 
     as_buffer, as_parameter = place.with_role(Role.BUFFER), place.with_role(Role.TRAINED)
     actions: dict[Any, Action] = {}
@@ -48,7 +49,7 @@ def fill_module(
     for key, value in present.items():
         inner, at = pairs[key], join(path, key)
         name, owner, leaf = slots.get(key, ("", None, ""))
-        is_buffer = owner is not None and leaf in owner._buffers
+        is_buffer = owner is not None and leaf in own_buffers(owner)
         here = as_buffer if is_buffer else as_parameter if owner is not None else place
         if not isinstance(value, torch.Tensor) or str(key).endswith("_extra_state"):
             actions[key] = restorer.create(inner, value, at, here)
@@ -68,14 +69,14 @@ def fill_module(
                 not is_simple
                 or name in reshaped
                 or restorer.tensors.stored.shape_of(inner["tensor"]) != list(value.shape)
-                or buffer_sources.setdefault(id(owner._buffers[leaf]), source) != source
+                or buffer_sources.setdefault(id(own_buffers(owner)[leaf]), source) != source
             )
         else:
             is_replaced = name in reshaped and restorer.resumes_training and is_dense(value)
         if is_replaced:
             replaced.append(key)
         if is_replaced and not is_buffer:
-            restorer.reshaped_parameters.add(id(owner._parameters[leaf]))
+            restorer.reshaped_parameters.add(id(own_parameters(owner)[leaf]))
         if is_replaced or not is_simple or (owner is None and value.numel() == 0):
             actions[key] = restorer.create(inner, value, at, here)
         else:
@@ -92,14 +93,14 @@ def fill_module(
         loaded._metadata = getattr(present, "_metadata", None)
         for key in replaced:
             _, owner, leaf = slots[key]
-            if leaf in owner._buffers:
-                owner._buffers[leaf] = loaded[key]
+            if leaf in own_buffers(owner):
+                own_buffers(owner)[leaf] = loaded[key]
             else:
-                owner._parameters[leaf].grad = None
-                owner._parameters[leaf].data = loaded[key]
+                own_parameters(owner)[leaf].grad = None
+                own_parameters(owner)[leaf].data = loaded[key]
         _load(module, loaded, path, has_all=_saves_all_parameters(slots, present))
         for key, make in additions.items():
-            slots[key][1]._buffers[slots[key][2]] = make()
+            own_buffers(slots[key][1])[slots[key][2]] = make()
         if restorer.is_tracked:
             restore_attributes(dict(submodules(module)), node)
         if restorer.resumes_training and (frozen := fact_of(node, "frozen")) is not None:
@@ -110,7 +111,7 @@ def fill_module(
 
 
 def _is_empty_buffer(owner: nn.Module, name: str) -> bool:
-    return name in owner._buffers and owner._buffers[name] is None
+    return name in own_buffers(owner) and own_buffers(owner)[name] is None
 
 
 def _constant(value: Any) -> Action:
@@ -122,8 +123,8 @@ def _slots_of(module: nn.Module, reshaped: set[str]) -> dict[str, Any]:
     names = {
         join(name, key)
         for name, part in parts.items()
-        for key, _ in (*part._parameters.items(), *part._buffers.items())
-        if key not in part._non_persistent_buffers_set
+        for key, _ in (*own_parameters(part).items(), *own_buffers(part).items())
+        if key not in non_persistent_names(part)
     }
     places = ((name, *name.rpartition(".")[::2]) for name in names | reshaped)
     return {name: (name, parts[owner], leaf) for name, owner, leaf in places if owner in parts}
@@ -132,7 +133,7 @@ def _slots_of(module: nn.Module, reshaped: set[str]) -> dict[str, Any]:
 def _saves_all_parameters(slots: dict[str, _Slot], present: Any) -> bool:
     """A model may leave some out of its state dict, as one with adapters does its frozen base."""
     return all(
-        key in present or dict(owner._parameters.items()).get(leaf) is None
+        key in present or dict(own_parameters(owner).items()).get(leaf) is None
         for key, (_, owner, leaf) in slots.items()
     )
 

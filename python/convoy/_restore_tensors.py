@@ -8,6 +8,7 @@ from torch import nn
 
 from . import _native
 from ._capture_tensors import row_major_strides, storage_size
+from ._compat import storage_id
 from ._errors import MismatchError
 from ._in_place import copy_into
 from ._nodes import Action, fact_of, refuse_other_kind, tag_of
@@ -68,7 +69,11 @@ class SavedAs(NamedTuple):
 
 def _memory_of(tensor: torch.Tensor) -> tuple[int, int]:
     local = local_tensor(tensor) if is_distributed(tensor) else tensor
-    return (local.untyped_storage()._cdata, local.data_ptr()) if is_dense(local) else (id(local), 0)
+    return (
+        (storage_id(local.untyped_storage()), local.data_ptr())
+        if is_dense(local)
+        else (id(local), 0)
+    )
 
 
 class TensorReader:

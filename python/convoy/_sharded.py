@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ._compat import local_shard, norm_partial_class, strided_shard_class
+
 Layout = list[list[Any]]
 """For each dimension of the device mesh: its name, its size, the placement and its arguments."""
 _Runs = list[tuple[int, int]]
@@ -34,7 +36,7 @@ def _describe(placement: Any, path: str) -> list[Any]:
         return ["replicate"]
     if type(placement) is known.Shard:
         return ["shard", placement.dim]
-    if type(placement) is known._StridedShard:
+    if type(placement) is strided_shard_class():
         return ["strided_shard", placement.dim, int(placement.split_factor)]
     if type(placement) is known.Partial:
         return ["partial", placement.reduce_op]
@@ -47,15 +49,13 @@ def _describe(placement: Any, path: str) -> list[Any]:
 
 
 def placements_in(layout: Layout) -> list[Any]:
-    from torch.distributed.tensor._ops._math_ops import _NormPartial
-
     known = _placement_types()
     makers = {
         "replicate": known.Replicate,
         "shard": known.Shard,
-        "strided_shard": lambda dim, factor: known._StridedShard(dim, split_factor=factor),
+        "strided_shard": lambda dim, factor: strided_shard_class()(dim, split_factor=factor),
         "partial": known.Partial,
-        "partial_norm": lambda order: _NormPartial(float(order)),
+        "partial_norm": lambda order: norm_partial_class()(float(order)),
     }
     return [makers[placement](*arguments) for _, _, placement, *arguments in layout]
 
@@ -157,6 +157,6 @@ def local_shape(boxes: list[Box]) -> tuple[int, ...]:
 
 
 def local_tensor(tensor: Any) -> torch.Tensor:
-    local = tensor._local_tensor
+    local = local_shard(tensor)
     result: torch.Tensor = local.wait() if hasattr(local, "wait") else local  # Of a collective.
     return result

@@ -10,6 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import _native
+from ._compat import non_persistent_names, own_buffers
 from ._loop_rules import ShardWatch, warn_of_untracked_parameters
 from ._shards import ShardLoader
 from ._state_kinds import parameters_of, pipeline_of
@@ -151,7 +152,7 @@ class StepRun:
         self._list_tensors()
         self.core = start(
             self.parameters,
-            lambda: [registry[name] for registry, name in self._places],  # type: ignore[misc]
+            lambda: [registry[name] for registry, name in self._places],
         )
         self.awaits_commit = False
         self._is_updating = False
@@ -166,12 +167,14 @@ class StepRun:
         parameters = [p for module in self._modules for p in module.parameters()]
         self.parameters = list({id(p): p for p in (*parameters, *optimized)}.values())
         # A module may replace a buffer, so its place is kept, not the tensor.
-        parts = {id(part._buffers): part for module in self._modules for part in module.modules()}
+        parts = {
+            id(own_buffers(part)): part for module in self._modules for part in module.modules()
+        }
         self._places = [
-            (part._buffers, name)
+            (own_buffers(part), name)
             for part in parts.values()
-            for name, buffer in part._buffers.items()
-            if buffer is not None and name not in part._non_persistent_buffers_set
+            for name, buffer in own_buffers(part).items()
+            if buffer is not None and name not in non_persistent_names(part)
         ]
         warn_of_untracked_parameters(self._tracked)
 

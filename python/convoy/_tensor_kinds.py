@@ -5,6 +5,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._compat import (
+    empty_quantized,
+    empty_quantized_per_channel,
+    jagged_dimension,
+    raw_indices,
+    raw_values,
+)
 from ._value_kinds import Kind
 
 _COMPRESSED_BY_COLUMN = (torch.sparse_csc, torch.sparse_bsc)
@@ -13,7 +20,7 @@ _COMPRESSED_BY_COLUMN = (torch.sparse_csc, torch.sparse_bsc)
 def _split_sparse(tensor: torch.Tensor) -> dict[str, Any]:
     tensor = tensor.detach()
     if tensor.layout == torch.sparse_coo:
-        indices, values = [tensor._indices()], tensor._values()
+        indices, values = [raw_indices(tensor)], raw_values(tensor)
     elif tensor.layout in _COMPRESSED_BY_COLUMN:
         indices, values = [tensor.ccol_indices(), tensor.row_indices()], tensor.values()
     else:
@@ -55,9 +62,9 @@ def _split_quantized(tensor: torch.Tensor) -> dict[str, Any]:
 
 
 def _build_quantized(_: None, parts: dict[str, Any]) -> Any:
-    make: Any = torch._empty_affine_quantized
+    make: Any = empty_quantized
     if "axis" in parts["scaling"]:
-        make = torch._empty_per_channel_affine_quantized
+        make = empty_quantized_per_channel
     memory, geometry = parts["memory"], parts["geometry"]
     tensor = make(geometry[1], **parts["scaling"], dtype=parts["dtype"], device=memory.device)
     return tensor.set_(memory.untyped_storage(), *geometry)
@@ -71,7 +78,7 @@ def _split_nested(tensor: Any) -> dict[str, Any]:
         "values": tensor.values(),
         "offsets": tensor.offsets(),
         "lengths": tensor.lengths(),
-        "jagged_dim": tensor._ragged_idx,
+        "jagged_dim": jagged_dimension(tensor),
     }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from ._compat import own_children, own_parameters
 from ._state_kinds import join
 
 _LEVELS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -19,7 +20,7 @@ def unwrap(module: nn.Module) -> nn.Module:
     while True:
         if isinstance(module, _DATA_PARALLEL):
             module = module.module
-        elif "_orig_mod" in module._modules:
+        elif "_orig_mod" in own_children(module):
             module = module.get_submodule("_orig_mod")
         else:
             return module
@@ -28,7 +29,7 @@ def unwrap(module: nn.Module) -> nn.Module:
 def submodules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Parents first, and a shared one under each of its names. A wrapper has its child's name."""
     yield name, module
-    for level, child in module._modules.items():
+    for level, child in own_children(module).items():
         is_wrapped = level in _LEVELS or (level == "module" and isinstance(module, _DATA_PARALLEL))
         if child is not None:
             yield from submodules(child, name if is_wrapped else join(name, level))
@@ -38,7 +39,7 @@ def named_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     return {
         join(name, key): parameter
         for name, part in submodules(module)
-        for key, parameter in part._parameters.items()
+        for key, parameter in own_parameters(part).items()
         if parameter is not None
     }
 

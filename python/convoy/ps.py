@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _job, _native
+from . import _compat, _job, _native
 from ._ps_client import Client, TableInfo, client
 from ._ps_client import session as _session
 from ._ps_client import table_options as _table_options
@@ -61,7 +61,7 @@ class Embedding(nn.Module):
     def _trains(self) -> bool:
         return self.training and not self._is_frozen
 
-    @torch._disable_dynamo  # type: ignore[attr-defined]
+    @_compat.never_compiled
     def _lookup(self, keys: torch.Tensor) -> torch.Tensor:
         return _native.EmbeddingSession.get().lookup(self.name, self.dim, keys, self._trains)
 
@@ -97,7 +97,7 @@ class EmbeddingBag(Embedding):
         super().__init__(name, dim, optimizer, lr, **options)
         self.mode = mode
 
-    @torch._disable_dynamo  # type: ignore[attr-defined]
+    @_compat.never_compiled
     def forward(
         self,
         keys: torch.Tensor,
@@ -134,7 +134,7 @@ class Dense(nn.Module):
         self._pull()
         return self.module(*args, **kwargs)
 
-    @torch._disable_dynamo  # type: ignore[attr-defined]
+    @_compat.never_compiled
     def _pull(self) -> None:
         self._mirror.before_forward(self.training)
 
@@ -162,7 +162,7 @@ def _tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = dict(module.named_parameters())
     for prefix, part in module.named_modules():
         for name, buffer in part.named_buffers(prefix, recurse=False):
-            if name.rpartition(".")[2] not in part._non_persistent_buffers_set:
+            if name.rpartition(".")[2] not in _compat.non_persistent_names(part):
                 tensors[name] = buffer
     return tensors
 

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/fd.h"
 #include "base/system.h"
+#include "launch/options/command_line.h"
 #include "report/text.h"
 
 namespace convoy {
@@ -30,33 +31,23 @@ void complain(const std::string& text) { notify(report::printable(text)); }
 
 Arguments::Arguments(const std::string& command, std::span<const std::string> words,
                      const std::vector<std::string>& known) {
-  for (auto word = words.begin(); word != words.end(); ++word) {
-    if (*word == "--") {
-      positional.insert(positional.end(), word + 1, words.end());
-      return;
-    }
-    if (*word == "-h" || *word == "--help") {
-      flags_["help"] = "";
-      continue;
-    }
-    if (word->size() < 2 || !word->starts_with('-')) {
-      positional.push_back(*word);
-      continue;
-    }
-    const std::size_t equals = word->find('=');
-    const bool is_long = word->starts_with("--");
-    const std::string name = replace_all(word->substr(0, equals).substr(is_long ? 2 : 1), "_", "-");
-    if (!is_long) refuse_flag(command, *word, name, known);
-    if (std::ranges::count(known, name + '=') != 0) {
-      if (equals == std::string::npos && word + 1 == words.end())
-        fail_invalid("--", name, " needs a value");
-      flags_[name] = equals == std::string::npos ? *++word : word->substr(equals + 1);
-    } else if (equals == std::string::npos && std::ranges::count(known, name) != 0) {
-      flags_[name] = "";
-    } else {
-      refuse_flag(command, *word, name, known);
-    }
+  using Kind = launch::Flag::Kind;
+  const auto name_of = [](const launch::GivenFlag& flag) {
+    return flag.typed == "-h" ? "help" : replace_all(flag.spelling(), "_", "-");
+  };
+  const auto kind_of = [&](const launch::GivenFlag& flag) {
+    const std::string name = name_of(flag);
+    if (std::ranges::count(known, name + '=') != 0) return Kind::kValue;
+    if (name != "help" && std::ranges::count(known, name) == 0)
+      refuse_flag(command, flag.typed, name, known);
+    return Kind::kSwitch;
+  };
+  launch::CommandLine line = split_command_line(words, launch::FlagsStand::kAnywhere, kind_of);
+  for (const launch::GivenFlag& flag : line.flags) {
+    if (flag.value && kind_of(flag) == Kind::kSwitch) fail_invalid(flag.typed, " takes no value");
+    flags_[name_of(flag)] = flag.value.value_or("");
   }
+  positional = std::move(line.positional);
 }
 
 std::optional<std::string> Arguments::text(const std::string& name) const {

@@ -1,5 +1,6 @@
 """DataParallel with unusual models, and with mistakes."""
 
+import os
 from datetime import timedelta
 from pathlib import Path
 
@@ -108,6 +109,15 @@ def hold_gradients():
 
 def test_gradients_live_in_shared_memory_whatever_the_program_does_with_them():
     assert on_ranks(2, hold_gradients) == [([True, True, True], 6), ([True, True, False], 6)]
+
+
+def hold_gradients_without_the_allocator():
+    os.environ["CONVOY_BUCKET_ALLOCATOR"] = "0"
+    return hold_gradients()
+
+
+def test_without_the_bucket_allocator_gradients_are_copied_and_come_out_the_same():
+    assert on_ranks(2, hold_gradients_without_the_allocator) == [([False] * 3, 6)] * 2
 
 
 def overlap():

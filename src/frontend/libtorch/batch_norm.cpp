@@ -8,56 +8,37 @@
 #include "base/error.h"
 #include "base/system.h"
 #include "frontend/libtorch/model_switches.h"
+#include "train/compat/tensors.h"
 #include "train/optim/sync_batch_norm.h"
 
 namespace convoy::train {
 namespace {
 
-struct SyncedNorms {
-  struct Entry {
-    const SharedStatistics* owner;
-    at::Tensor tensor;  ///< The module's running mean, or else its weight.
-    GroupPtr group;
-    std::shared_ptr<torch::nn::Module> module;
-  };
-
-  static SyncedNorms& instance() {
-    static auto* const norms = new SyncedNorms();  // The operator may outlive static objects.
-    return *norms;
-  }
-
-  static at::Tensor batch_norm(const at::Tensor& input, const std::optional<at::Tensor>& weight,
+at::Tensor batch_norm_operator(const at::Tensor& input, const std::optional<at::Tensor>& weight,
                                const std::optional<at::Tensor>& bias,
                                const std::optional<at::Tensor>& mean,
                                const std::optional<at::Tensor>& variance, bool training,
                                double momentum, double epsilon, bool cudnn) {
-    const GroupPtr group = instance().group_of(given(mean).defined() ? *mean : given(weight));
-    if (!group || !training) {
-      return at::native::batch_norm(input, weight, bias, mean, variance, training, momentum,
-                                    epsilon, cudnn);
-    }
-    return sync_batch_norm(group, {input, given(weight), given(bias), given(mean), given(variance),
-                                   momentum, epsilon});
-  }
+  const auto norm = Annotations<SharedStatistics::Norm>::find(
+      identity_of(given(mean).defined() ? *mean : given(weight)));
+  if (!norm || !norm->module->is_training() || !training)
+    return at::native::batch_norm(input, weight, bias, mean, variance, training, momentum, epsilon,
+                                  cudnn);
+  return sync_batch_norm(norm->group, {input, given(weight), given(bias), given(mean),
+                                       given(variance), momentum, epsilon});
+}
 
-  /// By each key: torch's composite kernel would go before one for the alias Autograd.
-  SyncedNorms() {
+/// LibTorch's modules have no hooks, so this replaces the operator, once and for good.
+void replace_batch_norm_operator() {
+  [[maybe_unused]] static const auto* const library = [] {
+    auto* made = new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
+    // By each key, since torch's composite kernel would go before one for the alias Autograd.
     using Key = c10::DispatchKey;
     for (const Key key : {Key::AutogradCPU, Key::AutogradCUDA, Key::AutogradXPU})
-      library.impl("batch_norm", torch::dispatch(key, &batch_norm));
-  }
-
-  GroupPtr group_of(const at::Tensor& tensor) {
-    const std::scoped_lock lock(mutex);
-    const auto found = entries.find(tensor.unsafeGetTensorImpl());
-    return found == entries.end() || !found->second.module->is_training() ? GroupPtr()
-                                                                          : found->second.group;
-  }
-
-  torch::Library library{torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__};
-  std::mutex mutex;
-  std::map<const void*, Entry> entries;
-};
+      made->impl("batch_norm", torch::dispatch(key, &batch_norm_operator));
+    return made;
+  }();
+}
 
 template <typename... Norms>
 std::optional<at::Tensor> tensor_that_marks(const torch::nn::Module& module) {
@@ -73,7 +54,7 @@ std::optional<at::Tensor> tensor_that_marks(const torch::nn::Module& module) {
 
 SharedStatistics::SharedStatistics(torch::nn::Module& model, const GroupPtr& group) {
   namespace nn = torch::nn;
-  std::vector<SyncedNorms::Entry> found;
+  std::vector<Norm> found;
   for (const auto& item : model.named_modules("", false)) {
     const auto mark =
         tensor_that_marks<nn::BatchNorm1d, nn::BatchNorm2d, nn::BatchNorm3d>(*item.value());
@@ -81,21 +62,13 @@ SharedStatistics::SharedStatistics(torch::nn::Module& model, const GroupPtr& gro
       fail_invalid("sync_batch_norm needs affine or track_running_stats in C++, but '", item.key(),
                    "' has neither");
     }
-    if (mark) found.push_back({this, *mark, group, item.value()});
+    if (mark) found.push_back({*mark, group, item.value()});
   }
   if (found.empty() && group->getRank() == 0)
     notify("warning: sync_batch_norm is on, but the model has no batch norm");
   if (group->getSize() == 1) return;
-  SyncedNorms& norms = SyncedNorms::instance();
-  const std::scoped_lock lock(norms.mutex);
-  for (const auto& entry : found) norms.entries[entry.tensor.unsafeGetTensorImpl()] = entry;
-}
-
-// NOLINTNEXTLINE(bugprone-exception-escape): only a lack of memory could throw.
-SharedStatistics::~SharedStatistics() {
-  SyncedNorms& norms = SyncedNorms::instance();
-  const std::scoped_lock lock(norms.mutex);
-  std::erase_if(norms.entries, [this](const auto& entry) { return entry.second.owner == this; });
+  replace_batch_norm_operator();
+  for (const Norm& norm : found) annotations_.add(identity_of(norm.tensor), norm);
 }
 
 }  // namespace convoy::train

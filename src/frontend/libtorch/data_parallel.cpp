@@ -6,6 +6,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "train/compat/tensors.h"
 #include "train/reduce/reducer.h"
 
 namespace convoy {
@@ -22,7 +23,7 @@ class TensorList {
  public:
   void add(const std::string& name, const at::Tensor& tensor, bool sparse) {
     if (!tensor.defined()) return;
-    const auto [entry, added] = index_.emplace(tensor.unsafeGetTensorImpl(), items_.size());
+    const auto [entry, added] = index_.emplace(train::identity_of(tensor), items_.size());
     if (added) items_.push_back({name, tensor, sparse});
     items_[entry->second].sparse_gradient &= sparse;
   }

@@ -5,6 +5,7 @@
 #include <torch/nn/module.h>
 
 #include "train/comm/process_group.h"
+#include "train/compat/annotations.h"
 
 namespace convoy::train {
 
@@ -13,6 +14,9 @@ std::vector<std::pair<std::string, bool>> submodules_of(const torch::nn::Module&
 
 class Recomputation {
  public:
+  /// What each checkpointed module is annotated with.
+  using HasRun = std::shared_ptr<std::atomic<bool>>;
+
   Recomputation(torch::nn::Module& model, const std::vector<std::string>& checkpoints);
   Recomputation(const Recomputation&) = delete;
   Recomputation& operator=(const Recomputation&) = delete;
@@ -25,14 +29,22 @@ class Recomputation {
   std::vector<std::pair<std::string, std::shared_ptr<torch::nn::Module>>> checkpoints_;
   std::vector<std::function<void()>> undo_;
   bool is_checked_ = false;
+  Annotations<HasRun> annotations_;
 };
 
 class SharedStatistics {
  public:
   SharedStatistics(torch::nn::Module& model, const GroupPtr& group);
-  SharedStatistics(const SharedStatistics&) = delete;
-  SharedStatistics& operator=(const SharedStatistics&) = delete;
-  ~SharedStatistics();
+
+  /// What a batch norm's running mean, or else its weight, is annotated with.
+  struct Norm {
+    at::Tensor tensor;
+    GroupPtr group;
+    std::shared_ptr<torch::nn::Module> module;
+  };
+
+ private:
+  Annotations<Norm> annotations_;
 };
 
 }  // namespace convoy::train

@@ -9,6 +9,7 @@
 #include "frontend/libtorch/model_switches.h"
 #include "frontend/libtorch/optimizer_state.h"
 #include "telemetry/time_accounting.h"
+#include "train/compat/tensors.h"
 #include "train/optim/update_pipeline.h"
 
 namespace convoy {
@@ -36,7 +37,7 @@ struct DistributedOptimizer::Shared {
     followed = identities();
     for (std::size_t group = 0; group < optimizer->param_groups().size(); ++group) {
       for (const at::Tensor& parameter : optimizer->param_groups()[group].params()) {
-        const auto known = in_model.find(parameter.unsafeGetTensorImpl());
+        const auto known = in_model.find(train::identity_of(parameter));
         all.push_back({known != in_model.end()
                            ? known->second
                            : train::NamedTensor{concat("optimizer[", all.size(), ']'), parameter},
@@ -50,7 +51,7 @@ struct DistributedOptimizer::Shared {
     std::vector<const void*> all;
     for (const auto& group : optimizer->param_groups()) {
       for (const at::Tensor& parameter : group.params())
-        all.push_back(parameter.unsafeGetTensorImpl());
+        all.push_back(train::identity_of(parameter));
     }
     return all;
   }
@@ -65,6 +66,7 @@ struct DistributedOptimizer::Shared {
   std::map<const void*, train::NamedTensor> in_model;
   std::vector<const void*> followed;
   std::optional<train::UpdatePipeline> pipeline;
+  train::Annotations<train::UnderAStrategy> annotations;
   std::optional<train::Recomputation> recomputation;
   std::optional<train::SharedStatistics> statistics;
 };
@@ -79,11 +81,11 @@ DistributedOptimizer::DistributedOptimizer(std::shared_ptr<torch::optim::Optimiz
   if (model.module != nullptr) {
     setup.submodules = train::submodules_of(*model.module);
     for (const train::NamedTensor& named : train::replica_of(*model.module).parameters)
-      self.in_model[named.tensor.unsafeGetTensorImpl()] = named;
+      self.in_model[train::identity_of(named.tensor)] = named;
   }
   self.pipeline.emplace(strategy, train::inner_of(self.optimizer), self.describe(), setup,
                         init().process_group());
-  if (self.pipeline->has_stages()) train::put_under_a_strategy(*self.optimizer, shared_);
+  if (self.pipeline->has_stages()) self.annotations.add(&*self.optimizer, {});
   const std::set<const void*> own(self.followed.begin(), self.followed.end());
   const auto left_out = std::ranges::find_if(self.in_model, [&](const auto& entry) {
     return entry.second.tensor.requires_grad() && !own.contains(entry.first);
@@ -116,7 +118,7 @@ void DistributedOptimizer::backward(const at::Tensor& loss) {
   const double scale = shared_->following().before_backward(loss);
   if (shared_->recomputation) shared_->recomputation->check_was_used();
   // The guard of the forward pass may still live, but backward has its types from that pass.
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const train::NoAutocastGuard no_autocast;
   train::scaled_loss(loss, scale).backward();
   pipeline().after_backward();
 }

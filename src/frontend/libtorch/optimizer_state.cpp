@@ -12,6 +12,7 @@
 
 #include "base/error.h"
 #include "frontend/libtorch/state_adapter.h"
+#include "train/compat/tensors.h"
 #include "train/optim/update_pipeline.h"
 
 namespace convoy {
@@ -166,7 +167,7 @@ IValue state_dict_of(optim::Optimizer& optimizer, const Kind& kind) {
     std::vector<std::int64_t> indices;
     for (const at::Tensor& parameter : group.params()) {
       indices.push_back(index++);
-      const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+      const auto found = optimizer.state().find(train::identity_of(parameter));
       if (found == optimizer.state().end()) continue;
       Fields fields;
       kind.state(*found->second, fields);
@@ -233,7 +234,7 @@ void load_optimizer(optim::Optimizer& optimizer, const Kind& kind, const IValue&
   optimizer.state().clear();
   for (const auto& state : value.toGenericDict().at("state").toGenericDict()) {
     Fields fields{state.value().toGenericDict(), true, parameters.at(state.key().toInt())};
-    kind.state(*(optimizer.state()[fields.parameter.unsafeGetTensorImpl()] = kind.make_state()),
+    kind.state(*(optimizer.state()[train::identity_of(fields.parameter)] = kind.make_state()),
                fields);
   }
 }
@@ -275,17 +276,6 @@ train::UpdatePipeline::State strategy_state_in(const IValue& dict) {
   }
   return state;
 }
-
-/// A wrapper owns its optimizer, so no other can have that address while it lives.
-struct Wrappers {
-  static Wrappers& instance() {
-    static auto* const all = new Wrappers();  // Its users may outlive static objects.
-    return *all;
-  }
-
-  std::mutex mutex;
-  std::map<const optim::Optimizer*, std::weak_ptr<void>> by_optimizer;
-};
 
 }  // namespace
 
@@ -361,21 +351,6 @@ std::uint64_t train::state_bytes_to_come(optim::Optimizer& optimizer) {
   for (const at::Tensor& parameter : parameters_of(optimizer))
     bytes += parameter.requires_grad() ? parameter.nbytes() : 0;
   return bytes * kind_of(optimizer).copies;
-}
-
-void train::put_under_a_strategy(const optim::Optimizer& optimizer,
-                                 const std::shared_ptr<void>& wrapper) {
-  Wrappers& all = Wrappers::instance();
-  const std::scoped_lock lock(all.mutex);
-  std::erase_if(all.by_optimizer, [](const auto& entry) { return entry.second.expired(); });
-  all.by_optimizer[&optimizer] = wrapper;
-}
-
-bool train::is_under_a_strategy(const optim::Optimizer& optimizer) {
-  Wrappers& all = Wrappers::instance();
-  const std::scoped_lock lock(all.mutex);
-  const auto found = all.by_optimizer.find(&optimizer);
-  return found != all.by_optimizer.end() && !found->second.expired();
 }
 
 }  // namespace convoy

@@ -4,6 +4,7 @@
 // them.
 
 #include <convoy/state.h>
+#include "train/compat/annotations.h"
 
 namespace convoy::train {
 
@@ -16,9 +17,8 @@ InnerOptimizer inner_of(const std::shared_ptr<torch::optim::Optimizer>& optimize
 /// What the optimizer will hold after its first step, if that is still to come.
 std::uint64_t state_bytes_to_come(torch::optim::Optimizer& optimizer);
 
-/// For as long as `wrapper` lives, the optimizer's own state is not the whole.
-void put_under_a_strategy(const torch::optim::Optimizer& optimizer,
-                          const std::shared_ptr<void>& wrapper);
-bool is_under_a_strategy(const torch::optim::Optimizer& optimizer);
+/// What a DistributedOptimizer with a strategy annotates its optimizer with. That optimizer's own
+/// state is then not the whole.
+struct UnderAStrategy {};
 
 }  // namespace convoy::train

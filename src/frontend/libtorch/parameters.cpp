@@ -4,6 +4,7 @@
 #include <torch/optim/optimizer.h>
 
 #include "frontend/libtorch/optimizer_state.h"
+#include "train/compat/tensors.h"
 
 namespace convoy::train {
 namespace {
@@ -41,10 +42,10 @@ void describe_parameters(const State& state, const detail::StateEntry& entry, Js
   if (entry.optimizer == nullptr) return;
   std::map<const void*, Json> paths;
   for (const auto& [path, parameter] : parameters_by_path(state))
-    paths.emplace(parameter.unsafeGetTensorImpl(), path);
+    paths.emplace(identity_of(parameter), path);
   node["parameters"] = Json::array();
   for (const at::Tensor& parameter : parameters_of(*entry.optimizer))
-    node["parameters"].push_back(paths[parameter.unsafeGetTensorImpl()]);
+    node["parameters"].push_back(paths[identity_of(parameter)]);
 }
 
 void restore_frozen(torch::nn::Module& module, const Json& node) {

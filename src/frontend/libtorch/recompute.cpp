@@ -16,6 +16,8 @@
 #include "base/error.h"
 #include "base/system.h"
 #include "frontend/libtorch/model_switches.h"
+#include "train/compat/autograd_hooks.h"
+#include "train/compat/tensors.h"
 #include "train/optim/buffer_replay.h"
 #include "train/state/random.h"
 
@@ -23,20 +25,6 @@ namespace convoy::train {
 namespace {
 
 namespace autograd = torch::autograd;
-
-struct Checkpointed {
-  struct Entry {
-    const Recomputation* owner;
-    bool has_run = false;
-  };
-  static Checkpointed& instance() {
-    static auto* const all = new Checkpointed();  // Its users may outlive static objects.
-    return *all;
-  }
-
-  std::mutex mutex;
-  std::map<const torch::nn::Module*, Entry> entries;
-};
 
 /// Casts of weights that were made without a graph must not reach code that needs one.
 class WithoutCastCache {
@@ -90,10 +78,9 @@ void check_reaches_only(const TensorList& outputs, const TensorList& sources) {
   std::vector<autograd::Edge> known;
   std::set<const void*> seen;
   for (const at::Tensor& source : sources)
-    seen.insert(known.emplace_back(autograd::impl::gradient_edge(source)).function.get());
-  std::ranges::transform(outputs, std::back_inserter(pending), [](const at::Tensor& output) {
-    return autograd::impl::gradient_edge(output);
-  });
+    seen.insert(known.emplace_back(gradient_edge_of(source)).function.get());
+  std::ranges::transform(outputs, std::back_inserter(pending),
+                         [](const at::Tensor& output) { return gradient_edge_of(output); });
   while (!pending.empty()) {
     const autograd::Edge edge = std::move(pending.back());
     pending.pop_back();
@@ -254,28 +241,21 @@ Recomputation::Recomputation(torch::nn::Module& model,
     if (const auto chain = std::dynamic_pointer_cast<torch::nn::SequentialImpl>(parent))
       undo_.push_back(cut_into_stretches(chain, chosen));
   }
-  const std::scoped_lock lock(Checkpointed::instance().mutex);
-  for (const torch::nn::Module* module : chosen) Checkpointed::instance().entries[module] = {this};
+  for (const torch::nn::Module* module : chosen)
+    annotations_.add(module, std::make_shared<std::atomic<bool>>());
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only a lack of memory could throw.
 Recomputation::~Recomputation() {
   for (const auto& undo : undo_) undo();
-  const std::scoped_lock lock(Checkpointed::instance().mutex);
-  std::erase_if(Checkpointed::instance().entries,
-                [this](const auto& entry) { return entry.second.owner == this; });
 }
 
 void Recomputation::check_was_used() {
   if (is_checked_) return;
   std::vector<std::string> idle;
-  {
-    const std::scoped_lock lock(Checkpointed::instance().mutex);
-    for (const auto& [name, module] : checkpoints_) {
-      const auto entry = Checkpointed::instance().entries.find(module.get());
-      if (entry != Checkpointed::instance().entries.end() && !entry->second.has_run)
-        idle.push_back(name);
-    }
+  for (const auto& [name, module] : checkpoints_) {
+    const std::optional<HasRun> has_run = Annotations<HasRun>::find(module.get());
+    if (has_run && !**has_run) idle.push_back(name);
   }
   const std::string text =
       concat("recompute_configs.checkpoints has '", join(idle, "', '"),
@@ -290,11 +270,9 @@ void Recomputation::check_was_used() {
 namespace convoy {
 
 bool detail::is_recomputed(const torch::nn::Module& module) {
-  train::Checkpointed& all = train::Checkpointed::instance();
-  const std::scoped_lock lock(all.mutex);
-  const auto found = all.entries.find(&module);
-  if (found == all.entries.end()) return false;
-  found->second.has_run = true;
+  const auto has_run = train::Annotations<train::Recomputation::HasRun>::find(&module);
+  if (!has_run) return false;
+  **has_run = true;
   return at::GradMode::is_enabled();
 }
 
@@ -304,7 +282,7 @@ std::vector<at::Tensor> detail::recompute(const std::vector<const torch::nn::Mod
   train::TensorList buffers;
   std::set<const void*> seen;
   const auto is_new = [&](const at::Tensor& tensor) {
-    return tensor.defined() && seen.insert(tensor.unsafeGetTensorImpl()).second;
+    return tensor.defined() && seen.insert(train::identity_of(tensor)).second;
   };
   for (const torch::nn::Module* module : modules) {
     std::ranges::copy_if(module->parameters(), std::back_inserter(sources), is_new);

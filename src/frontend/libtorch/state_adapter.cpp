@@ -13,6 +13,7 @@
 #include "checkpoint/json.h"
 #include "frontend/libtorch/optimizer_state.h"
 #include "frontend/libtorch/parameters.h"
+#include "train/compat/tensors.h"
 #include "train/optim/update_pipeline.h"
 #include "train/state/accumulation_watch.h"
 
@@ -98,7 +99,7 @@ class Encoder {
 
   [[nodiscard]] Sharing sharing_of(const at::Tensor& tensor) const {
     if (is_in_own_) return Sharing::kOwn;
-    return entry_.module != nullptr && buffers_.contains(tensor.unsafeGetTensorImpl())
+    return entry_.module != nullptr && buffers_.contains(identity_of(tensor))
                ? Sharing::kBuffer
                : Sharing::kReplicated;
   }
@@ -107,7 +108,7 @@ class Encoder {
     std::set<const void*> found;
     if (entry_.module == nullptr) return found;
     for (const at::Tensor& buffer : buffers_in({{"", *entry_.module}}))
-      found.insert(buffer.unsafeGetTensorImpl());
+      found.insert(identity_of(buffer));
     return found;
   }
 
@@ -185,7 +186,7 @@ void capture(const State& state, Captured& captured) {
     if (name.starts_with(kReservedPrefix))
       fail_invalid("names that begin with '", kReservedPrefix, "' are Convoy's own");
     if (entry.optimizer != nullptr && entry.pipeline == nullptr &&
-        is_under_a_strategy(*entry.optimizer)) {
+        Annotations<UnderAStrategy>::find(entry.optimizer)) {
       fail_invalid("cannot save '", name,
                    "': it lacks its strategy's state. Give the DistributedOptimizer instead");
     }

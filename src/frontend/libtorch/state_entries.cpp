@@ -6,6 +6,8 @@
 #include "base/error.h"
 #include "frontend/libtorch/optimizer_state.h"
 #include "frontend/libtorch/state_adapter.h"
+#include "train/compat/scheduler.h"
+#include "train/compat/tensors.h"
 
 namespace convoy {
 namespace {
@@ -38,17 +40,10 @@ void check_module(const torch::nn::Module& module, const IValue& value, const st
   }
 }
 
-/// A scheduler's whole state is a protected count.
-struct SchedulerAccess : optim::LRScheduler {
-  static unsigned& count_of(optim::LRScheduler& scheduler) {
-    return scheduler.*&SchedulerAccess::step_count_;
-  }
-};
-
 void add_once(std::vector<at::Tensor>& all, std::set<const void*>& seen,
               const std::vector<at::Tensor>& more) {
   for (const at::Tensor& tensor : more) {
-    if (seen.insert(tensor.unsafeGetTensorImpl()).second) all.push_back(tensor);
+    if (seen.insert(train::identity_of(tensor)).second) all.push_back(tensor);
   }
 }
 
@@ -70,12 +65,13 @@ Stateful::Stateful(optim::LRScheduler& scheduler)
     : entry_{.get =
                  [&scheduler] {
                    c10::impl::GenericDict dict = make_dict();
-                   dict.insert("last_epoch", std::int64_t{SchedulerAccess::count_of(scheduler)});
+                   dict.insert("last_epoch",
+                               std::int64_t{train::SchedulerAccess::count_of(scheduler)});
                    return dict;
                  },
              .set =
                  [&scheduler](const IValue& value) {
-                   SchedulerAccess::count_of(scheduler) =
+                   train::SchedulerAccess::count_of(scheduler) =
                        value.toGenericDict().at("last_epoch").toInt();
                  }} {}
 

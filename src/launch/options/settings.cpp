@@ -9,51 +9,15 @@
 namespace convoy::launch {
 namespace {
 
-std::optional<bool> parse_boolean(std::string_view text) {
-  const std::string word = lower_case(trim(text));
-  for (const char* yes : {"1", "true", "t", "yes", "y", "on"}) {
-    if (word == yes) return true;
-  }
-  for (const char* no : {"0", "false", "f", "no", "n", "off"}) {
-    if (word == no) return false;
-  }
-  return std::nullopt;
-}
-
 void read_command_line(std::span<const std::string> words, FlagsStand where, Settings& settings) {
-  std::size_t next = 0;
-  while (next < words.size()) {
-    const std::string& word = words[next++];
-    if (word.size() < 2 || word[0] != '-') {
-      settings.positional.push_back(word);
-      if (where == FlagsStand::kFirst) break;
-      continue;
-    }
-    if (word == "--") break;
-    const bool is_long = word[1] == '-';
-    const std::size_t name_end = is_long ? std::min(word.find('='), word.size()) : 2;
-    const std::string typed = word.substr(0, name_end);
-    if (!is_long && word.size() > 2 && std::isalpha(static_cast<unsigned char>(word[2])) != 0) {
-      fail_invalid("there is no flag ", word, ". Did you mean -", word, '?');
-    }
-    const Flag& flag = find_flag(typed.substr(is_long ? 2 : 1), is_long);
-
-    std::string value = "true";
-    const bool more = next < words.size();
-    if (name_end < word.size()) {
-      value = word.substr(word[name_end] == '=' ? name_end + 1 : name_end);
-    } else if (flag.kind == Flag::Kind::kPaddleSwitch) {
-      if (more && parse_boolean(words[next])) value = words[next++];
-    } else if (flag.kind == Flag::Kind::kOptionalAddress) {
-      if (more && looks_like_an_address(words[next])) value = words[next++];
-    } else if (flag.kind == Flag::Kind::kValue || flag.kind == Flag::Kind::kIdle) {
-      if (!more || words[next].starts_with("--")) fail_invalid(typed, " needs a value");
-      value = words[next++];
-    }
-    settings.set(flag, {value, typed, Setting::Source::kCommandLine});
-  }
-  settings.positional.insert(settings.positional.end(),
-                             words.begin() + static_cast<std::ptrdiff_t>(next), words.end());
+  const auto find = [](const GivenFlag& given) {
+    return find_flag(given.spelling(), given.is_long());
+  };
+  CommandLine line =
+      split_command_line(words, where, [&](const GivenFlag& given) { return find(given).kind; });
+  for (const GivenFlag& given : line.flags)
+    settings.set(find(given), {given.value.value_or("true"), given.typed});
+  settings.positional = std::move(line.positional);
 }
 
 /// The first of the flag's variables that has a value, or else the first that is set but empty.

@@ -9,7 +9,7 @@
 #include "base/clock.h"
 #include "base/environment.h"
 #include "base/error.h"
-#include "launch/options/flags.h"
+#include "launch/options/command_line.h"
 #include "net/address.h"
 
 namespace convoy::launch {
@@ -71,8 +71,6 @@ class Settings {
  private:
   std::map<std::string, Setting> values_;
 };
-
-enum class FlagsStand : std::uint8_t { kFirst, kAnywhere };
 
 /// Reads the command line, then the environment, then the file that --config names.
 Settings read_settings(std::span<const std::string> words, const Environment& environment,

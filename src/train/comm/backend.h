@@ -4,6 +4,7 @@
 
 #include "train/comm/group_membership.h"
 #include "train/comm/work_queue.h"
+#include "train/compat/distributed.h"
 
 namespace convoy::train {
 
@@ -75,7 +76,7 @@ class Backend : public c10d::Backend {
                  const c10d::GatherOptions& options) override {
     return by_gloo([&](auto& gloo) { return gloo.gather(outputs, inputs, options); });
   }
-#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
+#if CONVOY_HAS_GATHER_SINGLE
   WorkPtr gather_single(at::Tensor& output, at::Tensor& input,
                         const c10d::GatherOptions& options) override {
     return by_gloo([&](auto& gloo) { return gloo.gather_single(output, input, options); });

@@ -7,6 +7,8 @@
 #include "base/interrupt.h"
 #include "base/system.h"
 #include "train/comm/gather_text.h"
+#include "train/compat/distributed.h"
+#include "train/compat/tensors.h"
 
 namespace convoy::train {
 namespace {
@@ -212,7 +214,7 @@ void Communicator::run(const std::function<WorkPtr()>& start, at::Device device)
 at::Tensor Communicator::gather_flat(at::Tensor own) {
   at::Tensor all = at::empty({own.numel() * size()}, own.options());
   c10d::Backend& backend = torch_backend(own.device());
-  run([&] { return backend._allgather_base(all, own); }, own.device());
+  run([&] { return all_gather_flat(backend, all, own); }, own.device());
   return all;
 }
 
@@ -251,7 +253,7 @@ void Communicator::agree_across_machines(const Call& call) {
     std::memcpy(mine.data_ptr(), &call, sizeof call);
     at::Tensor all =
         at::empty({static_cast<std::int64_t>(leaders_.size() * sizeof call)}, at::kByte);
-    run([&] { return connections_.leaders->_allgather_base(all, mine); });
+    run([&] { return all_gather_flat(*connections_.leaders, all, mine); });
     const auto* calls = static_cast<const Call*>(all.data_ptr());
     for (std::size_t machine = 1; machine < leaders_.size(); ++machine) {
       if (calls[machine] != calls[0]) fail_mismatch(0, calls[0], leaders_[machine], calls[machine]);
@@ -294,7 +296,7 @@ void Communicator::all_reduce(const at::Tensor& tensor, ReduceOp op) {
     return unpack(data, tensor);
   }
   // Only a bucket itself counts. A gradient may lie in one on some ranks and not on others.
-  if (const auto known = shared_.find(data.unsafeGetTensorImpl());
+  if (const auto known = shared_.find(identity_of(data));
       known != shared_.end() && !known->second.tensor.expired()) {
     if (const auto buffer = known->second.buffer.lock()) {
       local_->all_reduce(*buffer, known->second.copy, call.count, call.type, call.op);
@@ -370,7 +372,7 @@ std::vector<at::Tensor> Communicator::allocate(std::int64_t count, at::ScalarTyp
   for (std::uint8_t copy = 0; copy < copies; ++copy) {
     tensors.push_back(
         at::from_blob(buffer->data(copy), {count}, [buffer](void*) {}, at::TensorOptions(type)));
-    shared_.emplace(tensors.back().unsafeGetTensorImpl(),
+    shared_.emplace(identity_of(tensors.back()),
                     Shared{WeakTensor(tensors.back().getIntrusivePtr()), buffer, copy});
   }
   return tensors;

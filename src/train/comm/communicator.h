@@ -93,7 +93,7 @@ class Communicator {
   std::optional<protocol::Assignment> assignment_;
   Connections connections_;
   std::optional<collective::Group> local_;
-  std::map<const c10::TensorImpl*, Shared> shared_;
+  std::map<const void*, Shared> shared_;
   std::atomic<bool> abandoned_ = false;
 };
 

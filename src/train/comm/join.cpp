@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "base/interrupt.h"
 #include "protocol/channel.h"
+#include "train/compat/distributed.h"
 
 namespace convoy::train {
 namespace {
@@ -46,12 +47,6 @@ void wait_for_host(const net::Endpoint& endpoint, int rank, Duration timeout) {
     std::this_thread::sleep_for(kWaitSlice);
   }
 }
-
-/// Torch hands the same PrefixStore to every later subgroup, so a new connection must replace the
-/// old one inside it. PrefixStore has no function for that.
-struct PrefixStoreAccess : c10d::PrefixStore {
-  static StorePtr& inner_of(c10d::PrefixStore& store) { return store.*&PrefixStoreAccess::store_; }
-};
 
 bool has_lost_its_server(c10d::TCPStore& client) {
   try {

@@ -2,7 +2,7 @@
 
 // All that data parallelism needs of autograd's internals, which change between torch versions.
 
-#include <ATen/core/Tensor.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <functional>
 #include <memory>
@@ -35,5 +35,10 @@ bool is_graph_kept();
 /// Calls `action` when the running backward pass ends. Where that is nested in another, as under
 /// reentrant checkpointing, it waits for the outermost.
 void at_end_of_backward(std::function<void()> action);
+
+/// The edge by which a gradient reaches the tensor. `torch::autograd::grad` takes no edges.
+inline torch::autograd::Edge gradient_edge_of(const at::Tensor& tensor) {
+  return torch::autograd::impl::gradient_edge(tensor);
+}
 
 }  // namespace convoy::train

@@ -2,6 +2,7 @@
 
 #include "base/system.h"
 #include "base/text.h"
+#include "train/compat/tensors.h"
 #include "train/optim/tensors.h"
 
 namespace convoy::train {
@@ -50,15 +51,14 @@ class LossScaling : public UpdateStage {
     for (const at::Tensor& parameter : parameters) {
       const at::Tensor& gradient = parameter.grad();
       if (!gradient.defined()) continue;
-      at::Tensor values = gradient.is_sparse() ? gradient._values() : gradient;
+      at::Tensor values = gradient.is_sparse() ? raw_values_of(gradient) : gradient;
       if (values.is_complex()) values = at::view_as_real(values);
       kinds[{values.device().str(), values.scalar_type()}].push_back(values);
     }
     bool has_overflown = false;
     for (const auto& [kind, gradients] : kinds) {
       at::Tensor found = at::zeros({1}, gradients[0].options().dtype(at::kFloat));
-      at::_amp_foreach_non_finite_check_and_unscale_(gradients, found,
-                                                     at::full_like(found, 1.0 / scale_));
+      unscale_and_check(gradients, found, at::full_like(found, 1.0 / scale_));
       has_overflown |= found.item<float>() != 0;
     }
     return has_overflown;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "train/compat/tensors.h"
 #include "train/optim/tensors.h"
 
 namespace convoy::train {
@@ -10,7 +11,7 @@ class BufferReplay {
  public:
   explicit BufferReplay(const TensorList& buffers) {
     for (const at::Tensor& buffer : buffers) {
-      if (buffer.defined()) kept_.push_back({buffer, buffer.detach().clone(), buffer._version()});
+      if (buffer.defined()) kept_.push_back({buffer, buffer.detach().clone(), version_of(buffer)});
     }
   }
 
@@ -19,7 +20,7 @@ class BufferReplay {
   void after_first_run() {
     constexpr std::int64_t kSmall = std::int64_t{1} << 15;
     std::erase_if(kept_, [](const Kept& kept) {
-      return kept.buffer.numel() > kSmall && kept.buffer._version() == kept.version;
+      return kept.buffer.numel() > kSmall && version_of(kept.buffer) == kept.version;
     });
   }
 

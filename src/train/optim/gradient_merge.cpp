@@ -6,6 +6,7 @@
 #include "base/system.h"
 #include "base/text.h"
 #include "train/compat/gradient_type.h"
+#include "train/compat/tensors.h"
 #include "train/optim/tensors.h"
 
 namespace convoy::train {
@@ -56,8 +57,8 @@ class GradientMerge : public UpdateStage {
     for (std::size_t index = 0; index < sums_.size(); ++index) {
       const at::Tensor& sum = sums_[index];
       if (!sum.defined()) continue;
-      if (sum.is_sparse()) state.own[concat("indices.", index)] = sum._indices();
-      state.own[concat("sum.", index)] = sum.is_sparse() ? sum._values() : sum;
+      if (sum.is_sparse()) state.own[concat("indices.", index)] = raw_indices_of(sum);
+      state.own[concat("sum.", index)] = sum.is_sparse() ? raw_values_of(sum) : sum;
     }
     return state;
   }

@@ -8,6 +8,7 @@
 #include "base/interrupt.h"
 #include "train/comm/backend.h"
 #include "train/compat/gradient_type.h"
+#include "train/compat/tensors.h"
 
 namespace convoy::train {
 namespace {
@@ -132,13 +133,13 @@ at::Tensor Exchange::sparse_mean(const at::Tensor& gradient, const at::Tensor& p
   if (gradient.defined()) {
     const bool by_rows = gradient.is_sparse() && gradient.sparse_dim() == 1;
     const at::Tensor rows = by_rows ? gradient.coalesce() : gradient.to_dense().to_sparse(1);
-    indices = rows._indices()[0];
-    values = rows._values() / size_;
+    indices = raw_indices_of(rows)[0];
+    values = raw_values_of(rows) / size_;
   }
   const at::Tensor all_indices = at::cat(gather_rows(indices));
   const at::Tensor all_values = at::cat(gather_rows(values));
-  return at::_sparse_coo_tensor_unsafe(all_indices.unsqueeze(0), all_values, parameter.sizes(),
-                                       gradient_options(parameter).layout(at::kSparse))
+  return unchecked_sparse(all_indices.unsqueeze(0), all_values, parameter.sizes(),
+                          gradient_options(parameter).layout(at::kSparse))
       .coalesce();
 }
 

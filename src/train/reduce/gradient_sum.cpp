@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "train/compat/gradient_type.h"
+#include "train/compat/tensors.h"
 
 namespace convoy::train {
 namespace {
@@ -38,7 +39,7 @@ GradientSum::GradientSum(Communicator& ranks, std::int64_t shards,
   std::map<std::pair<at::ScalarType, bool>, std::vector<std::size_t>> by_kind;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     by_kind[{gradient_type(parameters[i]), parameters[i].is_cpu()}].push_back(i);
-    members_.insert(parameters[i].unsafeGetTensorImpl());
+    members_.insert(identity_of(parameters[i]));
     entries_[i].parameter = std::move(parameters[i]);
   }
   for (const auto& [kind, members] : by_kind) {

@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "train/compat/bucket_allocator.h"
+#include "train/compat/tensors.h"
 #include "train/reduce/sum_buffers.h"
 
 namespace convoy::train {
@@ -16,7 +17,7 @@ class GradientSum {
   /// Whether it was made for these, as they are now.
   [[nodiscard]] bool fits(const std::vector<at::Tensor>& parameters) const;
   [[nodiscard]] bool contains(const at::Tensor& parameter) const {
-    return members_.contains(parameter.unsafeGetTensorImpl());
+    return members_.contains(identity_of(parameter));
   }
 
   void begin_step();

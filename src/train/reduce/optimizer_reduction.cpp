@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "train/comm/group_membership.h"
+#include "train/compat/tensors.h"
 #include "train/reduce/reducer.h"
 
 namespace convoy::train {
@@ -58,9 +59,9 @@ std::vector<Reducer*> OptimizerReduction::owners() const {
 
 void OptimizerReduction::check_has_all_of(const Reducer& owner) const {
   std::set<const void*> own;
-  for (const NamedTensor& parameter : all_) own.insert(parameter.tensor.unsafeGetTensorImpl());
+  for (const NamedTensor& parameter : all_) own.insert(identity_of(parameter.tensor));
   for (const NamedTensor& other : owner.parameters()) {
-    if (!other.tensor.requires_grad() || own.contains(other.tensor.unsafeGetTensorImpl())) continue;
+    if (!other.tensor.requires_grad() || own.contains(identity_of(other.tensor))) continue;
     fail_invalid(
         "the strategy changes how a DataParallel reduces, so its optimizer must have all "
         "that is trained there, but it lacks '",
@@ -87,7 +88,7 @@ at::Tensor clip_gradients(const std::vector<at::Tensor>& parameters, double max_
   for (const auto& parameter : parameters) {
     const at::Tensor& gradient = parameter.grad();
     if (!gradient.defined()) continue;
-    const at::Tensor values = gradient.is_sparse() ? gradient.coalesce()._values() : gradient;
+    const at::Tensor values = gradient.is_sparse() ? raw_values_of(gradient.coalesce()) : gradient;
     const at::Tensor norm = at::linalg_vector_norm(
         values, 2, std::nullopt, false, at::promote_types(values.scalar_type(), at::kFloat));
     gradients.push_back(gradient);

@@ -9,6 +9,7 @@
 #include "telemetry/time_accounting.h"
 #include "train/comm/group_membership.h"
 #include "train/compat/gradient_type.h"
+#include "train/compat/tensors.h"
 #include "train/reduce/buffer_broadcast.h"
 
 namespace convoy::train {
@@ -16,17 +17,6 @@ namespace {
 
 constexpr std::int32_t kSparse = 1;
 constexpr std::int32_t kDense = 2;
-
-struct HookedParameters {
-  std::mutex mutex;
-  std::multimap<const void*, Reducer*> owners;  ///< By the parameters under their hooks.
-  std::set<Reducer*> all;
-};
-
-HookedParameters& hooked() {
-  static auto* const instance = new HookedParameters();  // Reducers may outlive static objects.
-  return *instance;
-}
 
 at::Device checked_device(const Replica& replica, const DataParallelOptions& options) {
   if (!(options.comm_buffer_size > 0) || !(options.last_comm_buffer_size > 0)) {
@@ -64,41 +54,33 @@ Reducer::Reducer(Replica replica, GroupPtr group, const DataParallelOptions& opt
     fail_invalid("DataParallel needs a parameter that requires a gradient, but all are frozen");
   }
   attach_hooks();
-  const std::scoped_lock lock(hooked().mutex);
-  hooked().all.insert(this);
+  annotations_.add(nullptr, this);
   if (trigger_ != Trigger::kBackward) return;
   for (const auto& p : replica_.parameters) {
-    const auto [first, end] = hooked().owners.equal_range(p.tensor.unsafeGetTensorImpl());
-    for (auto older = first; older != end; ++older) older->second->has_newer_wrapper_ = true;
-    hooked().owners.emplace(p.tensor.unsafeGetTensorImpl(), this);
+    Annotations<Reducer*>::for_each(identity_of(p.tensor),
+                                    [](Reducer* older) { older->has_newer_wrapper_ = true; });
+    annotations_.add(identity_of(p.tensor), this);
   }
-}
-
-Reducer::~Reducer() {
-  const std::scoped_lock lock(hooked().mutex);
-  hooked().all.erase(this);
-  std::erase_if(hooked().owners, [&](const auto& entry) { return entry.second == this; });
 }
 
 Reducer* Reducer::hooked_on(const at::Tensor& parameter) {
-  const std::scoped_lock lock(hooked().mutex);
-  const auto [first, end] = hooked().owners.equal_range(parameter.unsafeGetTensorImpl());
-  return first == end ? nullptr : std::prev(end)->second;
+  return Annotations<Reducer*>::find(identity_of(parameter)).value_or(nullptr);
 }
 
 void Reducer::pause_all() {
-  const std::scoped_lock lock(hooked().mutex);
-  for (Reducer* reducer : hooked().all) {
-    const std::scoped_lock own_lock(reducer->mutex_);
+  Annotations<Reducer*>::for_each(nullptr, [](Reducer* reducer) {
+    const std::scoped_lock lock(reducer->mutex_);
     reducer->is_paused_ = true;
     reducer->buckets_.reset();  // They would take memory, and lend it to the gradients.
     for (Slot& slot : reducer->slots_) slot.has_contribution = false;
-  }
+  });
 }
 
 bool Reducer::is_any_accumulating() {
-  const std::scoped_lock lock(hooked().mutex);
-  return std::ranges::any_of(hooked().all, [](const Reducer* one) { return !one->synchronized_; });
+  bool is_any = false;
+  Annotations<Reducer*>::for_each(nullptr,
+                                  [&](const Reducer* one) { is_any |= !one->synchronized_; });
+  return is_any;
 }
 
 bool Reducer::needs_place(std::size_t index) const {

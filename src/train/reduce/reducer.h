@@ -7,6 +7,7 @@
 #include <mutex>
 #include <optional>
 
+#include "train/compat/annotations.h"
 #include "train/compat/autograd_hooks.h"
 #include "train/reduce/buckets.h"
 
@@ -35,7 +36,6 @@ class Reducer {
           Start start = Start::kTogether);
   Reducer(const Reducer&) = delete;
   Reducer& operator=(const Reducer&) = delete;
-  ~Reducer();
 
   /// The newest Reducer whose backward hooks answer for this parameter, if there is one.
   static Reducer* hooked_on(const at::Tensor& parameter);
@@ -112,6 +112,8 @@ class Reducer {
   bool are_buckets_open_ = false;  ///< Otherwise the running pass arranges them at its end.
   std::int64_t passes_ = 0;
   std::exception_ptr failure_;
+  /// On each parameter under its hooks, and on null, which lists all Reducers.
+  Annotations<Reducer*> annotations_;
 };
 
 }  // namespace convoy::train

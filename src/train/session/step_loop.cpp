@@ -14,6 +14,7 @@
 #include "base/wire.h"
 #include "telemetry/progress.h"
 #include "train/comm/group_membership.h"
+#include "train/compat/tensors.h"
 #include "train/reduce/reducer.h"
 #include "train/state/random.h"
 
@@ -212,10 +213,9 @@ void StepLoop::clear_gradients() {
 
 void StepLoop::set_parameters(Tensors parameters) {
   std::set<const void*> known;
-  for (const at::Tensor& parameter : model_.parameters)
-    known.insert(parameter.unsafeGetTensorImpl());
+  for (const at::Tensor& parameter : model_.parameters) known.insert(identity_of(parameter));
   for (const at::Tensor& parameter : parameters) {
-    if (known.contains(parameter.unsafeGetTensorImpl())) continue;
+    if (known.contains(identity_of(parameter))) continue;
     if (stage_ == Stage::kInStep && has_begun_shards_ && parameter.grad().defined()) {
       fail_invalid(
           "job.steps: an optimizer gained a parameter after the step's shards had begun, so its "

@@ -4,6 +4,7 @@
 
 #include <utility>
 #include <vector>
+#include "train/compat/tensors.h"
 
 namespace convoy::train {
 
@@ -16,7 +17,7 @@ inline GradientMarks gradient_marks(const std::vector<at::Tensor>& parameters) {
   GradientMarks marks;
   for (const at::Tensor& parameter : parameters) {
     const at::Tensor& gradient = parameter.grad();
-    if (gradient.defined()) marks.emplace_back(gradient.getIntrusivePtr(), gradient._version());
+    if (gradient.defined()) marks.emplace_back(gradient.getIntrusivePtr(), version_of(gradient));
   }
   return marks;
 }
@@ -31,7 +32,7 @@ class AccumulationWatch {
   /// Call it after every batch.
   bool is_settled(const std::vector<at::Tensor>& parameters) {
     std::int64_t versions = 0;
-    for (const at::Tensor& parameter : parameters) versions += parameter._version();
+    for (const at::Tensor& parameter : parameters) versions += version_of(parameter);
     GradientMarks marks = gradient_marks(parameters);
     const bool is_updated = std::exchange(versions_, versions) != versions;
     is_waiting_ = !is_updated && !marks.empty() && (is_waiting_ || marks != marks_);

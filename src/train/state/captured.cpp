@@ -9,6 +9,7 @@
 
 #include "base/checksum.h"
 #include "base/error.h"
+#include "train/compat/tensors.h"
 #include "train/state/save_overrides.h"
 
 namespace convoy::train {
@@ -73,12 +74,9 @@ std::string Captured::add_shard(const std::string& path, const at::Tensor& local
 
   const int flavour =
       static_cast<int>(sharing) * 4 + (local.is_conj() ? 2 : 0) + (local.is_neg() ? 1 : 0);
-  const Identity identity{local.storage().unsafeGetStorageImpl(),
-                          local.storage_offset(),
-                          local.scalar_type(),
-                          whole,
-                          local.strides().vec(),
-                          flavour};
+  const Identity identity{storage_identity_of(local), local.storage_offset(),
+                          local.scalar_type(),        whole,
+                          local.strides().vec(),      flavour};
   const auto [first, is_new] = known_.emplace(identity, named(stem));
   if (!local.is_cpu())
     streams_.emplace(local.device().index(),

@@ -3,6 +3,8 @@
 #include <ATen/core/Tensor.h>
 
 #include <vector>
+#include "train/compat/annotations.h"
+#include "train/compat/tensors.h"
 
 namespace convoy::train {
 
@@ -18,20 +20,27 @@ struct SaveOverride {
 /// they stand. An entry goes by the tensor's memory, and lasts until `clear` or this object's end.
 class SaveOverrides {
  public:
-  SaveOverrides() = default;
-  SaveOverrides(const SaveOverrides&) = delete;
-  SaveOverrides& operator=(const SaveOverrides&) = delete;
-  ~SaveOverrides() { clear(); }
-
   void add(const at::Tensor& tensor, SaveOverride saved);
-  void clear() noexcept;
+  void clear() { entries_.clear(); }
   /// Entries lapse if their tensor is changed in place after this call, and before the next.
   void seal();
 
   static std::optional<SaveOverride> of(const at::Tensor& tensor);
 
  private:
-  bool is_empty_ = true;
+  using Place = std::tuple<const void*, std::int64_t, std::int64_t>;
+  struct Entry {
+    c10::Storage memory;  ///< Keeps another tensor from taking the place.
+    SaveOverride saved;
+    c10::VariableVersion version;
+    std::optional<std::uint32_t> sealed_at;
+  };
+
+  static Place place_of(const at::Tensor& tensor) {
+    return {storage_identity_of(tensor), tensor.storage_offset(), tensor.numel()};
+  }
+
+  Annotations<Entry, Place> entries_;
 };
 
 }  // namespace convoy::train

@@ -1,0 +1,81 @@
+// Holds torch to what src/train/compat assumes of its internals.
+
+#include <gtest/gtest.h>
+#include <torch/torch.h>
+
+#include "train/compat/annotations.h"
+#include "train/compat/autograd_hooks.h"
+#include "train/compat/scheduler.h"
+#include "train/compat/tensors.h"
+
+namespace convoy::train {
+
+TEST(Compat, AViewSharesItsBasesStorageAndVersionButNotItsIdentity) {
+  const at::Tensor base = torch::zeros({4});
+  const at::Tensor view = base.narrow(0, 1, 2);
+  EXPECT_EQ(identity_of(at::Tensor(base)), identity_of(base));
+  EXPECT_NE(identity_of(view), identity_of(base));
+  EXPECT_EQ(storage_identity_of(view), storage_identity_of(base));
+  EXPECT_NE(storage_identity_of(base.clone()), storage_identity_of(base));
+
+  const c10::VariableVersion counter = version_counter_of(base);
+  const std::int64_t before = version_of(base);
+  view.add_(1);
+  EXPECT_GT(version_of(base), before);
+  EXPECT_EQ(counter.current_version(), version_of(base));
+}
+
+TEST(Compat, ASparseTensorKeepsItsRepeatedIndices) {
+  const at::Tensor indices = torch::tensor({2, 2}).unsqueeze(0);
+  const at::Tensor values = torch::tensor({1.0F, 5.0F});
+  const at::Tensor sparse = unchecked_sparse(indices, values, {3}, at::kSparse);
+  EXPECT_TRUE(raw_indices_of(sparse).equal(indices));
+  EXPECT_TRUE(raw_values_of(sparse).equal(values));
+}
+
+TEST(Compat, UnscalingMultipliesAndFindsAnInfinity) {
+  const at::Tensor gradient = torch::tensor({8.0F});
+  at::Tensor found = torch::zeros({1});
+  unscale_and_check({gradient}, found, torch::tensor({0.25F}));
+  EXPECT_EQ(gradient.item<float>(), 2);
+  EXPECT_EQ(found.item<float>(), 0);
+  unscale_and_check({gradient / 0}, found, torch::ones({1}));
+  EXPECT_EQ(found.item<float>(), 1);
+}
+
+TEST(Compat, AHookSeesTheGradientAndCanWaitForTheEndOfBackward) {
+  const at::Tensor parameter = torch::ones({1}, torch::requires_grad());
+  std::vector<std::string> events;
+  const GradientHook hook(parameter, [&] {
+    at_end_of_backward([&] { events.emplace_back("end"); });
+    events.emplace_back(inside_backward() && parameter.grad().defined() ? "gradient" : "too early");
+  });
+  (parameter * 3).backward();
+  EXPECT_EQ(events, (std::vector<std::string>{"gradient", "end"}));
+  EXPECT_EQ(backward_id(), -1);
+}
+
+TEST(Compat, ASchedulersCountIsItsWholeState) {
+  torch::optim::SGD optimizer({torch::ones({1})}, 1.0);
+  torch::optim::StepLR scheduler(optimizer, 5, 0.5);
+  SchedulerAccess::count_of(scheduler) = 5;
+  scheduler.step();
+  EXPECT_EQ(optimizer.param_groups()[0].options().get_lr(), 0.5);
+}
+
+TEST(Compat, AnAnnotationEndsWithItsOwnerAndUncoversTheOlderOne) {
+  const int object = 0;
+  Annotations<int> older;
+  older.add(&object, 1);
+  {
+    Annotations<int> newer;
+    newer.add(&object, 2);
+    newer.add(&object, 3);
+    EXPECT_EQ(Annotations<int>::find(&object), 3);
+  }
+  EXPECT_EQ(Annotations<int>::find(&object), 1);
+  older.clear();
+  EXPECT_EQ(Annotations<int>::find(&object), std::nullopt);
+}
+
+}  // namespace convoy::train
