@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 import random
 import signal
@@ -97,10 +98,17 @@ def column(environments, name):
     return [environment.get(name) for environment in environments]
 
 
+def events(log, kind=None):
+    texts = [path.read_text() for path in log.glob("convoy/events.*.jsonl")]
+    found = [json.loads(line) for text in texts for line in text.split("\n")[:-1]]
+    return [event for event in found if kind in (None, event["type"])]
+
+
 class Launch:
     """One launcher, with its stdout and stderr in files."""
 
     def __init__(self, folder, number, arguments, env=None, prefix=(), launcher=None, **options):
+        self._log = folder / "log"
         self._out = folder / f"launcher{number}.out"
         self._err = folder / f"launcher{number}.err"
         command = [*prefix, *(launcher or [CONVOY, "run"]), *map(str, arguments)]
@@ -136,13 +144,25 @@ class Launch:
             os.kill(reaper, signal.SIGKILL)
 
     def wait_for(self, text, count=1):
+        """For a worker's own output, or for a message whose wording is under test."""
+        return self._wait(repr(text), lambda: (self.out + self.err).count(text) >= count)
+
+    def wait_for_event(self, kind, count=1, **fields):
+        """Reads the events in the default log directory."""
+
         def is_there():
+            return sum(fields.items() <= e.items() for e in events(self._log, kind)) >= count
+
+        return self._wait(f"{count} {kind} events with {fields}", is_there)
+
+    def _wait(self, what, is_there):
+        def look():
             ended = self.process.poll() is not None
-            found = (self.out + self.err).count(text) >= count
-            assert found or not ended, f"it ended without {text!r}:\n{self.out}\n{self.err}"
+            found = is_there()
+            assert found or not ended, f"it ended without {what}:\n{self.out}\n{self.err}"
             return found
 
-        wait_until(is_there, lambda: f"{text!r} in:\n{self.out}\n{self.err}")
+        wait_until(look, lambda: f"{what} in:\n{self.out}\n{self.err}")
         return self
 
     def signal(self, number):

@@ -29,12 +29,6 @@ def figures(*logs):
     return json.loads(command("report", "--json", *logs).stdout)
 
 
-def events(log, kind=None):
-    texts = [path.read_text() for path in log.glob("convoy/events.*.jsonl")]
-    found = [json.loads(line) for text in texts for line in text.split("\n")[:-1]]
-    return [event for event in found if kind in (None, event["type"])]
-
-
 def incidents(report, kind):
     return [incident for incident in report["incidents"] if incident["kind"] == kind]
 

@@ -5,8 +5,8 @@ import contextlib
 import socket
 
 import pytest
-from launching import CONVOY, free_port, wait_until
-from observing import Dashboard, command, events
+from launching import CONVOY, events, free_port, wait_until
+from observing import Dashboard, command
 
 WAITS = "/bin/sh", "-c", "until [ -e finish ]; do sleep 0.05; done"
 

@@ -4,9 +4,9 @@ import re
 import time
 
 import pytest
-from launching import SCRIPTS, wait_until
+from launching import SCRIPTS, events, wait_until
 from live import PROGRAMS, team_of
-from observing import Dashboard, events, figures, incidents
+from observing import Dashboard, figures, incidents
 
 SLOWNESS = 0.1
 
@@ -107,7 +107,7 @@ def test_the_cpp_front_records_the_same(launch, tmp_path):
     job = launch("--nproc=2", "--checkpoint-dir=saved", PROGRAMS["c++"], 100000, "slow")
     team_of(tmp_path, 2, job)
     (tmp_path / "forward.1").touch()
-    job.wait_for("replacing a worker")
+    job.wait_for_event("start", 3)
     team_of(tmp_path, 2, job)
     wait_until(lambda: events(tmp_path / "log", "values"))
     job.signal(15).finish(143)

@@ -58,7 +58,7 @@ def test_random_kills_change_no_bit_and_lose_no_step(launch, tmp_path, program):
         for victim in dice.sample(team, min(dice.choice([1, 2, 2, 2]), total - kills)):
             os.kill(victim, signal.SIGKILL)
             kills += 1
-            job.wait_for("replacing a worker", kills)
+            job.wait_for_event("failure", kills, code=128 + signal.SIGKILL)
     team_of(tmp_path, 3, job)
     stop(job)
     assert_same_bits(tmp_path, program)
@@ -72,10 +72,10 @@ def test_a_stopped_or_hung_worker_is_named_shows_its_stack_and_is_replaced(
     job = launch("--nproc-per-node=3", "--hang-timeout=4", program, -1, "slow")
     team = team_of(tmp_path, 3, job)
     os.kill(team[2], signal.SIGSTOP)
-    job.wait_for("was killed")
+    job.wait_for_event("failure", rank=2)
     team_of(tmp_path, 3, job)
     (tmp_path / "hang.1").touch()
-    job.wait_for("was killed", 2)
+    job.wait_for_event("failure", rank=1)
     assert team_of(tmp_path, 3, job)[0] == team[0], "one that only waited was killed"
     stop(job)
     assert re.findall(r"rank (\d) on \S+ (was stopped|made no progress)", job.err) == [
@@ -95,7 +95,7 @@ def test_a_job_killed_whole_or_stopped_goes_on_at_another_size(launch, run, tmp_
     wait_until(lambda: len(commits(tmp_path)) > 20 and list(tmp_path.glob("saved/*/manifest.json")))
     for pid in team_of(tmp_path, 2, job):
         os.kill(pid, signal.SIGKILL)
-    job.wait_for("from the snapshot in memory")
+    job.wait_for_event("restore", **{"from": "memory"})
     team = team_of(tmp_path, 2, job)
     job.signal(signal.SIGKILL).finish(-signal.SIGKILL)
     wait_until(lambda: not any(map(is_alive, team)))

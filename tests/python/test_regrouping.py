@@ -6,9 +6,8 @@ import signal
 
 import pytest
 from etcd import Etcd
-from launching import free_port
+from launching import events, free_port
 from live import PROGRAMS, assert_no_step_lost, assert_same_bits, team_of
-from observing import events
 
 
 @pytest.fixture(params=["embedded", "etcd"])
@@ -43,6 +42,6 @@ def test_a_node_that_was_frozen_past_its_lease_rejoins(launch, tmp_path, master)
 
 def test_a_worker_that_keeps_asking_for_a_relaunch_gets_one_a_second(launch, tmp_path):
     job = launch("/bin/sh", "-c", '"$0" -1 error:0; exit 102', PROGRAMS["c++"])
-    job.wait_for("replacing a worker", 3).signal(signal.SIGTERM).finish(143)
+    job.wait_for_event("start", 3).signal(signal.SIGTERM).finish(143)
     first, second = [start["time"] for start in events(tmp_path / "log", "start")[1:3]]
     assert second - first > 0.9

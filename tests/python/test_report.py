@@ -6,8 +6,8 @@ import resource
 import shutil
 
 import pytest
-from launching import free_port, wait_until
-from observing import FIXTURE, MARKUP, command, events, figures, incidents
+from launching import events, free_port, wait_until
+from observing import FIXTURE, MARKUP, command, figures, incidents
 
 NODES = FIXTURE / "a", FIXTURE / "b"
 FAILS_ONCE = "/bin/sh", "-c", '[ $RANK$CONVOY_RESTART_COUNT != 10 ] || { echo "$0"; exit 3; }'

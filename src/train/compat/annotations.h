@@ -12,6 +12,9 @@ namespace convoy::train {
 /// The values belong to this object, and last until `clear` or its end. The index over them is
 /// static, since autograd's hooks and torch's operators get only the tensor. A key is usually an
 /// address, so the owner must keep the annotated object alive. Any thread may look a value up.
+///
+/// Each shared library gets its own copy of a template's statics. So call `add` and the lookups
+/// only in libconvoy's source files. An owner may be made and destroyed anywhere.
 template <typename Value, typename Key = const void*>
 class Annotations {
  public:
@@ -21,6 +24,7 @@ class Annotations {
   ~Annotations() { clear(); }
 
   void add(const Key& key, Value value) {
+    index_ = &index();
     typename Entries::node_type replaced;  // Freed outside the lock, since that may take Python's.
     const std::scoped_lock lock(index().mutex);
     if (const auto found = own_.find(key); found != own_.end())
@@ -30,9 +34,10 @@ class Annotations {
 
   // NOLINTNEXTLINE(bugprone-exception-escape): only a lack of memory could throw.
   void clear() noexcept {
+    if (own_.empty()) return;
     Entries removed;
-    const std::scoped_lock lock(index().mutex);
-    for (const auto& [key, entry] : own_) removed.insert(index().entries.extract(entry));
+    const std::scoped_lock lock(index_->mutex);
+    for (const auto& [key, entry] : own_) removed.insert(index_->entries.extract(entry));
     own_.clear();
   }
 
@@ -68,6 +73,7 @@ class Annotations {
     return *instance;
   }
 
+  Index* index_ = nullptr;
   std::map<Key, typename Entries::iterator> own_;
 };
 
