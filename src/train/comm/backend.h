@@ -8,12 +8,12 @@
 
 namespace convoy::train {
 
-/// The operation in Convoy's terms, if it can do it on all these tensors.
+/// Converts `op` to Convoy's ReduceOp. Returns nothing unless Convoy can apply it to all `tensors`.
 std::optional<collective::ReduceOp> supported(const c10d::ReduceOp& op, at::TensorList tensors);
 
-/// The c10d backend "convoy", for CPU tensors. It checks arguments, queues on a Team what that can
-/// do, and passes the rest to Gloo. As the default group's backend it follows `job.steps`: its
-/// collectives then run at once on the present generation's Communicator.
+/// The c10d backend "convoy", for CPU tensors. It checks arguments, queues the collectives that its
+/// Communicator supports, and passes the rest to Gloo. As the default group's backend it follows
+/// `job.steps`: its collectives then run at once on the present generation's Communicator.
 ///
 /// Where torch has two names for an operation, the older is overridden: the newer forwards to it.
 class Backend : public c10d::Backend {
@@ -23,11 +23,11 @@ class Backend : public c10d::Backend {
   Backend(const StorePtr& store, int rank, int size, std::chrono::milliseconds timeout);
   ~Backend() override;
 
-  /// `allreduce` and waiting for it, for callers that know this backend. It spares them the
-  /// dispatcher and a Work, which cost more than reducing a few KiB. False: not for this tensor.
+  /// A blocking `allreduce` that bypasses the dispatcher and creates no Work, since those cost more
+  /// than reducing a few KiB. Returns false if it cannot handle this tensor.
   bool all_reduce_now(const at::Tensor& tensor, const c10d::ReduceOp& op);
 
-  /// See Team::allocate. Every rank must call it.
+  /// See Communicator::allocate. Every rank must call it.
   Tensors allocate_shared(std::int64_t count, at::ScalarType type, std::uint8_t copies);
   void follow(const std::shared_ptr<GroupMembership>& membership) { membership_ = membership; }
   /// Unlike `getRank` and `getSize`, these follow the team.

@@ -13,15 +13,15 @@
 
 namespace convoy::train {
 
-/// The element type as which a dense CPU tensor travels, if shared memory can carry it.
+/// Returns the element type used to send a dense CPU tensor, if shared memory can carry it.
 std::optional<collective::DataType> data_type_of(const at::Tensor& tensor);
 
 /// Blocking collectives on dense CPU tensors among a fixed set of ranks. Everything in Convoy that
 /// communicates between ranks stands on this class.
 ///
-/// Ranks that share a machine use its memory. Between machines, the first rank of each, its leader,
-/// uses Gloo. The leaders compare calls before they send data, since Gloo answers a mismatch with
-/// a hang or an abort.
+/// Ranks on one machine communicate through shared memory. Between machines, the first rank of each
+/// machine (its leader) uses Gloo. The leaders check that they are in the same collective before
+/// they send data, since Gloo hangs or aborts on a mismatch.
 ///
 /// Every wait can be interrupted. A fault of a peer or of the network is an Error of the kind
 /// kPeerLost or kTimeout, and the communicator is of no more use after either.
@@ -29,9 +29,9 @@ class Communicator {
  public:
   /// For ranks that meet at a store.
   Communicator(const StorePtr& store, int rank, int size, std::chrono::milliseconds timeout);
-  /// For one generation of a live job, which may be given up at any time. Gloo cannot be woken from
-  /// a wait on a stopped peer, so it gets only copies of the caller's tensors, and is destroyed on
-  /// another thread. On one machine it is not even connected until an operation needs it.
+  /// For one generation of a live job, which may be abandoned at any time. A Gloo wait on a stopped
+  /// peer cannot be interrupted, so Gloo gets only copies of the caller's tensors, and is destroyed
+  /// on another thread. On one machine, Gloo is not connected until an operation needs it.
   Communicator(const protocol::Assignment& assignment, std::chrono::milliseconds timeout);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
@@ -52,8 +52,8 @@ class Communicator {
   /// Starts an operation of that backend, and waits for its end, also on an accelerator.
   void run(const std::function<WorkPtr()>& start, at::Device device = at::kCPU);
 
-  /// Returns every rank's text. Texts of up to `usual` bytes, which all ranks give alike, take one
-  /// round.
+  /// Returns every rank's text. If no text is longer than `usual` bytes, one round of communication
+  /// is enough. All ranks must pass the same `usual`.
   std::vector<std::string> gather(const std::string& text, std::size_t usual = 56);
   /// Returns every rank's flat tensor, one after another. It does not compare the ranks' calls.
   at::Tensor gather_flat(at::Tensor own);
@@ -64,8 +64,8 @@ class Communicator {
   void reduce_scatter(const at::Tensor& output, const std::vector<at::Tensor>& inputs,
                       collective::ReduceOp op);
 
-  /// Zeroed tensors in shared memory. On one machine `all_reduce` reduces any of them where it
-  /// lies.
+  /// Allocates zeroed tensors in shared memory. On one machine, `all_reduce` reduces these tensors
+  /// in place, without a copy.
   std::vector<at::Tensor> allocate(std::int64_t count, at::ScalarType type, std::uint8_t copies);
 
   void set_timeout(std::chrono::milliseconds timeout);

@@ -6,7 +6,7 @@
 
 namespace convoy::train {
 
-/// What a Communicator holds of torch's.
+/// The torch.distributed objects that a Communicator holds.
 struct Connections {
   StorePtr store;
   BackendPtr everyone;

@@ -8,8 +8,8 @@ namespace convoy::train {
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
-/// A Gloo group whose keys lie under `prefix`. It listens on loopback for `one_machine`, and
-/// otherwise where GLOO_SOCKET_IFNAME, or else `address`, or else the host name points.
+/// Creates a Gloo group whose store keys start with `prefix`. With `one_machine` it listens on
+/// loopback. Otherwise it uses GLOO_SOCKET_IFNAME, or else `address`, or else the host name.
 BackendPtr make_gloo(const StorePtr& store, const std::string& prefix, int rank, int size,
                      std::chrono::milliseconds timeout, bool one_machine,
                      const std::string& address = "");

@@ -19,7 +19,8 @@ enum class GroupStatus : std::uint8_t {
 /// A worker's membership of the team, from its first `job.steps` on. It holds the Communicator of
 /// the present generation, and replaces it when the launcher sends another assignment.
 ///
-/// Without `convoy run` there is only one team, of the job's ranks, and to lose one is an error.
+/// Without `convoy run` there is only one team, made of the job's ranks, and losing a rank is an
+/// error.
 class GroupMembership {
  public:
   /// `group` is the default group, as it was before the loop.
@@ -29,7 +30,7 @@ class GroupMembership {
   GroupMembership& operator=(const GroupMembership&) = delete;
   ~GroupMembership();
 
-  /// That of this process's job. Null before its first `job.steps`.
+  /// Returns this process's membership, or null before its first `job.steps`.
   static GroupMembership* current();
 
   [[nodiscard]] const protocol::Assignment& assignment() const { return assignment_; }
@@ -37,7 +38,7 @@ class GroupMembership {
   [[nodiscard]] bool is_connected() const { return communicator_ && !is_broken_; }
   [[nodiscard]] Communicator& communicator() const { return *communicator_; }
   [[nodiscard]] GroupStatus status() const { return status_; }
-  /// Whether the workers are others than those that the job started with.
+  /// Whether the set of workers has changed since the job started.
   [[nodiscard]] bool has_changed() const { return has_changed_; }
   /// Whether the default group must use this team's communicator, and not the one it began with.
   [[nodiscard]] bool leads_default_group() const {
@@ -50,9 +51,10 @@ class GroupMembership {
   /// Whether the launcher has sent an assignment for a later generation.
   bool has_update();
 
-  /// Runs `action`, which communicates, and returns whether it got through. If not, the
-  /// communicator is broken for good. A wait in it ends soon after an update, since the peer may
-  /// never answer. With `is_patient`, only an update that tells of a lost worker ends it.
+  /// Runs `action`, which communicates, and returns whether it completed. After a failure the
+  /// communicator stays broken. Waits inside `action` end soon after a new assignment arrives,
+  /// since the peer may never answer. With `is_patient`, they end only if that assignment reports a
+  /// lost worker.
   bool attempt(const std::function<void()>& action, bool is_patient = false);
 
   /// Leaves the present team, and connects with the next. `check` may end the wait by throwing.
@@ -64,12 +66,12 @@ class GroupMembership {
   /// Lets the peers know at once that this worker is going.
   void close();
 
-  /// While set, the team is in a later loop than this worker, which reduces alone.
+  /// True while the team is in a later loop than this worker. `job.all_reduce` then sends nothing.
   bool is_catching_up = false;
-  /// The last of the script's loops whose state this worker holds. A worker that began with the job
-  /// has been through them all.
+  /// The index of the last of the script's loops whose state this worker holds. The initial value
+  /// is for a worker that started with the job, and so has missed no loop.
   std::int64_t last_loop_held = INT64_MAX;
-  /// Releases what depends on the communicator, before that ends.
+  /// Called before the communicator is closed, to release whatever depends on it.
   std::function<void()> before_closing;
 
  private:
@@ -106,7 +108,7 @@ void refuse_outdated_groups(const char* who);
 /// Throws if the team has changed, since its workers then have no store in common.
 void refuse_new_groups();
 
-/// The first byte of whatever the ranks gather, which shows that they are at the same point.
+/// The first byte of each text that the ranks gather. It shows whether they are at the same point.
 enum class SyncPoint : char {
   kReport = 'h',
   kState = 's',

@@ -12,8 +12,8 @@ namespace convoy::train {
 /// Chooses the worker's device, and makes an accelerator the current one.
 c10::Device take_device(const Placement& placement, std::optional<c10::Device> wanted);
 
-/// A client waits for the host for `wait`, in a way that can be interrupted. With `may_be_open`,
-/// the host's process may still be serving on that port.
+/// Hosts a TCPStore or connects to one. A client waits up to `wait` for the host, and can be
+/// interrupted. With `may_be_open`, the host's process may still be serving on that port.
 StorePtr open_tcp_store(const net::Endpoint& endpoint, int rank, bool hosts, Duration wait,
                         std::chrono::milliseconds timeout, bool may_be_open = false);
 
@@ -22,8 +22,9 @@ StorePtr open_tcp_store(const net::Endpoint& endpoint, int rank, bool hosts, Dur
 StorePtr open_store(const Placement& placement, std::chrono::milliseconds timeout,
                     bool is_again = false);
 
-/// `make_process_group`, for a default group that follows a destroyed one. A rank that is ahead of
-/// rank 0 connects to the old group's store, which then closes. This connects that rank again.
+/// Like `make_process_group`, for a default group that replaces a destroyed one. A rank that runs
+/// ahead of rank 0 may connect to the old group's store just before that store closes. This
+/// function then reconnects the rank.
 GroupPtr remake_default_group(const StorePtr& store, int rank, int size,
                               std::chrono::milliseconds timeout);
 

@@ -9,7 +9,7 @@
 
 namespace convoy::train {
 
-/// Where a worker stands, as its launcher said.
+/// A worker's rank, device and store, as its launcher set them.
 struct Placement {
   int rank = 0;
   int world_size = 1;
@@ -21,14 +21,14 @@ struct Placement {
 
   /// `convoy run` has started this worker itself, and can give it another team.
   bool can_regroup = false;
-  /// Of a worker that is to join a live team, and is alone until then: its rank and world size.
+  /// The rank and world size of a joiner, which runs alone until it joins the team.
   std::optional<std::pair<int, int>> joins_as;
 };
 
 /// Reads torchrun's variables, which `convoy run` sets too, or else Paddle's.
 Placement read_placement(const Environment& environment);
 
-/// The variables of workers that `spawn` starts, and the ports that they name.
+/// The environment variables of the workers that `spawn` starts, and the ports reserved for them.
 class SpawnPlan {
  public:
   /// `devices` holds each worker's accelerator, or is empty.

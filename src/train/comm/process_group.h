@@ -38,5 +38,5 @@ void add_nccl(c10d::ProcessGroup& group, std::chrono::milliseconds timeout);
 
 }  // namespace convoy::train
 
-/// The one entry of that library.
+/// The only entry point of the NCCL library that `add_nccl` loads.
 extern "C" void convoy_add_nccl(c10d::ProcessGroup& group, std::chrono::milliseconds timeout);

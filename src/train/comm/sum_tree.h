@@ -1,9 +1,10 @@
 #pragma once
 
 // Floating-point sums depend on their order, so shards' gradients are added along one fixed binary
-// tree over the shard numbers. A *span* is a node of that tree: 2^k shards from a multiple of 2^k,
-// cut off at the last shard. Pushing spans in order onto a stack, and adding the top two whenever
-// they are siblings, follows the tree whoever has summed the spans.
+// tree over the shard numbers. A *span* is a node of that tree: 2^k shards starting at a multiple
+// of 2^k, cut off at the last shard. Spans are pushed onto a stack in order, and the top two are
+// added whenever they are siblings. This follows the same tree no matter which worker summed which
+// span.
 
 #include <algorithm>
 #include <bit>
@@ -32,7 +33,7 @@ class SpanStack {
  public:
   explicit SpanStack(std::int64_t shards) : shards_(shards) {}
 
-  /// Returns how many times the top two are then added.
+  /// Pushes a span, and returns how many times the caller must then add the top two entries.
   int push(Span span) {
     int additions = 0;
     for (; !spans_.empty() && are_siblings(spans_.back(), span); ++additions) {
@@ -48,7 +49,7 @@ class SpanStack {
   /// The most spans that it has held between pushes.
   [[nodiscard]] std::size_t deepest() const { return deepest_; }
 
-  /// After a worker has pushed each of its shards.
+  /// Returns the stack as it is after a worker has pushed each of its shards.
   static SpanStack of_worker(int rank, int workers, std::int64_t shards) {
     SpanStack stack(shards);
     const Span own = shards_of(rank, workers, shards);
@@ -68,7 +69,8 @@ class SpanStack {
   std::size_t deepest_ = 0;
 };
 
-/// One move in adding up all workers' spans: push this one, and then add the top two so often.
+/// One move in adding up all workers' spans: push the span in `slot` of worker `rank`, and then add
+/// the top two entries `additions` times.
 struct SumMove {
   int rank;
   int slot;  ///< In that worker's stack.

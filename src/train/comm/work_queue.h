@@ -17,13 +17,13 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 /// this can be interrupted, by Ctrl-C or by `check` throwing.
 void await(const WorkPtr& work, const std::function<void()>& check = nullptr);
 
-/// The same, but the collective's own error is left for `wait()` to throw.
+/// Like `await`, but leaves the collective's own error for `wait()` to throw.
 void await_completion(const WorkPtr& work, const std::function<void()>& check);
 
 /// Runs a backend's collectives one at a time, in the order of the calls.
 class WorkQueue {
  public:
-  /// A call that would queue more than this many waits for room.
+  /// `submit` blocks while this many collectives are queued.
   static constexpr std::size_t kCapacity = 4096;
 
   WorkQueue();
@@ -31,15 +31,15 @@ class WorkQueue {
   WorkQueue& operator=(const WorkQueue&) = delete;
   ~WorkQueue();
 
-  /// Runs `task` on the queue's thread. Where the caller would only wait for it and nothing is
-  /// ahead, it runs on the caller's thread instead, which saves two wake-ups.
+  /// Runs `task` on the queue's thread. If the call is synchronous and the queue is idle, the task
+  /// runs on the caller's thread instead, which saves two wake-ups.
   WorkPtr submit(c10d::OpType type, bool async, std::vector<at::Tensor> results,
                  std::function<void()> task);
 
-  /// Runs `task` on the caller's thread, unless something is ahead of it.
+  /// Runs `task` on the caller's thread if the queue is idle, and returns whether it ran.
   bool run_if_idle(c10::function_ref<void()> task);
 
-  /// Whether all that was submitted has ended in time.
+  /// Waits up to `patience` for all submitted tasks, and returns whether they have finished.
   bool drain(Duration patience);
 
  private:

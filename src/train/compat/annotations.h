@@ -9,8 +9,8 @@ namespace convoy::train {
 
 /// Attaches values to torch's tensors, modules or optimizers, which have no room for data of ours.
 ///
-/// The values belong to this object, and last until `clear` or its end. The index over them is
-/// static, since autograd's hooks and torch's operators get only the tensor. A key is usually an
+/// The values belong to this object, and last until `clear` or its destruction. The index over them
+/// is static, since autograd's hooks and torch's operators get only the tensor. A key is usually an
 /// address, so the owner must keep the annotated object alive. Any thread may look a value up.
 template <typename Value, typename Key = const void*>
 class Annotations {
@@ -21,7 +21,7 @@ class Annotations {
   ~Annotations() { clear(); }
 
   void add(const Key& key, Value value) {
-    typename Entries::node_type replaced;  // Freed outside the lock, since that may take Python's.
+    typename Entries::node_type replaced;  // Freed outside the lock, since that may take the GIL.
     const std::scoped_lock lock(index().mutex);
     if (const auto found = own_.find(key); found != own_.end())
       replaced = index().entries.extract(found->second);
@@ -49,7 +49,7 @@ class Annotations {
     return first == end ? std::nullopt : std::optional(std::prev(end)->second);
   }
 
-  /// Calls `action` on every owner's value for the key, while no owner can end.
+  /// Calls `action` on every owner's value for the key. No owner can be destroyed meanwhile.
   static void for_each(const Key& key, const auto& action) {
     const std::scoped_lock lock(index().mutex);
     for (auto [entry, end] = index().entries.equal_range(key); entry != end; ++entry)

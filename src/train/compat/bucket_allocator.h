@@ -7,12 +7,13 @@
 namespace convoy::train {
 
 /// Offers a piece of shared memory to the operation that computes a parameter's gradient, so that
-/// the gradient is born in its bucket. Copying it there would cost twice as much as reducing it.
+/// the gradient is written directly into its bucket. Copying it there would cost twice as much as
+/// reducing it.
 ///
-/// Autograd has no way to name an output, so this sits in front of torch's CPU allocator: while the
-/// parameter has no gradient, an allocation of exactly its size during backward gets the memory.
-/// A wrong guess is harmless. The borrower owns the memory like any other until it frees it, and
-/// the true gradient, born elsewhere, is copied as it would have been.
+/// Autograd cannot be told where to put an output, so this class wraps torch's CPU allocator: while
+/// the parameter has no gradient, an allocation of exactly its size during backward gets the
+/// memory. A wrong guess is harmless. The tensor that got the memory owns it until that tensor is
+/// freed, and the real gradient is allocated elsewhere and copied as usual.
 class BucketReservation {
  public:
   /// Smaller gradients are copied while they are still in the cache.

@@ -1,7 +1,7 @@
 #pragma once
 
-// The private parts of torch's tensors that Convoy needs. tests/train/compat_test.cpp holds torch
-// to what each comment says.
+// The private parts of torch's tensors that Convoy needs. tests/train/compat_test.cpp checks that
+// torch behaves as each comment says.
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_amp_foreach_non_finite_check_and_unscale.h>
@@ -22,7 +22,7 @@ inline const void* storage_identity_of(const at::Tensor& tensor) {
 /// Grows with each change in place, so it shows a change without reading the tensor.
 inline std::int64_t version_of(const at::Tensor& tensor) { return tensor._version(); }
 
-/// The counter behind that, which follows the tensor without keeping it alive.
+/// Returns the counter that `version_of` reads. Holding the counter does not keep the tensor alive.
 inline c10::VariableVersion version_counter_of(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->version_counter();
 }

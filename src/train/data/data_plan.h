@@ -30,7 +30,8 @@ class DataPlan {
   [[nodiscard]] std::int64_t samples_in(std::int64_t step, std::int64_t shard) const;
   [[nodiscard]] std::vector<std::int64_t> indices(std::int64_t step, std::int64_t shard) const;
 
-  /// Shard -1 stands for the script's code before the shards, and `shards` for that after them.
+  /// Shard -1 seeds the script's code before the loop over the shards, and shard number `shards`
+  /// seeds the code after that loop.
   [[nodiscard]] std::uint64_t shard_seed(std::int64_t step, std::int64_t shard) const;
   [[nodiscard]] std::uint64_t sample_seed(std::int64_t epoch, std::int64_t sample) const;
 

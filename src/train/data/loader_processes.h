@@ -8,8 +8,8 @@
 
 namespace convoy::train {
 
-/// Loads a worker's shards ahead of time in forked processes, for C++. Each makes every n-th shard,
-/// and runs ahead by what a pipe holds and one shard more.
+/// Prefetches a worker's shards in forked processes, for the C++ front end. With n processes, each
+/// loads every n-th shard, and runs ahead by as much as its pipe holds plus one shard.
 class LoaderProcesses {
  public:
   using Load = std::function<std::vector<at::Tensor>(std::int64_t step, std::int64_t shard)>;
@@ -20,7 +20,7 @@ class LoaderProcesses {
   LoaderProcesses& operator=(const LoaderProcesses&) = delete;
   ~LoaderProcesses() { stop(); }
 
-  /// Starts anew if this is not the shard that was to come next.
+  /// Returns the shard's tensors. Restarts the processes if they were loading another shard next.
   std::vector<at::Tensor> take(std::int64_t step, std::int64_t shard, Span own);
 
  private:

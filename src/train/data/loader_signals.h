@@ -10,8 +10,8 @@
 
 namespace convoy::train {
 
-/// For a loader process: from now on it ignores these signals, unless they come from `worker`, from
-/// its parent or from itself. Those still go to the handler that the signal had before.
+/// Makes a loader process ignore these signals, unless the sender is `worker`, the loader's parent
+/// or the loader itself. Signals from those senders still go to the previous handler.
 void ignore_signals_from_others(const std::vector<int>& signals, pid_t worker);
 
 /// Blocks signals in the calling thread while it lives. A process that is forked meanwhile starts

@@ -15,7 +15,7 @@ class DenseMirror {
   void before_forward(bool training);
   /// Brings the parameters up to date. Within a step they stay as its first forward pass saw them.
   void refresh();
-  /// The other way round, for parameters that were loaded.
+  /// Writes the parameters to the table, after they were loaded.
   void assign();
 
  private:
@@ -28,8 +28,8 @@ class DenseMirror {
   std::vector<at::Tensor> left_out_;  ///< Frozen at construction, and so not in the table.
   std::vector<std::unique_ptr<GradientHook>> hooks_;
   at::Tensor flat_;
-  bool is_pushing_ = false;    ///< By the last forward pass that had gradients on.
-  std::int64_t version_ = -1;  ///< The session's, at the last pull for training.
+  bool is_pushing_ = false;    ///< Set by the last forward pass that ran with gradients enabled.
+  std::int64_t version_ = -1;  ///< The EmbeddingSession's version at the last pull for training.
 };
 
 }  // namespace convoy::train

@@ -16,14 +16,16 @@
 
 namespace convoy::train {
 
-/// Connects, if this is a trainer of a job with servers. It says goodbye when the process exits.
+/// Connects to the parameter servers, if this is a trainer of a job that has any. The trainer tells
+/// the servers that it has finished when the process exits.
 void join_servers(std::chrono::milliseconds timeout);
-/// A trainer that has failed says no goodbye, so that it does not count as finished.
+/// Disconnects. With `has_failed`, the servers do not count this trainer as finished.
 void leave_servers(bool has_failed = false);
 void run_server(const ps::ServerOptions& options);
 
-/// The trainers' barrier at the servers, or false where there are none. It comes before any other
-/// collective, since a trainer that waits there would hold up those that have more to push.
+/// Runs the trainers' barrier at the servers. Returns false if the job has no servers. Call it
+/// before any other collective, since a trainer that is blocked in a collective would hold up the
+/// trainers that still have gradients to push.
 bool meet_at_servers();
 
 /// Gathers the gradients of a backward pass into one step, and holds the prefetched batches.
@@ -31,7 +33,7 @@ class EmbeddingSession {
  public:
   using ListTensors = std::function<std::vector<NamedTensor>()>;
 
-  static constexpr std::size_t kMaxPrefetches = 4;  ///< Of a table. Older ones are dropped.
+  static constexpr std::size_t kMaxPrefetches = 4;  ///< Per table. Older prefetches are dropped.
 
   /// A process that runs alone gets a server of its own.
   static EmbeddingSession& get();
@@ -42,14 +44,15 @@ class EmbeddingSession {
 
   [[nodiscard]] const ps::Client& client() const { return client_; }
 
-  /// For a module. Throws if another of this name has been given other options.
+  /// Creates a module's table. Throws if a table of this name was given other options.
   void create_table(const std::string& table, std::int64_t dim, const ps::TableOptions& options);
 
   at::Tensor lookup(const std::string& table, std::int64_t dim, const at::Tensor& keys,
                     bool training);
   void prefetch(const std::string& table, std::int64_t dim, const at::Tensor& keys, bool training);
 
-  /// A forward pass that a push will follow. Returns whether it does: it needs gradients on.
+  /// Marks the start of a forward pass. Returns whether a push will follow, which requires
+  /// gradients to be enabled.
   bool begin_forward(bool training);
   /// From within a backward pass. `gradient` is called at its end, once for each table.
   void add_dense(const std::string& table, std::function<at::Tensor()> gradient);
@@ -63,15 +66,17 @@ class EmbeddingSession {
   /// Registers what a module of `table` holds outside the table, for the loops' checkpoints. Once
   /// the module is destroyed, `list` must return nothing.
   void add_module(const std::string& table, ListTensors list);
-  /// Those tensors. A name has the table, the module's number among that table's, and its own name.
+  /// Returns the tensors registered by `add_module`. Each name consists of the table, the module's
+  /// index among that table's modules, and the tensor's own name.
   [[nodiscard]] std::vector<NamedTensor> module_tensors();
 
   /// Grows with each push, barrier and load.
   [[nodiscard]] std::int64_t version() const;
-  /// The rows may be others now.
+  /// Records that the tables' rows may have changed.
   void note_change();
 
-  /// A loop's checkpoint has the tables themselves, so what `load` puts in modules is not theirs.
+  /// Runs `load` with `is_resuming` set. A loop's checkpoint restores the tables themselves, so the
+  /// values that `load` puts into modules must not be written to the tables.
   void while_resuming(const std::function<void()>& load);
   [[nodiscard]] bool is_resuming() const { return is_resuming_; }
 
@@ -82,7 +87,7 @@ class EmbeddingSession {
     at::Tensor keys;
     bool create;
     std::future<at::Tensor> rows;  ///< Not valid while it waits for the running step's push.
-    std::int64_t changes = 0;      ///< The client's, at its start.
+    std::int64_t changes = 0;      ///< The client's count of changes when the pull started.
   };
   struct Sparse {
     std::string table;
@@ -112,7 +117,7 @@ class EmbeddingSession {
   std::atomic<int> scaled_backward_ = -1;  ///< The id of the last backward pass with a loss scale.
 };
 
-/// Throws unless `mode` is a bag's.
+/// Throws unless `mode` is a valid mode for an embedding bag.
 void check_bag_mode(const std::string& mode);
 
 /// Reduces the result of a lookup as torch's EmbeddingBag does.

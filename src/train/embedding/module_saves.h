@@ -10,8 +10,9 @@ namespace convoy::train {
 
 void capture_modules(Captured& captured);
 
-/// Reads them, and returns the action that fills the modules. A tensor that the checkpoint lacks
-/// keeps its value, and a rank that the checkpoint lacks gets those of rank 0.
+/// Reads the saved tensors, and returns the action that copies them into the modules. A tensor that
+/// the checkpoint lacks keeps its value, and a rank that the checkpoint lacks gets rank 0's
+/// tensors.
 std::function<void()> stage_modules(const Stored& stored);
 
 }  // namespace convoy::train

@@ -1,8 +1,8 @@
 #pragma once
 
-// A `shrink` that follows a loop also follows the loop's last checkpoint, so a job that is given
-// more epochs would get the dropped rows back. Such calls are logged beside the checkpoint, and a
-// resume that trains on repeats them first.
+// A `shrink` that the script calls after a loop is not in the loop's last checkpoint, so a job that
+// is resumed with more epochs would get the dropped rows back. Such calls are therefore logged
+// beside the checkpoint, and a resumed job repeats them before it trains further.
 //
 // Saving the shrunk tables instead would be wrong for a finished job that is started again: its
 // script shrinks them a second time, and rows would expire early.

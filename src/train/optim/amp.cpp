@@ -1,4 +1,4 @@
-// Loss scaling. The forward pass's types are the business of the optimizer's `autocast`.
+// Loss scaling. The optimizer's `autocast`, not this stage, chooses the forward pass's types.
 
 #include "base/system.h"
 #include "base/text.h"
@@ -19,7 +19,8 @@ class LossScaling : public UpdateStage {
 
   bool inspect(const TensorList& parameters) override {
     bool has_overflown = unscale(parameters);
-    // A reduction carries an infinity to every rank. Without one they must tell each other.
+    // A reduction spreads an infinity to every rank. Without a reduction the ranks must share the
+    // flag.
     if (gradients_under(context_.strategy) == Gradients::kLocal && context_.exchange.size() > 1)
       has_overflown = context_.exchange.maximum({has_overflown ? 1 : 0})[0] != 0;
     skipped_ = has_overflown ? skipped_ + 1 : 0;

@@ -15,8 +15,8 @@ class BufferReplay {
     }
   }
 
-  /// Drops the copies of large constants, such as masks. Batch norm's statistics, which are small,
-  /// change without a new version.
+  /// Drops the copies of large buffers that did not change, such as masks. Small buffers are always
+  /// kept, since batch norm updates its statistics without raising their version counter.
   void after_first_run() {
     constexpr std::int64_t kSmall = std::int64_t{1} << 15;
     std::erase_if(kept_, [](const Kept& kept) {

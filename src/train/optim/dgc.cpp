@@ -62,7 +62,7 @@ class Dgc : public UpdateStage {
                    like.expand({2, context_.parameters[index].numel()}), memory_type(index));
     }
     if (state.numbers.contains(kUnapplied)) return;
-    const auto plain = context_.inner.state();  // Saved without dgc, whose momentum goes on.
+    const auto plain = context_.inner.state();  // Saved without dgc, so take over SGD's momentum.
     for (std::size_t index = 0; index < memories_.size(); ++index) {
       const auto found = plain[index].find("momentum_buffer");
       if (found == plain[index].end()) continue;
@@ -91,7 +91,7 @@ class Dgc : public UpdateStage {
     return used;
   }
 
-  /// Flat. It may be the momentum itself.
+  /// Returns the flattened update direction, which may alias the momentum buffer.
   at::Tensor with_momentum(std::size_t index, const GroupSettings& group) {
     const at::Tensor& parameter = context_.parameters[index];
     if (!memories_[index].defined())
@@ -137,7 +137,7 @@ class Dgc : public UpdateStage {
     for (std::size_t i = 0; i < used.size(); ++i) {
       const at::Tensor sum = at::zeros_like(directions[i]);
       const at::Tensor shares = all_values[i].to(sum.options()) / context_.exchange.size();
-      // Rank by rank, so that no place is added to twice in one call, in an order of its own.
+      // Add rank by rank, since one call would add to a repeated index in an unspecified order.
       for (int rank = 0; rank < context_.exchange.size(); ++rank)
         sum.index_add_(0, all_places[i][rank].to(sum.device()), shares[rank]);
       directions[i] = sum;

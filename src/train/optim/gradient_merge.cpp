@@ -1,5 +1,5 @@
-// One reduction and update for every k batches. The sums are the unit's own, so that clearing the
-// gradients after each batch loses nothing, and a checkpoint can come after any.
+// One reduction and update for every k batches. This stage keeps the sums itself, so clearing the
+// gradients after each batch loses nothing, and a checkpoint can follow any batch.
 
 #include <unistd.h>
 

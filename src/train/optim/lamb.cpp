@@ -1,8 +1,8 @@
 // LAMB (You et al., 2020): with r = Adam's direction + decay w, each tensor moves by
 // lr r |w| / |r|.
 //
-// The wrapped Adam steps zeros in place of the weights, which leaves -lr times its direction there.
-// So the moments stay Adam's own, for checkpoints and for sharding.
+// The wrapped Adam runs on zeroed tensors instead of the weights, so the result is -lr times Adam's
+// direction. This way Adam still owns the moments, for checkpoints and for sharding.
 
 #include "train/optim/tensors.h"
 

@@ -86,7 +86,7 @@ class LocalSgd : public UpdateStage {
     return context_.parameters[index].requires_grad() || drifting_.contains(index);
   }
 
-  /// A checkpoint's model is one model: that of the last average.
+  /// Keeps a copy of the parameter, so that a checkpoint holds the weights of the last average.
   void let_drift(std::size_t index) {
     const at::Tensor& parameter = context_.parameters[index];
     if (drifting_.insert(index).second && context_.exchange.size() > 1)

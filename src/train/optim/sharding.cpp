@@ -66,8 +66,8 @@ class Sharding : public UpdateStage {
   void load(const StageState& /*state*/) override { cut_state(); }
 
  private:
-  /// Kernels round the last few elements differently from the others. Cuts at multiples of this
-  /// many leave each element as it would be in the whole tensor.
+  /// Vectorised kernels round a tensor's last few elements differently. Cutting at multiples of
+  /// this many elements gives each element the result that it would have in the whole tensor.
   static constexpr std::int64_t kVectorElements = 64;
 
   /// Lays the parameters from `first` on end to end, and gives each rank an equal stretch.
@@ -113,7 +113,8 @@ class Sharding : public UpdateStage {
     }
   }
 
-  /// State for whole parameters comes from a load, from earlier training, or with a new Adagrad.
+  /// Cuts optimizer state for whole parameters down to this rank's rows. Such state comes from a
+  /// load, from earlier training, or from Adagrad's constructor.
   void cut_state() {
     overrides_.clear();
     for_each_shard([&](std::size_t index, const at::Tensor& tensor) {

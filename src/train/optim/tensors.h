@@ -1,14 +1,14 @@
 #pragma once
 
-// What several units do with tensors.
+// Tensor helpers that several update stages share.
 
 #include "train/optim/update_stage.h"
 #include "train/reduce/buckets.h"
 
 namespace convoy::train {
 
-/// Gives tensors other values and gradients until it ends. They stay the same objects, so an
-/// optimizer or a module that holds them works on the others.
+/// Temporarily replaces tensors' values and gradients, until `end` or destruction. The tensors stay
+/// the same objects, so an optimizer or a module that holds them works on the replacements.
 class Substitution {
  public:
   Substitution() = default;
@@ -34,11 +34,12 @@ void average_over_ranks(Exchange& exchange, const TensorList& tensors);
 /// The 2-norm, in at least float32.
 at::Tensor norm_of(const at::Tensor& tensor);
 
-/// The gradient of parameter `index`. Throws, naming it and the switch, if that is sparse.
+/// Returns the gradient of parameter `index`. If the gradient is sparse, throws an error that names
+/// the parameter and the switch `name`.
 const at::Tensor& dense_gradient(const UpdateContext& context, std::size_t index, const char* name);
 
-/// A copy of `state.own[name]` that is like `like`, if the state has it. `type` overrides that
-/// tensor's type.
+/// Returns a copy of `state.own[name]` with the shape, device and type of `like`, or an undefined
+/// tensor if the state lacks that name. `type` overrides the type.
 at::Tensor own_copy(const StageState& state, const std::string& name, const at::Tensor& like,
                     std::optional<at::ScalarType> type = std::nullopt);
 

@@ -13,7 +13,7 @@
 namespace convoy::train {
 namespace {
 
-/// That of the parameters' DataParallel, if they are all under one.
+/// Returns the group of the parameters' DataParallels if they all have the same, and else `usual`.
 GroupPtr group_for(const std::vector<UpdatePipeline::Parameter>& parameters,
                    const GroupPtr& usual) {
   if (parameters.empty()) fail_invalid("DistributedOptimizer needs an optimizer with parameters");
@@ -32,7 +32,8 @@ at::ScalarType half_type(const std::string& name) {
 Traffic traffic_under(const Strategy& strategy) {
   Traffic traffic{gradients_under(strategy) != Gradients::kReducedInBackward};
   if (strategy.fp16_allreduce) traffic.wire_type = half_type(strategy.fp16_allreduce_configs.dtype);
-  // Ranks that use different parameters fill their buckets at different times among its calls.
+  // If ranks use different parameters, their buckets fill at different points among
+  // sync_batch_norm's collectives.
   traffic.avoids_overlap = strategy.sync_batch_norm;
   return traffic;
 }
@@ -298,7 +299,7 @@ void UpdatePipeline::check_loadable(const State& state) const {
 
 void UpdatePipeline::load(const State& state) {
   const at::NoGradGuard no_grad;
-  setup_.groups = context_.inner.groups();  // They have been loaded too.
+  setup_.groups = context_.inner.groups();  // The load has also replaced the groups' settings.
   check_strategy(strategy(), setup_);
   const StageState none;
   for (const auto& [name, stage] : stages_) {

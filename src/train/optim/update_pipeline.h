@@ -7,7 +7,7 @@
 namespace convoy::train {
 
 /// The core of DistributedOptimizer in both languages: it takes each batch's gradients through the
-/// reduction and the strategy's units to the update.
+/// reduction and the strategy's stages to the update.
 class UpdatePipeline {
  public:
   struct Parameter {
@@ -15,11 +15,11 @@ class UpdatePipeline {
     std::size_t group = 0;
     bool is_reduced_by_torch = false;  ///< Under its DDP or FSDP.
   };
-  /// By the switches' names.
+  /// Each stage's state, keyed by the name of its switch.
   using State = std::map<std::string, StageState>;
 
-  /// All ranks construct it together. It checks everything before it changes anything. Of the
-  /// surroundings it needs the optimizer's class, the wrapper and the submodules.
+  /// All ranks construct it together. It checks everything before it changes anything. In `setup`,
+  /// the caller fills in only the optimizer's class, the wrapper and the submodules.
   UpdatePipeline(const Strategy& strategy, InnerOptimizer inner,
                  const std::vector<Parameter>& parameters, TrainingSetup setup,
                  const GroupPtr& group);
@@ -27,7 +27,8 @@ class UpdatePipeline {
   /// For parameters that were added to the optimizer.
   void set_parameters(const std::vector<Parameter>& parameters);
 
-  /// Of a parameter that the model trains, but not by this optimizer.
+  /// Reports a parameter that the model trains but this optimizer lacks. Warns if amp scales the
+  /// loss.
   void note_left_out(const std::string& parameter) const;
 
   /// A GradScaler is about to decide on this batch. Warns where the ranks could decide differently.
@@ -36,25 +37,27 @@ class UpdatePipeline {
   /// Checks the loss, and returns the factor for its backward pass.
   double before_backward(const at::Tensor& loss);
   void after_backward();
-  /// Makes the batch's gradients fit for the update, and returns whether there is to be one. It
-  /// does its work once, however often it is called before the update.
+  /// Reduces and unscales the batch's gradients, and returns whether an update is due. It does this
+  /// work once, however often it is called before the update.
   bool prepare();
-  /// Prepares, and returns the norm before. Without an update to come, that is not a number.
+  /// Calls `prepare`, clips the gradients, and returns their norm before clipping. Returns NaN if
+  /// no update is due.
   at::Tensor clip(double max_norm);
   /// Prepares, updates, and ends the batch. Returns whether it has updated.
   bool update();
   /// Ends a batch that gets no update.
   void forget_batch();
-  /// Ends training, with equal weights. If units have left gradients, it prepares them and calls
-  /// `step`, the front's way to `update`.
+  /// Ends training with equal weights on all ranks. If stages still hold gradients, it prepares
+  /// those and calls `step`, through which the front end calls `update`.
   void flush(const std::function<void()>& step);
 
-  /// In `job.steps`, which reduces by itself, and scales the gradients of all `parameters`.
+  /// Runs the stages' `inspect` for `job.steps`, which reduces the gradients itself and scales
+  /// those of all `parameters`. Returns false if the update must be skipped.
   bool inspect(const TensorList& parameters);
   void accept_gradients();
 
   [[nodiscard]] State state();
-  /// Throws if the state holds something that this strategy would lose. Only its numbers count.
+  /// Throws if loading `state` under this strategy would lose training. It reads only `numbers`.
   void check_loadable(const State& state) const;
   void load(const State& state);
   [[nodiscard]] std::optional<Rows> own_rows(std::size_t parameter) const;
@@ -89,21 +92,22 @@ class UpdatePipeline {
   std::optional<GradientMarks> scaled_;  ///< As the backward pass of a scaled loss left them.
   bool has_seen_loss_ = false;
   bool is_reduced_ = false;  ///< The batch has reached the reduction, even if it then overflowed.
-  double clip_norm_ = 0;     ///< Of the last batch, for a remainder.
+  double clip_norm_ = 0;     ///< The last batch's limit, which `flush` applies too.
   double next_clip_norm_ = 0;
-  std::int64_t pushes_before_;  ///< To parameter servers, up to the last update.
+  std::int64_t pushes_before_;  ///< Pushes to parameter servers up to the last update.
   std::int64_t pushes_in_update_ = 0;
 };
 
-/// Whether a part of it differs between ranks, even if this rank's part is empty.
+/// Whether a part of `state` differs between ranks, even if this rank's part is empty.
 bool is_partly_own(const UpdatePipeline::State& state);
 
-/// A half type could not hold the product. Its backward pass refuses to train a parameter-server
-/// table, since the servers would not undo the scale.
+/// Multiplies the loss by `scale` in at least float32, since a half type could overflow. The
+/// result's backward pass refuses to push to a parameter-server table that uses SGD, since the
+/// servers would not undo the scale.
 at::Tensor scaled_loss(const at::Tensor& loss, double scale);
 
-/// Checks the tracked optimizers for `job.steps`, and returns the place of the one whose loss scale
-/// serves all, if any has one.
+/// Checks the tracked optimizers for `job.steps`. Returns the index of the optimizer whose loss
+/// scale applies to all, or nothing if none uses amp.
 std::optional<std::size_t> scaler_for_steps(const std::vector<UpdatePipeline*>& pipelines);
 
 }  // namespace convoy::train

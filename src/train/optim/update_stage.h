@@ -1,6 +1,7 @@
 #pragma once
 
-// A switch that touches gradients or the update is a UpdateStage, in a file of its own.
+// Each switch of a Strategy that changes gradients or the update is an UpdateStage, in its own
+// file.
 
 #include <map>
 
@@ -20,24 +21,25 @@ struct InnerOptimizer {
   std::function<std::vector<std::map<std::string, at::Tensor>>()> state;
 };
 
-/// What the units of one optimizer work on. It outlives them.
+/// The data that all stages of one optimizer share. It outlives the stages.
 struct UpdateContext {
   Strategy strategy;
   InnerOptimizer inner;
   Exchange exchange;
-  /// The optimizer's, in its order. They may become more.
+  /// The optimizer's parameters, in its order. More may be appended later.
   TensorList parameters;
   std::vector<std::string> names;
   std::vector<std::size_t> group_of;
 };
 
-/// A unit's number of this name counts batches or updates that the common weights do not hold yet,
-/// or not wholly. A state that has it does not load without the unit.
+/// A key in StageState::numbers. Its value counts batches or updates that the ranks' common weights
+/// do not fully include yet. A state with this key cannot be loaded with the stage's switch off.
 inline constexpr const char* kUnapplied = "unapplied";
 
 struct StageState {
   std::map<std::string, double> numbers;  ///< Equal on all ranks.
-  /// This rank's. A rank that a checkpoint does not have gets none.
+  /// Tensors that belong to this rank alone. Empty after a load on a rank that the checkpoint
+  /// lacks.
   std::map<std::string, at::Tensor> own;
 };
 
@@ -65,29 +67,31 @@ class UpdateStage {
   virtual bool collect() { return true; }
   /// After the reduction. False skips the update.
   virtual bool inspect(const TensorList& /*parameters*/) { return true; }
-  /// The part of a limit on the gradients' norm that falls to this rank's.
+  /// The factor by which a limit on the gradient norm is multiplied for this rank's gradients.
   [[nodiscard]] virtual double share_of_norm() const { return 1; }
-  /// `next` is the later units' update, and in the end the wrapped optimizer's step.
+  /// `next` runs the later stages' `update`, and finally the wrapped optimizer's step.
   virtual void update(const std::function<void()>& next) { next(); }
 
   /// Whether the ranks' weights differ on purpose at present.
   [[nodiscard]] virtual bool are_ranks_apart() const { return false; }
 
-  /// At the end of training. True if it has left gradients for one more update.
+  /// Called at the end of training. Returns true if the stage has set gradients for one more
+  /// update.
   virtual bool flush() { return false; }
   /// After that update, if there is one.
   virtual void finish() {}
 
-  /// At the start, and when the parameters have become more.
+  /// Called at the start, and whenever parameters have been added.
   virtual void follow_parameters() {}
-  /// Those of a parameter that this rank keeps the optimizer's state for, unless it keeps all.
+  /// The rows of a parameter for which this rank keeps optimizer state. Nothing if it keeps all
+  /// rows.
   [[nodiscard]] virtual std::optional<Rows> own_rows(std::size_t /*parameter*/) const { return {}; }
 
-  /// Nothing in it means that the unit has no state. The tensors may be the live ones.
+  /// An empty result means that the stage has no state. The tensors need not be copies.
   virtual StageState state() { return {}; }
-  /// After the model and the wrapped optimizer have been loaded. It may be empty.
+  /// Called after the model and the wrapped optimizer have been loaded. The state may be empty.
   virtual void load(const StageState& /*state*/) {}
-  /// After that, if the loss scale is now this many times the saved one.
+  /// Called after `load` if the loss scale differs: it is now `factor` times the saved scale.
   virtual void rescale(double /*factor*/) {}
 
  protected:
@@ -96,13 +100,13 @@ class UpdateStage {
 
 using MakeStage = std::unique_ptr<UpdateStage> (*)(UpdateContext&);
 
-/// By the switches' names.
+/// The stages' factories, keyed by the name of the switch.
 inline std::map<std::string, MakeStage>& known_stages() {
   static std::map<std::string, MakeStage> stages;
   return stages;
 }
 
-/// A unit's file ends with a variable that this initialises.
+/// Each stage's file calls this at its end, to initialise a global variable.
 template <typename Kind>
 bool register_stage(const char* name) {
   known_stages()[name] = [](UpdateContext& context) -> std::unique_ptr<UpdateStage> {

@@ -13,21 +13,23 @@ namespace convoy::train {
 /// Flat tensors that hold the dense gradients, and their reduction in one fixed order.
 class Buckets {
  public:
-  /// Every rank must construct this, from the same parameters. Sparse ones get no place.
+  /// Every rank must construct this, from the same parameters. Each parameter gets a *place*, which
+  /// is a view into a bucket, unless its gradient is sparse.
   Buckets(Exchange& exchange, const std::vector<NamedTensor>& parameters,
           const DataParallelOptions& options);
 
   /// False once the parameter's gradient has another type, device or layout than its place.
   [[nodiscard]] bool fits(std::size_t index, const at::Tensor& parameter) const;
 
-  /// Forgets which gradients were put. All ranks must give the same type to travel in.
+  /// Starts a pass, forgetting which gradients were `put`. All ranks must pass the same
+  /// `wire_type`, the type in which the gradients are sent.
   void begin(std::optional<at::ScalarType> wire_type);
 
-  /// Moves the parameter's gradient into its place, of which it becomes a view. Without one, the
-  /// place is zeroed.
+  /// Copies the parameter's gradient into its place, and makes the gradient a view of that place.
+  /// If the parameter has no gradient, the place is zeroed.
   void put(std::size_t index, const at::Tensor& parameter);
 
-  /// Starts to reduce the full buckets that no unfilled one is ahead of.
+  /// Starts to reduce the full buckets in order, and stops at the first bucket that is not full.
   void start_full_buckets(bool async);
 
   /// Reduces what is left, and waits for all.
@@ -51,7 +53,7 @@ class Buckets {
     WorkPtr work;
     at::Tensor wire;  ///< Where the reduction takes place, if it is in another type.
 
-    // A large gradient has its bucket to itself, and a second copy in which it may be born.
+    // A large gradient has its own bucket, and a second buffer that autograd may write it into.
     at::Tensor lent;
     std::unique_ptr<BucketReservation> reservation;
     bool in_lent = false;

@@ -64,7 +64,8 @@ void BufferBroadcast::keep_common_buffers(Exchange& exchange) {
     std::erase_if(buffers_,
                   [&](const auto& buffer) { return !theirs.contains(layout_of(buffer)); });
   }
-  std::ranges::sort(buffers_, {}, &NamedTensor::name);  // The ranks may have added them in turns.
+  // The ranks may have added them in different orders.
+  std::ranges::sort(buffers_, {}, &NamedTensor::name);
 }
 
 }  // namespace convoy::train

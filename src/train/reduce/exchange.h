@@ -31,9 +31,10 @@ class Exchange {
                                       std::uint8_t copies);
   WorkPtr start_mean(at::Tensor bucket, bool async);
 
-  /// A small collective that pairs with no all-reduce or barrier. After it, all ranks are known to
-  /// be in a backward pass, so no bucket can meet another call. It blocks: were buckets held back
-  /// until it ended, their order among other collectives would depend on timing.
+  /// Runs a small collective that cannot match any all-reduce or barrier. Once it returns, all
+  /// ranks are known to be in a backward pass, so no bucket can be paired with an unrelated call.
+  /// It blocks: if buckets were deferred until it ended, their order among other collectives would
+  /// depend on timing.
   void confirm_all_in_backward();
 
   /// Waits for a collective on tensors of `device`. An accelerator's stream waits, not the host.
@@ -48,8 +49,9 @@ class Exchange {
   /// The mean of sparse gradients of one `parameter`. An undefined one counts as zero.
   at::Tensor sparse_mean(const at::Tensor& gradient, const at::Tensor& parameter);
 
-  /// After a failure, says which ranks did not reach the place called `key`, if the group's own
-  /// errors do not. All that did reach it fail at about the same time, and sign in at the store.
+  /// After a failure, returns a sentence that names the ranks that did not reach the point `key`,
+  /// unless the group's own errors name them. The ranks that did reach it fail at about the same
+  /// time, and each records that in the store.
   std::string name_absent_ranks(const std::string& key);
 
  private:

@@ -52,7 +52,8 @@ GradientSum::GradientSum(Communicator& ranks, std::int64_t shards,
     const at::TensorOptions options =
         gradient_options(entries_[members[0]].parameter).requires_grad(false);
     lanes_.push_back(SumBuffers::make(ranks, offsets.back(), options, static_cast<int>(depth)));
-    // From the last, in which order backward reaches them and so takes the loans.
+    // Iterate in reverse, the order in which backward reaches the parameters and uses the
+    // reservations.
     for (std::size_t k = members.size(); k-- > 0;) {
       Entry& entry = entries_[members[k]];
       for (const at::Tensor& slot : lanes_.back()->slots) {
@@ -97,7 +98,8 @@ void GradientSum::add_shard(std::int64_t shard) {
           "job.steps needs dense gradients, so that their sum has one order. Give embeddings "
           "sparse=False");
     }
-    // One that was born in another's place must be out of the way before any place is filled.
+    // A gradient that was allocated in another parameter's place is copied out before places are
+    // filled.
     const bool is_stray =
         gradient.defined() && gradient.const_data_ptr() != entry.views[0].const_data_ptr() &&
         std::ranges::any_of(lanes_,
@@ -117,7 +119,7 @@ void GradientSum::add_shard(std::int64_t shard) {
     const std::vector<at::Tensor>& views = entries_[i].views;
     if (gradient.defined()) used_[i / 8] = static_cast<char>(used_[i / 8] | 1 << i % 8);
     if (additions > 0) {
-      // Adding zero is not nothing: it turns -0 into 0, as it would on another worker.
+      // Adding zero matters: it turns -0 into 0, as would happen on another worker.
       gradient.defined() ? views[top - 1].add_(gradient) : views[top - 1].add_(0);
     } else if (!gradient.defined()) {
       views[top].zero_();

@@ -14,7 +14,8 @@ class GradientSum {
   /// All ranks construct it together, with the parameters that need a gradient.
   GradientSum(Communicator& ranks, std::int64_t shards, std::vector<at::Tensor> parameters);
 
-  /// Whether it was made for these, as they are now.
+  /// Whether this object was built for these parameters, with their present shapes, types and
+  /// devices.
   [[nodiscard]] bool fits(const std::vector<at::Tensor>& parameters) const;
   [[nodiscard]] bool contains(const at::Tensor& parameter) const {
     return members_.contains(identity_of(parameter));
@@ -27,8 +28,8 @@ class GradientSum {
   /// A bit for each parameter: whether a shard here has given it a gradient.
   [[nodiscard]] const std::string& used() const { return used_; }
 
-  /// Gives the total to each parameter that `used` names. The others keep none: zeros would move
-  /// them under momentum or weight decay.
+  /// Sums over all workers, and sets the gradient of each parameter whose bit is set in `used`. The
+  /// other parameters get no gradient, since zeros would move them under momentum or weight decay.
   void finish(const std::string& used);
 
  private:

@@ -44,7 +44,7 @@ void OptimizerReduction::follow(const std::vector<NamedTensor>& parameters) {
 
 void OptimizerReduction::release() {
   if (!traffic_->is_held) return;
-  traffic_ = std::make_shared<Traffic>(*traffic_);  // They hold the old one weakly.
+  traffic_ = std::make_shared<Traffic>(*traffic_);  // This expires the Reducers' weak pointers.
   if (reducer_) reducer_->set_traffic(traffic_);
 }
 

@@ -16,14 +16,14 @@ class OptimizerReduction {
   OptimizerReduction(GroupPtr group, const Traffic& traffic);
   ~OptimizerReduction();
 
-  /// Names the optimizer's parameters. Those under no DataParallel are this object's to keep
-  /// equal, and new ones get rank 0's values. Every rank must call it alike.
+  /// Sets the optimizer's parameters. This object reduces the ones that no DataParallel wraps, and
+  /// new ones among those get rank 0's values. Every rank must make the same call.
   void follow(const std::vector<NamedTensor>& parameters);
 
   /// Averages the gradients of those parameters, and any that a DataParallel has only accumulated.
   void reduce();
 
-  /// Gives all ranks rank 0's buffers, if the traffic keeps the DataParallels from doing that.
+  /// Broadcasts rank 0's buffers, if `Traffic::is_held` keeps the DataParallels from doing so.
   void broadcast_buffers();
 
   /// Whether gradients can still differ between ranks when backward has ended.

@@ -122,7 +122,8 @@ void Reducer::arrange() {
   trained_.clear();
   std::vector<NamedTensor> trained;
   for (std::size_t i = 0; i < slots_.size(); ++i) {
-    // A parameter keeps a place when it is frozen, so that freezing in turns costs nothing.
+    // A frozen parameter keeps its place, so that alternately freezing parts of a model costs
+    // nothing.
     if (!slots_[i].place && !needs_place(i)) continue;
     slots_[i].place = trained_.size();
     trained_.push_back(i);
@@ -251,8 +252,8 @@ void Reducer::begin_pass() {
     }
   }
   in_pass_ = true;
-  // To make new buckets takes collectives, and only at the end of a backward pass are all ranks
-  // sure to be at the same point. That one pass is not overlapped.
+  // Creating buckets needs collectives, and only at the end of a backward pass are all ranks sure
+  // to be at the same point. So a pass that needs new buckets does not overlap with backward.
   are_buckets_open_ = false;
   if (buckets_fit()) open_buckets();
 }
@@ -333,7 +334,8 @@ void Reducer::apply_usage(const std::vector<std::int32_t>& usage) {
     const at::Tensor untouched = std::move(slots_[i].untouched);
     slots_[i].has_contribution = false;
     if (usage[place] == 0) {
-      // It keeps what it had. A gradient of zeros in place of none would still move Adam.
+      // Restore the old gradient. Zeros instead of no gradient would still make Adam move the
+      // parameter.
       if (untouched.defined()) tensor.mutable_grad() = untouched;
     } else if (replica_.parameters[i].sparse_gradient) {
       const at::Tensor mean = exchange_.sparse_mean(tensor.grad(), tensor);
@@ -361,7 +363,8 @@ void Reducer::refuse_unused(const std::vector<std::int32_t>& usage) const {
                ". If that is intended, freeze it or set find_unused_parameters");
 }
 
-/// Runs communication. A failure there ends the Reducer, and gains the step and the likely reason.
+/// Runs communication. A failure disables the Reducer for good, and is rethrown with the step and
+/// the likely reason added.
 void Reducer::guarded(const std::function<void()>& action) {
   const auto give_up = [this](ErrorKind kind, const std::string& cause) {
     const std::string absent = exchange_.name_absent_ranks(
@@ -379,7 +382,7 @@ void Reducer::guarded(const std::function<void()>& action) {
     give_up(error.kind(), error.what());
   } catch (const c10::DistError& error) {
     give_up(ErrorKind::kSystem, error.what_without_backtrace());
-  } catch (const std::runtime_error& error) {  // Gloo's
+  } catch (const std::runtime_error& error) {  // Gloo throws these.
     give_up(ErrorKind::kSystem, error.what());
   }
 }

@@ -17,10 +17,10 @@ namespace convoy::train {
 /// languages.
 ///
 /// A *pass* is one reduction of all gradients. Every rank sends every bucket in every pass,
-/// whatever its own backward produced, and then they compare which parameters had gradients. So a
-/// mistake on one rank is the same error on all, and none is left waiting. A pass ends with the
-/// broadcast of rank 0's buffers. A forward pass never communicates, so one rank can evaluate
-/// alone.
+/// whatever its own backward produced, and then the ranks compare which parameters had gradients.
+/// So a mistake on one rank raises the same error on all ranks, and none is left waiting. A pass
+/// ends with the broadcast of rank 0's buffers. A forward pass never communicates, so one rank can
+/// evaluate alone.
 class Reducer {
  public:
   enum class Trigger : std::uint8_t {
@@ -37,13 +37,13 @@ class Reducer {
   Reducer(const Reducer&) = delete;
   Reducer& operator=(const Reducer&) = delete;
 
-  /// The newest Reducer whose backward hooks answer for this parameter, if there is one.
+  /// Returns the newest Reducer that has a backward hook on this parameter, or null.
   static Reducer* hooked_on(const at::Tensor& parameter);
 
-  /// Stops all Reducers of this process, for `job.steps`, which sums gradients itself. After the
-  /// loop, each goes on once it is used for training again.
+  /// Pauses all Reducers of this process, for `job.steps`, which sums gradients itself. After the
+  /// loop, each Reducer resumes at its next forward pass in training mode.
   static void pause_all();
-  /// Whether any is under `no_sync`.
+  /// Whether any Reducer of this process is under `no_sync`.
   static bool is_any_accumulating();
 
   /// Attaches hooks to parameters that were moved or converted since the last call.
@@ -56,10 +56,10 @@ class Reducer {
   /// Whether the model has run in training mode since the buffers were last sent.
   [[nodiscard]] bool has_unsent_buffers() const { return has_unsent_buffers_; }
 
-  /// While off, backward only accumulates. Returns the setting before.
+  /// While off, backward only accumulates. Returns the previous setting.
   bool set_synchronized(bool on) { return synchronized_.exchange(on); }
 
-  /// It holds for as long as the caller keeps it.
+  /// The Reducer keeps only a weak pointer, so `traffic` applies while the caller keeps it alive.
   void set_traffic(const std::shared_ptr<const Traffic>& traffic);
 
   [[nodiscard]] const GroupPtr& group() const { return exchange_.group(); }
@@ -100,7 +100,8 @@ class Reducer {
   Exchange exchange_;
   std::atomic<bool> synchronized_ = true;
   std::atomic<bool> is_paused_ = false;
-  std::atomic<bool> has_newer_wrapper_ = false;  ///< Around some of its parameters, at any time.
+  /// A newer Reducer has wrapped some of these parameters at some time.
+  std::atomic<bool> has_newer_wrapper_ = false;
   std::atomic<bool> has_unsent_buffers_ = false;
 
   std::mutex mutex_;                  ///< Each device's hooks run on a thread of its own.
@@ -112,7 +113,8 @@ class Reducer {
   bool are_buckets_open_ = false;  ///< Otherwise the running pass arranges them at its end.
   std::int64_t passes_ = 0;
   std::exception_ptr failure_;
-  /// On each parameter under its hooks, and on null, which lists all Reducers.
+  /// Registers this Reducer under each hooked parameter, and under the null key, which lists all
+  /// Reducers.
   Annotations<Reducer*> annotations_;
 };
 

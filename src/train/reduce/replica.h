@@ -23,7 +23,7 @@ struct NamedTensor {
 /// What a strategy asks of the reduction of gradients.
 struct Traffic {
   bool is_held = false;                     ///< Backward only accumulates.
-  std::optional<at::ScalarType> wire_type;  ///< Wider gradients travel as this.
+  std::optional<at::ScalarType> wire_type;  ///< Gradients of a wider type are sent as this type.
   bool avoids_overlap = false;  ///< With unused parameters, nothing travels before backward ends.
 };
 
@@ -40,7 +40,7 @@ Replica replica_of(const torch::nn::Module& module);
 /// Throws on every rank, naming the first tensor or setting that differs between ranks.
 void check_same_everywhere(Exchange& exchange, const Replica& replica, const std::string& settings);
 
-/// Says in which line the ranks' texts first differ, if they do.
+/// Describes the first line in which the ranks' texts differ. Returns nothing if they are equal.
 std::optional<std::string> first_difference(const std::vector<std::string>& texts);
 
 /// Gives every rank the values of rank 0.

@@ -16,7 +16,7 @@ class StepBuffers {
   /// Goes back to the values at the step's start, and keeps the first shard's for `apply`.
   void after_shard(const Tensors& buffers, bool is_first);
 
-  /// On the rank that ran shard 0, a letter for each buffer: whether that changed it.
+  /// On the rank that ran shard 0, one character per buffer: '1' if that shard changed the buffer.
   [[nodiscard]] const std::string& changed() const { return changed_; }
   void share(Communicator& ranks, const std::string& changed);
   void apply(const Tensors& buffers) const;

@@ -13,8 +13,8 @@ class SumBuffers {
                                           const at::TensorOptions& options, int slots);
   virtual ~SumBuffers() = default;
 
-  /// Follows the moves, and leaves the total in every worker's first slot. All workers must have
-  /// filled their slots, and have passed a collective since.
+  /// Carries out `moves`, and leaves the total in every worker's first slot. All workers must first
+  /// fill their slots and then run some collective, which acts as a barrier.
   virtual void sum(const std::vector<SumMove>& moves) = 0;
 
   std::vector<at::Tensor> slots;

@@ -47,9 +47,9 @@ void EpochLoop::load() {
   is_over_ |= resumed.from == From::kLaterLoop;
   if (resumed.from != From::kThisLoop) return;
   has_checkpoint_ = true;
-  // A loop that is over is followed by the script's own calls of `shrink`, once more.
+  // If the loop is over, the script is about to repeat its own calls of `shrink` anyway.
   if (!is_over_ && !resume_) repeat_logged_shrinks(session_->checkpoints->url(), all_batches_);
-  if (is_over_ && resumed.is_from_memory) {  // It may be there only because storing it has failed.
+  if (is_over_ && resumed.is_from_memory) {  // Storing this snapshot may have failed.
     session_->checkpoints->save(all_batches_, with_position(false));
     session_->checkpoints->wait();
   }
@@ -142,7 +142,8 @@ std::optional<std::int64_t> EpochLoop::next_epoch(bool is_last) {
   }
   is_over_ |= is_done();
   if (is_over_) {
-    // After the last save, so that a run which is given more epochs goes on as an unbroken one.
+    // Flush only after the last save, so that a run that is resumed with more epochs continues as
+    // if it had never stopped.
     if (!is_last && !is_closed_) adapter_.flush();
     if (!is_last && session_->checkpoints && has_checkpoint_)
       log_shrinks(session_->checkpoints->url(), all_batches_);
@@ -153,12 +154,12 @@ std::optional<std::int64_t> EpochLoop::next_epoch(bool is_last) {
   batches_ = 0;
   if (session_->checkpoints && !resume_)
     random_.epoch = get_random_state(session_->device(), adapter_);
-  if (!resume_) begin_accounting(false);  // To skip batches is still to start up.
+  if (!resume_) begin_accounting(false);  // Skipping batches counts as start-up time.
   return epoch_;
 }
 
 void EpochLoop::save_after_epoch(bool is_final) {
-  // Where no batch of the epoch has ended with an update, the front may be unable to see updates.
+  // If no batch of this epoch ended with an update, the front end may be unable to detect updates.
   const bool can_tell = std::exchange(has_seen_update_, false);
   const bool is_due = is_final || is_owed_ || session_->is_save_due(session_->policy().interval);
   std::vector<recovery::StepVote> votes =
@@ -199,7 +200,7 @@ std::optional<std::int64_t> EpochLoop::begin_pass(std::optional<double> save_int
   return batches_;
 }
 
-/// As many as cover no more samples than were seen.
+/// Returns the largest number of batches that covers no more samples than the saved run had seen.
 std::int64_t EpochLoop::batches_to_skip() const {
   const bool are_known = batch_size_ > 0 && resume_->batch_size > 0;
   const std::int64_t before = resume_->ranks * (are_known ? resume_->batch_size : 1);
@@ -215,7 +216,7 @@ std::int64_t EpochLoop::batches_to_skip() const {
 void EpochLoop::skipped() {
   begin_accounting(true);
   if (session_->checkpoints)
-    adapter_.is_settled();  // What happened before the pass is not its first batch's.
+    adapter_.is_settled();  // Keeps earlier changes from counting for the first batch.
   if (!is_resuming()) return;
   restore(random_.now);
   resume_.reset();
@@ -259,7 +260,7 @@ std::vector<recovery::StepVote> EpochLoop::gather_votes(char place, bool is_save
                      .is_save_due = all[rank].at(1) != 0,
                      .is_accumulating = all[rank].at(2) == 0});
   }
-  if (has_failed) session_->checkpoints->wait();  // It throws, now and not an interval later.
+  if (has_failed) session_->checkpoints->wait();  // Throws now, not at the next save.
   return votes;
 }
 
@@ -283,7 +284,7 @@ void EpochLoop::close() {
   session_->close_checkpoints();
   if (std::exchange(is_accounting_, false)) telemetry::own_time_accounting().leave_loop();
   session_->end();
-  adapter_ = {};  // A front of Python's refers to the owner of this object.
+  adapter_ = {};  // Breaks a cycle: Python's adapter refers to the owner of this object.
   is_over_ = is_closed_ = true;
 }
 

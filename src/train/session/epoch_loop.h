@@ -7,9 +7,9 @@ namespace convoy::train {
 
 /// The core of `job.epochs` and `job.batches`: where to resume, and when the ranks save or stop.
 ///
-/// An epoch is a row of *passes*, each over one loader. The random generators are saved as they
-/// were at three times: the start of the epoch, the start of the pass, and the save. A resume goes
-/// through the same three, so the script draws the same shuffle again.
+/// An epoch is a sequence of *passes*, each over one loader. A checkpoint holds the random
+/// generators' state from three moments: the start of the epoch, the start of the pass, and the
+/// save. A resume restores these three in turn, so the script draws the same shuffle again.
 class EpochLoop {
  public:
   /// `epochs` below 0 means no end. If the session has no checkpoints, the loop only counts.
@@ -21,24 +21,26 @@ class EpochLoop {
   EpochLoop& operator=(const EpochLoop&) = delete;
   ~EpochLoop() { close(); }
 
-  /// Ends the running epoch, if any, and begins the next. Nothing at the end. May throw AgreedStop.
-  /// With `is_last`, the script stops here for now, so the state is stored first.
+  /// Ends the running epoch, if any, and returns the next epoch's number, or nothing at the end.
+  /// May throw AgreedStop. `is_last` means that the script stops here for now, so the state is
+  /// stored first.
   std::optional<std::int64_t> next_epoch(bool is_last = false);
 
-  /// How many batches to skip, after which `skipped` is due. Nothing if the pass is long over.
-  /// `batch_size` is 0 where it is not known.
+  /// Returns how many batches the caller must skip before it calls `skipped`. Returns nothing if
+  /// the checkpoint is from a later pass. `batch_size` is 0 if it is not known.
   std::optional<std::int64_t> begin_pass(std::optional<double> save_interval,
                                          std::optional<std::int64_t> save_every,
                                          std::int64_t batch_size);
   void skipped();
-  /// Whether the time from now on goes to waiting for a loader.
+  /// Says whether the time from now on counts as waiting for a loader.
   static void set_fetching(bool is_fetching);
   /// After the script has used a batch. May throw AgreedStop.
   void finish_batch(bool is_last = false);
-  /// In its place, for a batch that is only known to be over when its epoch is. It saves nothing.
+  /// Replaces `finish_batch` for a batch whose end is noticed only when its epoch ends. Never
+  /// saves.
   void count_batch();
 
-  /// Readies memory for the state as it is now.
+  /// Allocates snapshot memory for a state of the present size.
   void prepare();
   void close();
 
@@ -91,15 +93,16 @@ class EpochLoop {
   std::optional<Resume> resume_;
   Randoms random_;
 
-  /// The ledger counts batches, or outside a pass updates, or where there are none epochs.
+  /// Whether TimeAccounting is counting this loop's steps. A step is a batch inside a pass, an
+  /// optimizer's update outside a pass, or a whole epoch if it has neither.
   bool is_accounting_ = false;
   std::int64_t steps_at_opening_ = 0;
 
   Duration pass_interval_{};
   std::optional<std::int64_t> save_every_;
   bool is_owed_ = false;          ///< A save has been put off until the next update.
-  bool has_seen_update_ = false;  ///< In the running epoch, after a batch.
-  bool has_checkpoint_ = false;   ///< This loop has saved or loaded one.
+  bool has_seen_update_ = false;  ///< Some batch of the running epoch has ended with an update.
+  bool has_checkpoint_ = false;   ///< This loop has saved or loaded a checkpoint.
 };
 
 }  // namespace convoy::train

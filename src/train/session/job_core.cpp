@@ -41,7 +41,8 @@ void JobCore::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) {
   const at::NoGradGuard no_grad;
   if (membership_) {
     if (membership_->is_catching_up) return;
-    // A copy on the CPU works for any device and backend, and keeps the tensor whole on a loss.
+    // A CPU copy works for any device and backend, and leaves the tensor intact if a worker is
+    // lost.
     const at::Tensor copy = tensor.to(at::kCPU, tensor.scalar_type(), false, true);
     const std::optional<collective::ReduceOp> own_op = supported(op, copy);
     if (!own_op)
@@ -89,7 +90,7 @@ std::shared_ptr<EpochLoop> JobCore::begin_epochs(std::int64_t count,
     fail_invalid(
         "job.epochs and job.batches cannot follow job.steps, after which the ranks may be others");
   }
-  // To keep the last loop's checkpoints spares connecting the ranks again.
+  // Reusing the last loop's Checkpoints object avoids connecting the ranks again.
   if (saves && !(checkpoints_ && checkpoints_->url() == policy.directory &&
                  checkpoints_->keep() == policy.options.keep))
     checkpoints_ = std::make_shared<Checkpoints>(policy.directory, policy.options, group());

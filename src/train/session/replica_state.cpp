@@ -142,7 +142,8 @@ void ReplicaState::synchronize(bool compare) {
 void ReplicaState::set_saver(bool is_saver) {
   const bool was_saver = std::exchange(is_saver_, is_saver && !session_.policy().directory.empty());
   if (was_saver && !is_saver_) close();
-  if (is_saver_ && !was_saver && has_state()) saved_step_ = -1;  // The last one's save may be lost.
+  // The previous saver's last save may be lost.
+  if (is_saver_ && !was_saver && has_state()) saved_step_ = -1;
 }
 
 void ReplicaState::check_settings(const Position& other, const char* whose) const {
@@ -167,7 +168,8 @@ void ReplicaState::check_conditions(const std::vector<Report>& reports, int dono
                 ". The result's bits may now depend on which workers run"));
 }
 
-/// A difference is not healed, since a script may track timings or what only rank 0 works out.
+/// Only warns of a difference, since a script may track timings, or values that only rank 0
+/// computes.
 void ReplicaState::check_plain_values(const std::vector<Report>& reports, int donor) {
   const std::vector<std::string> own = split(reports[donor].entries, '\n');
   for (std::size_t rank = 0; rank < reports.size() && !has_told_of_values_; ++rank) {
@@ -209,7 +211,7 @@ void ReplicaState::begin(bool can_begin) {
   const bool is_handed_on = !has_state() && run_["loop"] > 0;
   step_ = std::max<std::int64_t>(step_, 0);
   saved_step_ = is_stored ? step_ : -1;
-  if (is_handed_on) save(false);  // No replacement could work it out again.
+  if (is_handed_on) save(false);  // A replacement could not recompute the earlier loops' state.
 }
 
 std::function<void()> ReplicaState::stage(const Stored& stored) {

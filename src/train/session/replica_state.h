@@ -11,16 +11,16 @@ namespace convoy::train {
 /// One worker's copy of what a `job.steps` loop trains, and how it is kept equal to the others'.
 /// Everything here happens between steps.
 ///
-/// The state falls back on a peer's memory, then this node's snapshot, then storage. One worker,
-/// the *saver*, writes the whole checkpoint, so that no save depends on the team holding still.
+/// A worker gets the state from a peer's memory, or else this node's snapshot, or else storage. One
+/// worker, the *saver*, writes the whole checkpoint, so a save succeeds even if the team changes.
 class ReplicaState {
  public:
   /// `run` holds the settings that a resume and every worker must share.
   ReplicaState(TrainingSession& session, GroupMembership& membership, StateAdapter adapter,
                Position run);
 
-  /// All ranks call it together. It gives each the state of the highest step, or the
-  /// newest checkpoint's. With `compare` it also heals those whose bits differ from most others'.
+  /// All ranks call it together. Each rank gets the state with the highest step, or else the newest
+  /// checkpoint's. With `compare` it also repairs ranks whose state differs from the majority's.
   void synchronize(bool compare);
 
   /// The team or the checkpoint is in a later loop of the script than this one.
@@ -33,8 +33,8 @@ class ReplicaState {
   [[nodiscard]] bool is_save_due() const {
     return is_saver_ && session_.is_save_due(session_.policy().interval);
   }
-  /// All call it, and the saver saves. Only with `wait` is a failure an error, not a warning: the
-  /// workers' memory is a safer place for the state than a restart would be.
+  /// All ranks call it, but only the saver saves. Without `wait`, a failure to store is only a
+  /// warning, since the state is safer in the workers' memory than it would be after a restart.
   void save(bool wait);
   /// Readies memory for the saves.
   void prepare();

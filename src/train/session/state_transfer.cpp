@@ -18,7 +18,7 @@ constexpr std::uint64_t kChunksInFlight = 8;
 constexpr std::size_t kSpareConnections = 64;
 constexpr Duration kLongestSilence = 60s;
 
-/// A part, and then its label.
+/// The bytes of a checkpoint part, followed by its encoded Label.
 struct SerializedState {
   Memory data;
   std::uint64_t part_size = 0;
@@ -52,7 +52,8 @@ void run_watched(net::Loop& loop, const TimePoint& last_activity) {
   loop.run();
 }
 
-/// A frame from a taker is the offset of a chunk. The parcel's size says that it has all.
+/// Serves the state in chunks. Each frame from a receiver holds the offset of the chunk that it
+/// wants. An offset equal to the state's size means that the receiver has everything.
 class StateServer {
  public:
   StateServer(const protocol::Assignment& place, const SerializedState& state,

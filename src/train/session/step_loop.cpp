@@ -24,7 +24,7 @@ namespace {
 using telemetry::WorkerPhase;
 
 constexpr std::int64_t kFirstSteps = 3;
-/// Replicas are compared at most this often, and so that it takes at most this share of the time.
+/// Replicas are compared at most every 2 s, and rarely enough to take at most 1/200 of the time.
 constexpr Duration kShortestComparePause = 2s;
 constexpr int kTimesTheComparison = 200;
 
@@ -127,7 +127,7 @@ bool StepLoop::next() {
 bool StepLoop::settle() {
   if (membership_->is_connected() && is_synchronized_ && !follow_decision()) membership_->close();
   if (!membership_->is_connected()) {
-    // Whatever the team had planned, a worker that has no team can go at once.
+    // A worker without a team may leave at once, whatever the last team had decided.
     decision_ = {};
     telemetry::own_time_accounting().recover(false);
     try {
@@ -171,7 +171,7 @@ bool StepLoop::end_together() {
   telemetry::Progress& progress = telemetry::own_progress();
   progress.is_ending = true;
   while (progress.is_chaos_target)
-    ::sched_yield();  // For an instant: the launcher kills it, or relents.
+    ::sched_yield();  // Only until the launcher kills this worker or cancels the kill.
   return membership_->attempt(
       [this] { gather_at(membership_->communicator(), SyncPoint::kEnd, ""); });
 }
@@ -318,7 +318,8 @@ bool StepLoop::reduce() {
     return false;
   }
   buffers_.apply(model_.buffers());
-  // Backward has taken the weights to add up to the number of samples.
+  // Backward assumed that the weights add up to the number of samples, so correct for their real
+  // sum.
   const double factor = static_cast<double>(plan_.samples_in(index_)) / total_weight_;
   for (const at::Tensor& parameter : model_.parameters) {
     if (total_weight_ > 0 && factor != 1 && parameter.grad().defined())
@@ -379,7 +380,7 @@ std::vector<recovery::StepVote> StepLoop::exchange(const std::string& report) {
   buffers_.share(membership_->communicator(), changed);
   sum_->finish(used);
   loss_ = total_loss / total_weight_;
-  // So a node can tell that one of its workers is slow. To have more shards is not to be slow.
+  // This lets a node detect a slow worker. A worker does not count as slow for having more shards.
   telemetry::own_time_accounting().add_usual(std::max(
       lower_median(busy), lower_median(busy_a_shard) * static_cast<double>(results_.size())));
   return votes;

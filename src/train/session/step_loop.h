@@ -43,16 +43,17 @@ class StepLoop {
   /// For when an optimizer has gained parameters. All workers list them in the same order.
   void set_parameters(Tensors parameters);
 
-  /// Ends the running shard, and returns this worker's next that has samples.
+  /// Ends the running shard, and returns this worker's next non-empty shard, if any.
   std::optional<std::int64_t> next_shard();
-  /// Once that shard's data is loaded, gives it its random numbers.
+  /// Seeds the random generators for that shard. Call it once the shard's data is loaded.
   void begin_shard();
   /// Notes a mean loss of the running shard, and returns the factor for its backward pass.
   double weigh(const at::Tensor& loss, std::optional<double> weight);
 
-  /// The commit, up to the update: if it returns true, the parameters have the step's gradients.
+  /// The first half of a commit, before the optimizer's update. Returns true if the parameters now
+  /// have the step's gradients, and false if the step was dropped.
   bool reduce();
-  /// After the update.
+  /// The second half of a commit, after the optimizer's update.
   void finish_commit();
 
   void close();
@@ -100,7 +101,7 @@ class StepLoop {
   bool is_synchronized_ = false;
   bool has_told_of_standing_by_ = false;
   bool has_finished_ = false;
-  recovery::StepDecision decision_;  ///< Of the last commit, until the next step begins.
+  recovery::StepDecision decision_;  ///< Made at the last commit, and kept until the next step.
   TimePoint compare_at_;
   std::int64_t steps_before_;
   std::int64_t steps_here_ = 0;
@@ -108,13 +109,13 @@ class StepLoop {
   std::int64_t index_ = 0;
   std::int64_t first_index_ = -1;
   Span own_;
-  std::int64_t shard_ = 0;  ///< The running one, or else the next.
+  std::int64_t shard_ = 0;  ///< The running shard, or else the next one.
   bool has_begun_shards_ = false;
   bool is_in_shard_ = false;
   std::vector<ShardResult> results_;
   std::optional<double> loss_;
   double total_weight_ = 0;
-  double busy_before_;  ///< By the ledger, at the last commit.
+  double busy_before_;  ///< TimeAccounting::busy() at the last commit.
 };
 
 }  // namespace convoy::train

@@ -30,7 +30,7 @@ class TrainingSession {
   /// Finds the newest snapshot or checkpoint, and loads it through `stage` if this loop saved it.
   Resumed resume(const std::function<std::function<void()>(const Stored&)>& stage);
 
-  /// From now on a stop signal only leaves a mark, and the time to the first save runs.
+  /// From now on stop signals are only recorded. Also starts the interval until the first save.
   void begin();
   [[nodiscard]] bool is_save_due(Duration interval) const {
     return Clock::now() - last_save_ >= interval;
@@ -38,8 +38,8 @@ class TrainingSession {
   void restart_clock() { last_save_ = Clock::now(); }
   void save(std::int64_t step, const StateAdapter& adapter);
 
-  /// Calls `save`, which returns where it has saved, or an empty text if this rank need not say so.
-  /// Then it calls `close`, and throws AgreedStop.
+  /// Calls `save`, then `close`, and then throws AgreedStop. `save` returns the saved position for
+  /// a message to the user, or an empty text if this rank prints no message.
   [[noreturn]] void stop(int signal, const std::function<std::string()>& save,
                          const std::function<void()>& close);
 

@@ -22,11 +22,13 @@ inline GradientMarks gradient_marks(const std::vector<at::Tensor>& parameters) {
   return marks;
 }
 
-/// Tells whether one optimizer's gradients wait for an update, which a checkpoint would lose. They
-/// do from a batch that changes them without an update, until one updates or clears them.
+/// Detects whether one optimizer has accumulated gradients, which a checkpoint would lose. That is
+/// the case from a batch that changes the gradients without an update, until a batch that updates
+/// the parameters or clears the gradients.
 class AccumulationWatch {
  public:
-  /// An update shows in the parameters' versions, unless it goes through `.data`.
+  /// Reports an update. `is_settled` sees most updates in the parameters' version counters, but not
+  /// those made through `.data`.
   void note_update() { versions_ = -1; }
 
   /// Call it after every batch.

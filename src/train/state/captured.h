@@ -1,6 +1,6 @@
 #pragma once
 
-// From torch's tensors to a checkpoint's bytes. The two languages' fronts stand on this.
+// Turns torch's tensors into a checkpoint's bytes. Both front ends use this.
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/Stream.h>
@@ -26,7 +26,7 @@ class Captured : public checkpoint::Contents {
   /// cannot be stored.
   std::string add(const std::string& path, const at::Tensor& tensor, checkpoint::Sharing sharing,
                   checkpoint::Comparison comparison = checkpoint::Comparison::kChecksum);
-  /// The same for what this rank holds of a tensor of the shape `whole`: at least one box.
+  /// Like `add`, for this rank's part of a tensor of the shape `whole`. Needs at least one box.
   std::string add_shard(const std::string& path, const at::Tensor& local,
                         checkpoint::Sharing sharing, checkpoint::Comparison comparison,
                         const checkpoint::Shape& whole, const std::vector<LocalBox>& boxes);
@@ -35,10 +35,10 @@ class Captured : public checkpoint::Contents {
   std::uint64_t checksum(std::size_t tensor) override;
   std::uint64_t sample_checksum(std::size_t tensor, std::uint64_t seed) override;
 
-  /// Of the tensors that all ranks should have alike.
+  /// Returns one checksum over the tensors that should be equal on all ranks.
   std::uint64_t checksum();
 
-  std::uint64_t bytes_to_come = 0;  ///< A guess at what an optimizer has not created yet.
+  std::uint64_t bytes_to_come = 0;  ///< An estimate of optimizer state that does not exist yet.
 
  private:
   using Identity = std::tuple<const void*, std::int64_t, at::ScalarType, checkpoint::Shape,
@@ -53,10 +53,11 @@ class Captured : public checkpoint::Contents {
   std::map<c10::DeviceIndex, c10::Stream> streams_;  ///< Those on which the tensors were made.
 };
 
-/// How the core reaches a state that a front holds.
+/// Callbacks through which the core saves and restores a state that a front end holds.
 struct StateAdapter {
   std::function<void(Captured*)> capture;
-  /// Checks and reads, and returns the action that changes the state.
+  /// Validates and reads a checkpoint without changing the state. Returns the action that applies
+  /// it.
   std::function<std::function<void()>(const Stored*)> stage;
   /// The state of the language's own random generators.
   std::function<std::string()> get_random = [] { return std::string(); };

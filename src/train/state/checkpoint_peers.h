@@ -5,7 +5,8 @@
 
 namespace convoy::train {
 
-/// Two links among a group's ranks, which no collective of the user's can get between.
+/// Two private communicators among a group's ranks: one for the threads that call `save`, and one
+/// for the threads that write. The user's collectives cannot interleave with theirs.
 struct CheckpointPeers {
   std::shared_ptr<checkpoint::Peers> callers = std::make_shared<checkpoint::Peers>();
   std::shared_ptr<checkpoint::Peers> writers = std::make_shared<checkpoint::Peers>();

@@ -23,8 +23,8 @@ class Checkpoints {
   [[nodiscard]] int keep() const { return options_.keep; }
   checkpoint::Peers& peers() { return *links().callers; }
 
-  /// Becomes the one job that saves here. The first `save` or `prepare` does so too. A generation
-  /// of 0 means the one in which this process started.
+  /// Claims the directory, so that only this job saves there. The first `save` or `prepare` also
+  /// does so. A generation of 0 means the generation in which this process started.
   void claim(std::int64_t generation = 0);
   void prepare(const StateAdapter& adapter);
   void save(std::int64_t step, const StateAdapter& adapter);

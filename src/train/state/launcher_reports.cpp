@@ -9,7 +9,7 @@
 namespace convoy::train {
 namespace {
 
-/// The launcher may first have to upload them.
+/// Long, since the launcher may have to upload the snapshots before it answers.
 constexpr Duration kSnapshotsTimeout = 6h;
 
 std::vector<checkpoint::Snapshot> borrow_snapshots(bool settled) {

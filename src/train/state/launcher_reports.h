@@ -1,6 +1,6 @@
 #pragma once
 
-// What a worker and its launcher tell each other about checkpoints. Without a launcher, nothing.
+// A worker's messages to its launcher about checkpoints. Without a launcher, nothing is sent.
 
 #include "base/system.h"
 #include "checkpoint/loader.h"

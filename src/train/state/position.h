@@ -13,7 +13,8 @@ std::string encode_position(const Position& position);
 
 std::string skip_notice(std::int64_t loop, std::int64_t saved_loop);
 
-/// Throws, saying what to do, if no loop of a job has saved this checkpoint.
+/// Throws, saying what to do, if the checkpoint was saved by a Checkpointer and not by a job's
+/// loop.
 Position decode_position(const std::string& text);
 
 }  // namespace convoy::train

@@ -4,7 +4,8 @@
 
 namespace convoy::train {
 
-/// The state of torch's generators for the CPU and for `device`, and of the front's own.
+/// Returns the state of torch's generators for the CPU and for `device`, and of the front end's own
+/// generators.
 std::string get_random_state(at::Device device, const StateAdapter& adapter);
 void set_random_state(const std::string& state, at::Device device, const StateAdapter& adapter);
 

@@ -16,13 +16,14 @@ struct SaveOverride {
   std::int64_t whole_rows = 0;
 };
 
-/// Lets a strategy say how tensors are saved that it does not own, in whichever state and language
-/// they stand. An entry goes by the tensor's memory, and lasts until `clear` or this object's end.
+/// Lets a strategy change how tensors that it does not own are saved, whichever state or front end
+/// holds them. An entry is keyed by the tensor's memory, and lasts until `clear` or destruction.
 class SaveOverrides {
  public:
   void add(const at::Tensor& tensor, SaveOverride saved);
   void clear() { entries_.clear(); }
-  /// Entries lapse if their tensor is changed in place after this call, and before the next.
+  /// Records the tensors' versions. An entry is ignored if its tensor is then changed in place,
+  /// until the next call.
   void seal();
 
   static std::optional<SaveOverride> of(const at::Tensor& tensor);
@@ -30,7 +31,7 @@ class SaveOverrides {
  private:
   using Place = std::tuple<const void*, std::int64_t, std::int64_t>;
   struct Entry {
-    c10::Storage memory;  ///< Keeps another tensor from taking the place.
+    c10::Storage memory;  ///< Keeps another tensor from reusing the address.
     SaveOverride saved;
     c10::VariableVersion version;
     std::optional<std::uint32_t> sealed_at;

@@ -17,7 +17,8 @@ struct SavePolicy {
   std::vector<int> signals;  ///< On which the job saves and stops.
 };
 
-/// What `convoy::init` was given, which beats the launcher's variables, which beat Paddle's.
+/// The arguments of `convoy::init`. They override the launcher's variables, which override
+/// Paddle's.
 struct SaveArguments {
   std::string directory;
   std::optional<double> interval;
@@ -25,7 +26,7 @@ struct SaveArguments {
   std::optional<int> signal;
 };
 
-/// Also tells the launcher which directory results.
+/// Also reports the chosen directory to the launcher.
 SavePolicy read_save_policy(const SaveArguments& given, const Environment& environment);
 
 /// The seconds of an options struct's `save_interval`, as Python gives them.

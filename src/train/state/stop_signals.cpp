@@ -14,7 +14,7 @@ std::atomic<int> first_signal = 0;
 std::atomic<pid_t> owner = 0;
 
 void on_signal(int signal) {
-  if (::getpid() != owner) {  // A forked child has no loop to look at the mark.
+  if (::getpid() != owner) {  // A forked child has no loop that would act on the signal.
     std::signal(signal, SIG_DFL);
     ::raise(signal);
   }

@@ -7,14 +7,15 @@
 
 namespace convoy::train {
 
-/// Thrown once the ranks have saved on a signal. The front ends the process with 128 plus it.
+/// Thrown once the ranks have saved on a signal. The front end then exits with 128 + `signal`.
 struct AgreedStop : std::exception {
   explicit AgreedStop(int number) : signal(number) {}
   int signal;
 };
 
-/// While this lives, the signals only leave a mark. One that nobody has acted on by the end is
-/// raised again, for the handler that was there before. There is at most one at a time.
+/// While this object lives, the signals are only recorded. If nobody has acted on a recorded
+/// signal, the destructor raises it again for the previous handler. At most one object exists at a
+/// time.
 class StopSignals {
  public:
   explicit StopSignals(const std::vector<int>& signals);
@@ -22,10 +23,10 @@ class StopSignals {
   StopSignals& operator=(const StopSignals&) = delete;
   ~StopSignals();
 
-  /// The first that has come, or 0.
+  /// Returns the first signal that has arrived, or 0.
   [[nodiscard]] static int received();
 
-  /// The signals that only leave a mark at the moment.
+  /// Returns the signals that are being caught and recorded at present.
   [[nodiscard]] static std::vector<int> handled();
 
   /// Tells the launcher that the ranks stop on `signal`. The signals stay harmless from now on,

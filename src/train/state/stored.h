@@ -1,6 +1,6 @@
 #pragma once
 
-// From a checkpoint's bytes to torch's tensors. The two languages' fronts stand on this.
+// Turns a checkpoint's bytes into torch's tensors. Both front ends use this.
 
 #include <ATen/core/Tensor.h>
 
@@ -25,7 +25,7 @@ class Stored {
   /// This rank's own values. Nothing if the checkpoint has fewer ranks.
   [[nodiscard]] std::optional<std::string> own() const;
 
-  /// Equal for tensors that were tied.
+  /// Returns the name under which a tensor is stored. Tied tensors resolve to the same name.
   [[nodiscard]] std::string resolve(const std::string& name) const {
     return reading_.resolve(name, rank_);
   }
@@ -34,7 +34,8 @@ class Stored {
 
   /// Whether the ranks that saved the tensor differed in it, and another number of ranks loads it.
   [[nodiscard]] bool cannot_reshard(const std::string& name) const;
-  /// For such a value. It throws if training depends on the value, and otherwise warns once.
+  /// Reports a value that differed between ranks and is loaded by another number of ranks. Throws
+  /// if training depends on the value (`is_essential`), and otherwise warns once.
   void note_unsharable(const std::string& path, bool is_essential) const;
 
   /// Throws, naming the path, unless the stored tensor can be copied into one like this.
@@ -51,7 +52,7 @@ class Stored {
   mutable bool has_warned_ = false;
 };
 
-/// Throws, naming the path, unless the shapes are equal and the types are or both are floating.
+/// Throws, naming the path, unless the shapes are equal and the types are equal or both floating.
 void check_fits(const std::string& path, const checkpoint::Shape& shape, at::ScalarType type,
                 const checkpoint::Shape& stored_shape, at::ScalarType stored_type);
 

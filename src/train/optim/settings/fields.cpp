@@ -151,7 +151,7 @@ void check_known(const std::string& name) {
                          : concat("There are: ", join(siblings, ", ")));
 }
 
-/// By the fields' present names, each with the name that was used.
+/// Maps each given field's present name to the name that the user wrote, and its value.
 std::map<std::string, std::pair<std::string, json>> flatten(const json& root) {
   std::map<std::string, std::pair<std::string, json>> flat;
   const auto add = [&](const std::string& name, const json& value) {
@@ -217,7 +217,7 @@ void check_ranges(const Strategy& strategy) {
   Strategy copy = strategy;
   for (const Field& field : fields_of(copy)) {
     const json value = field.value();
-    for (const json& item : value) {  // What is no list is its own one item.
+    for (const json& item : value) {  // Iterating over a scalar yields the scalar itself.
       const bool is_finite = !item.is_number() || std::isfinite(item.get<double>());
       if (is_finite && field.range.holds(item)) continue;
       fail_invalid(value.is_array() ? "each of " : "", field.name, " must be ", field.range.text,

@@ -17,10 +17,10 @@ struct Rule {
   Gradients gradients = Gradients::kReducedInBackward;
   /// Other switches that it cannot have beside it, each with the reason.
   std::vector<std::pair<std::string, std::string>> conflicts;
-  Names optimizers;  ///< None means any whose step needs no closure.
-  Names above_zero;  ///< Of the optimizer's settings.
+  Names optimizers;  ///< Empty means any optimizer whose step needs no closure.
+  Names above_zero;  ///< The optimizer's settings that must be above 0.
   Names zero;
-  Names wrappers;  ///< Those of torch's that it works under.
+  Names wrappers;  ///< The torch wrappers (DDP, FSDP) that the switch works under.
   bool is_in_model = false;
   std::string not_in_steps;  ///< Why `job.steps` refuses it, and what to do instead.
 };
@@ -108,7 +108,7 @@ const std::vector<Rule> kRules{
      .not_in_steps = "a lost worker would take the only copy of its optimizer state along. Keep "
                      "the whole state on each worker"}};
 
-/// With its older name, which the user may have written.
+/// Returns the name together with its older spelling, which the user may have written.
 std::string both_names(const std::string& name) {
   for (const auto& [older, present] : older_names()) {
     if (present == name) return concat(name, " (", older, ')');

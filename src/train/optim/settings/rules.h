@@ -14,23 +14,23 @@ namespace convoy::train {
 using GroupSettings = std::map<std::string, double>;
 double setting(const GroupSettings& group, const std::string& name);
 
-/// What a strategy is to work with.
+/// The optimizer, the model and the job that a strategy is checked against.
 struct TrainingSetup {
   std::string optimizer;  ///< As torch names its class.
   std::vector<GroupSettings> groups;
   std::string wrapper;  ///< "DistributedDataParallel" or "FSDP", if one reduces the gradients.
   int ranks = 1;
   std::vector<std::string> parameters;
-  std::string half_parameter;    ///< One that is float16 or bfloat16, if any is.
-  std::string float16_gradient;  ///< One whose gradient is float16, if any has that.
-  /// Each with whether it can be called. Nothing without a model.
+  std::string half_parameter;    ///< The name of a float16 or bfloat16 parameter, if any.
+  std::string float16_gradient;  ///< The name of a parameter with a float16 gradient, if any.
+  /// Each submodule's name, and whether it can be called. Nothing if no model was given.
   std::optional<std::vector<std::pair<std::string, bool>>> submodules;
 };
 
 enum class Gradients : std::uint8_t {
   kReducedInBackward,
   kReducedAtTheStep,
-  kLocal,  ///< A switch sends something else in their place.
+  kLocal,  ///< Gradients are not reduced, since a switch sends something else instead.
 };
 
 /// The names of the switches that are on, in the order in which they wrap the update.
@@ -39,7 +39,7 @@ Gradients gradients_under(const Strategy& strategy);
 
 void check_strategy(const Strategy& strategy, const TrainingSetup& around);
 void check_fits_steps(const Strategy& strategy);
-/// For an optimizer that has `present` already.
+/// Throws the error for an optimizer that already has the strategy `present`.
 [[noreturn]] void refuse_second_strategy(const Strategy& present, const Strategy& added);
 
 /// The switches that are off, although their settings were changed.
