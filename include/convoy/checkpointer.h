@@ -10,11 +10,11 @@ namespace train {
 class Checkpoints;
 }
 
-/// Saves a state for the price of a copy in memory, and loads the newest that is whole.
+/// Saves a state, blocking only for a copy in memory, and loads the newest intact checkpoint.
 ///
-/// All ranks of the job call `save`, `load` and `prepare` together, each from one thread. What
-/// is equal on all ranks is stored once. Each rank keeps its own value of what is marked
-/// `per_rank`, and of what a comparison between the ranks finds to differ.
+/// All ranks of the job call `save`, `load` and `prepare` together, each from one thread. Values
+/// that are equal on all ranks are stored once. A value is stored for each rank if it is marked
+/// `per_rank`, or if a comparison finds that it differs between the ranks.
 class Checkpointer {
  public:
   /// `directory` is a local path or a URL. The job is that of `convoy::init()`.
@@ -23,7 +23,7 @@ class Checkpointer {
   /// Returns once the state is copied. Also throws if an earlier save could not be stored.
   void save(std::int64_t step, const State& state);
 
-  /// Returns once the last save is committed, or throws why it is not.
+  /// Returns once the last save is committed, or throws the error that prevented that.
   void wait();
 
   /// Fills `state` and returns the step, or nothing where there is no checkpoint. On a mismatch it
@@ -34,7 +34,8 @@ class Checkpointer {
   /// Readies memory in the background, so that the first save is as quick as the later ones.
   void prepare(const State& state);
 
-  /// Waits, and leaves the directory to other jobs. The destructor does so too, without throwing.
+  /// Waits for the last save, and releases the directory for other jobs. The destructor does so
+  /// too, without throwing.
   void close();
 
  private:

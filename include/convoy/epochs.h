@@ -24,9 +24,9 @@ struct SaveOptions {
 /// The loop that is running.
 struct ActiveRange {
   std::int64_t epochs;       ///< Below 0: no end.
-  std::int64_t first_epoch;  ///< Of this process: above 0 after a resume.
+  std::int64_t first_epoch;  ///< The epoch at which this process began: above 0 after a resume.
   std::int64_t epoch;
-  std::int64_t batches;  ///< That are over, of the running `job.batches`.
+  std::int64_t batches;  ///< How many batches the running `job.batches` has finished.
 };
 
 class Epochs {
@@ -63,7 +63,7 @@ class Pass {
   Pass(std::shared_ptr<train::EpochLoop> loop, bool owns_loop, const SaveOptions& options)
       : loop_(std::move(loop)), owns_loop_(owns_loop), options_(options) {}
 
-  /// How many batches to skip, or nothing for all.
+  /// Returns how many batches to skip, or nothing if the whole pass must be skipped.
   std::optional<std::int64_t> begin(std::int64_t batch_size);
   void skipped();
   void fetched();

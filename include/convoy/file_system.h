@@ -24,8 +24,9 @@ struct CopyOptions {
 
 /// Files on the local disk, HDFS or S3. Copies share connections, and any thread may use one.
 ///
-/// A path is relative to the URL that was opened, or absolute, or a URL on the same service. A
-/// passing fault is retried. An outage is then an error, and never reads as a missing file.
+/// A path is relative to the URL that was opened, or absolute, or a URL on the same service.
+/// Transient failures are retried. A lasting outage throws, and is never reported as a missing
+/// file.
 class FileSystem {
  public:
   struct Listing {
@@ -48,7 +49,7 @@ class FileSystem {
   /// Sorted base names. None if `path` is no directory.
   [[nodiscard]] Listing ls_dir(const std::string& path) const;
   [[nodiscard]] std::vector<std::string> list_dirs(const std::string& path) const;
-  /// Those of `paths` that are files, and the files directly in the others.
+  /// Lists the files among `paths`, and the files directly inside the directories among `paths`.
   [[nodiscard]] std::vector<FileInfo> list_files_info(const std::vector<std::string>& paths) const;
   /// A file's bytes. Empty if `path` is no file.
   [[nodiscard]] std::string cat(const std::string& path) const;
@@ -62,7 +63,7 @@ class FileSystem {
   /// `target` is the new name, never a directory to move into. Throws kNotFound or kExists.
   void mv(const std::string& source, const std::string& target,
           const MoveOptions& options = {}) const;
-  /// `mv`, where a file replaces a file.
+  /// Like `mv`, but a file may replace an existing file.
   void rename(const std::string& source, const std::string& target) const;
 
   /// These copy a directory's children into the target, or a file to the target, or into it if it

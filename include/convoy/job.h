@@ -48,30 +48,34 @@ class Job {
   /// With parameter servers, it does not wait for trainers that have finished or died.
   void barrier() const;
 
-  /// Whether this process is a parameter server. One is rank 0 of 1, apart from the trainers.
+  /// Whether this process is a parameter server. A server is rank 0 of 1, outside the trainers'
+  /// group.
   [[nodiscard]] bool is_server() const;
   /// Serves the trainers' tables, and returns once the last trainer has finished.
   void run_server(const ps::ServerOptions& options = {}) const;
 
-  /// Adds numbers to the job's curves and metrics. Each point is a mean over a moment's calls on
-  /// all ranks that make them. It waits for nothing.
+  /// Adds numbers to the job's curves and metrics. Each point is the mean of the values that all
+  /// ranks logged in a short interval. It never blocks.
   void log(const std::map<std::string, double>& values) const;
 
   /// Adds to what the loops save and restore. They add torch's random generators themselves.
   void track(const State& state) const;
 
-  /// The epochs below `count` that are still to do. It loads the newest checkpoint, and saves after
-  /// an epoch once the interval has passed, and after the last. On SIGTERM all ranks save after the
-  /// same epoch or batch, and call `exit`. Without a checkpoint directory it only counts.
+  /// Returns the epochs below `count` that are still to do. It loads the newest checkpoint, saves
+  /// after an epoch once the interval has passed, and saves after the last epoch. On SIGTERM all
+  /// ranks save after the same epoch or batch, and call `exit`. Without a checkpoint directory it
+  /// only counts.
   [[nodiscard]] Epochs epochs(std::int64_t count, const SaveOptions& options = {}) const;
 
-  /// A loader's batches that are still to do, with saves between them. All ranks need as many.
+  /// Returns a loader's batches that are still to do, and saves between them. All ranks must have
+  /// the same number of batches.
   template <typename Loader>
   [[nodiscard]] Batches<Loader> batches(Loader& loader, const SaveOptions& options = {}) const {
     return {loader, pass(options)};
   }
 
-  /// Training that outlives failures, and ends with the same bits on any number of workers.
+  /// A training loop that survives failures, and gives bit-identical results on any number of
+  /// workers.
   ///
   /// `dataset` has `size()` and `get(index)`, as LibTorch's have. A sample is a tensor, an Example,
   /// or a plain struct of up to 8 tensors, and a shard is its samples stacked field by field. With
@@ -122,9 +126,9 @@ class Job {
   std::shared_ptr<Shared> shared_;
 };
 
-/// Joins the job that the launcher's variables describe; without them, is rank 0 of 1. Returns once
-/// all ranks have joined. Later calls return the same job, and heed only a `checkpoint_dir` and the
-/// options after it.
+/// Joins the job that the launcher's variables describe. Without them, this process is rank 0 of 1.
+/// Returns once all ranks have joined. Later calls return the same job. They ignore their options,
+/// except that a call with a `checkpoint_dir` applies that and the options declared after it.
 Job init(const InitOptions& options = {});
 
 }  // namespace convoy

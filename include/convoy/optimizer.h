@@ -62,13 +62,13 @@ class DistributedOptimizer {
   /// `step` does.
   bool minimize(const at::Tensor& loss, std::optional<double> clip_norm = std::nullopt);
 
-  /// Keep the result for the forward pass. Without `amp` it changes no type.
+  /// Keep the result alive during the forward pass. Without `amp` it changes no type.
   Autocast autocast() const;
   void backward(const at::Tensor& loss);
-  /// Makes the gradients equal on all ranks. The next two begin with it; twice does no harm.
-  /// Returns what `step` will.
+  /// Makes the gradients equal on all ranks, and returns whether `step` will update.
+  /// `clip_gradients` and `step` call it first, and a second call does no harm.
   bool reduce_gradients();
-  /// Limits the joint 2-norm of the reduced gradients, and returns what it was: not a number if
+  /// Limits the joint 2-norm of the reduced gradients. Returns the norm before clipping, or NaN if
   /// this batch brings no update.
   at::Tensor clip_gradients(double max_norm);
   /// False if there was no update: `gradient_merge` waits for more, or `amp` met an overflow.

@@ -62,7 +62,8 @@ void assign(train::DenseMirror& mirror);
 
 /// Trains a module's parameters as one dense table. They need no optimizer in this process.
 ///
-/// All trainers construct it together, with the module on its device. Rank 0's parameters count.
+/// All trainers construct it together, with the module on its device. The table starts with rank
+/// 0's parameters.
 template <typename Module>
 class Dense {
  public:

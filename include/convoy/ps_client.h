@@ -31,14 +31,14 @@ class Client {
   /// takes the other options.
   void create_table(const std::string& table, std::int64_t dim,
                     const TableOptions& options = {}) const;
-  /// The same for one vector that is split over the servers. Trainers call it together, and rank
-  /// 0's `initial` counts.
+  /// Makes a dense table: one vector that is split over the servers. As with `create_table`, it may
+  /// exist already. Trainers call it together, and rank 0's `initial` is used.
   void create_dense(const std::string& table, std::span<const float> initial,
                     const TableOptions& options = {}) const;
   void set_lr(const std::string& table, double lr) const;
   [[nodiscard]] TableInfo info(const std::string& table) const;
 
-  /// Without `create`, a missing row reads as it would have, but is not stored.
+  /// Without `create`, a missing row reads as if it had just been created, but is not stored.
   void pull(const std::string& table, Keys keys, std::span<float> out, bool create = true) const;
   /// The optimizer's state: AdaGrad's sums, or Adam's means and then its squares.
   void pull_state(const std::string& table, Keys keys, std::span<float> out) const;
@@ -47,7 +47,7 @@ class Client {
   /// One step. The gradients of equal keys in a table are added.
   void push(std::span<const Gradient> gradients) const;
   void push(const std::string& table, Keys keys, std::span<const float> gradients) const;
-  /// Sets rows, whatever the rule of admission, and leaves their optimizer state. A dense
+  /// Sets rows, ignoring the admission rule, and leaves their optimizer state unchanged. A dense
   /// table takes no keys.
   void assign(const std::string& table, Keys keys, std::span<const float> rows) const;
 
@@ -62,7 +62,7 @@ class Client {
   /// Loads the newest whole save, from any number of servers. Returns its step, or nothing.
   [[nodiscard]] std::optional<std::int64_t> load(const std::string& directory) const;
 
-  /// All trainers need the same.
+  /// All trainers must set the same mode.
   void set_mode(const ModeOptions& options) const;
   /// Waits for the trainers that have neither finished nor died. Their pushes have then applied.
   void barrier() const;

@@ -23,9 +23,9 @@ struct TableOptions {
   double init_range = 0.01;
   std::int64_t seed = 0;
 
-  /// A key gets its row in the push that is this many-th to name it. Until then it reads as zeros.
+  /// A key gets its row once this many pushes have named it. Until then it reads as zeros.
   int admit_count = 1;
-  /// The same by chance: each push that names the key admits it with this probability.
+  /// Admission by chance: each push that names the key admits it with this probability.
   double admit_probability = 1;
 };
 
@@ -55,7 +55,7 @@ struct ShrinkOptions {
 struct SaveOptions {
   /// Stores only the rows that have changed, where the last save or load makes that possible.
   bool incremental = true;
-  /// How many saves stay, beside those that they build on.
+  /// How many saves are kept, in addition to the earlier saves that those build on.
   int keep = 3;
 };
 
@@ -73,7 +73,8 @@ struct ClientOptions {
 };
 
 struct ServerOptions {
-  /// The bytes that the tables may take. In any case they stop short of the machine's memory.
+  /// The bytes that the tables may take. Even without a limit, they never exhaust the machine's
+  /// memory.
   std::optional<std::uint64_t> memory_limit = std::nullopt;
 };
 

@@ -48,7 +48,8 @@ constexpr bool is_transparent() {
   }
 }
 
-/// Leaves a placeholder for each, which keeps no memory and no graph.
+/// Takes the tensors out of `value`, and leaves empty placeholders that hold no memory and no
+/// graph.
 template <typename Value>
 std::vector<at::Tensor> take_tensors(Value& value) {
   std::vector<at::Tensor> tensors;

@@ -67,7 +67,7 @@ class Stateful {
     requires std::convertible_to<decltype(std::declval<Holder&>().operator->()), torch::nn::Module*>
   Stateful(Holder& holder) : Stateful(static_cast<torch::nn::Module&>(*holder.operator->())) {}
 
-  /// One of LibTorch's six.
+  /// One of LibTorch's six optimizers.
   Stateful(torch::optim::Optimizer& optimizer);
   Stateful(DistributedOptimizer& optimizer);
   Stateful(torch::optim::LRScheduler& scheduler);

@@ -28,7 +28,7 @@ _SAVE_METHODS = ("state_dict", "get_extra_state", "_save_to_state_dict")
 
 
 def _owner_of(part: Any) -> Any:
-    """The object that has the user's attributes, which Convoy's own wrappers only pass on."""
+    """Returns the object that has the user's attributes, looking through Convoy's own wrappers."""
     is_wrapper = type(part).__name__ in ("DataParallel", "DistributedOptimizer")
     return vars(part).get("module", vars(part).get("optimizer", part)) if is_wrapper else part
 
@@ -51,7 +51,7 @@ def _attributes_of(owner: Any) -> dict[str, Any]:
 
 
 def _mark_of(value: Any, depth: int = 2) -> Any:
-    """Changes when the value does. Of a large value it notices only some changes."""
+    """Returns a fingerprint of the value. For a large value it reflects only some changes."""
     if type(value) in PLAIN_TYPES:
         return None if value is None else repr(value)
     if isinstance(value, torch.Tensor):

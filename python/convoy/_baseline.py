@@ -1,4 +1,4 @@
-"""A state as the script built it, which is how a restart will find it."""
+"""Records a state as the script built it, which is how a restarted script will build it again."""
 
 import weakref
 from collections import Counter
@@ -52,7 +52,7 @@ def _buffers_in(module: nn.Module) -> set[str]:
 
 
 def _shared_addresses(state: Mapping[str, Any]) -> dict[str, int]:
-    """By path, for the tensors that are different objects over the same memory."""
+    """Maps paths to addresses, for tensors that are different objects over the same memory."""
     tensors: dict[str, torch.Tensor] = {}
     for path, value in walk(state):
         if isinstance(value, nn.Module):
@@ -83,7 +83,8 @@ class _Object(NamedTuple):
 
 
 def _classes_in(module: nn.Module) -> dict[str, type]:
-    """FSDP2, parametrizations and lazy modules change a module's class, which does not count."""
+    """Returns each submodule's class, ignoring changes by FSDP2, parametrizations and lazy
+    modules."""
     made_by_torch = ("torch.distributed.", "torch.nn.utils.")
     classes = {
         name: next(c for c in type(part).__mro__ if not c.__module__.startswith(made_by_torch))
@@ -180,7 +181,8 @@ class Baseline:
         return None if is_same else "reshaped"
 
     def _has_left_shared_memory(self, path: str, tensor: torch.Tensor) -> bool:
-        """A moving average may begin on the model's memory, and get its own at its first update."""
+        """A moving average may alias the model at first, and get its own memory at its first
+        update."""
         return path in self._shared and self._shared[path] != tensor.data_ptr()
 
     def changes_in_containers(self, state: Mapping[str, Any]) -> dict[str, list[str]]:
@@ -199,7 +201,7 @@ class Baseline:
         return {k: v for k, v in (("replaced", replaced), ("removed", removed)) if v}
 
     def fault_of_object(self, path: str, value: Any) -> str | None:
-        """Why a restart could not fill an object with a state dict."""
+        """Returns why a restart could not fill this object from its state dict, or None."""
         if path not in self._objects:
             return None
         first = self._objects[path]
@@ -230,7 +232,7 @@ class Baseline:
         return None
 
     def warn_of_changes(self, path: str, value: Any) -> None:
-        """Of those that a resume does not repeat, and that a script may be prepared for."""
+        """Warns of changes that a resume does not repeat, but that a script may be prepared for."""
         if path not in self._objects:
             return warn_once(
                 f"'{path}' was put there after the loop began, so a resume returns its state dict "

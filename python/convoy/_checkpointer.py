@@ -15,7 +15,7 @@ from ._state_kinds import check_names
 
 
 class Checkpointer:
-    """Saves a state for the price of a copy in memory, and loads the newest that is whole.
+    """Saves a state, blocking only for a copy in memory, and loads the newest intact checkpoint.
 
     A state is a dict of tensors, plain values, and objects with ``state_dict`` and
     ``load_state_dict``. What the ranks have alike is written once, and what differs for each rank.
@@ -53,7 +53,7 @@ class Checkpointer:
         self._core.save(step.__index__(), self._front(state))
 
     def wait(self) -> None:
-        """Returns once the last save is committed, or raises why it is not."""
+        """Returns once the last save is committed, or raises the error that prevented that."""
         self._core.wait()
 
     def load(self, state: MutableMapping[str, Any], *, step: int | None = None) -> int | None:
@@ -72,7 +72,7 @@ class Checkpointer:
         self._core.prepare(self._front(state))
 
     def close(self) -> None:
-        """Waits, and leaves the directory to other jobs."""
+        """Waits for the last save, and releases the directory for other jobs."""
         try:
             self.wait()
         finally:

@@ -17,7 +17,7 @@ from ._warn_once import warn_once
 
 
 def is_under_fsdp(parameter: torch.Tensor) -> bool:
-    """Its first version marks them, and its second makes them DTensors."""
+    """FSDP1 marks its parameters, and FSDP2 makes them DTensors."""
     return is_distributed(parameter) or hasattr(parameter, "_fsdp_flattened")
 
 
@@ -215,7 +215,7 @@ class _BufferLister:
 
 
 def _has_running_statistics(module: nn.Module) -> bool:
-    """Without those that are synchronised, by torch's class or by a strategy's own forward."""
+    """Ignores modules that SyncBatchNorm or a strategy's ``forward`` synchronises."""
     own = (p for p in module.modules() if not isinstance(p, nn.SyncBatchNorm))
     return any(getattr(p, "track_running_stats", False) and "forward" not in vars(p) for p in own)
 

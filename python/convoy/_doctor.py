@@ -18,7 +18,7 @@ _ROUNDS = 7
 _TIMEOUT = 300
 _LOSS_AT_STEP = 5
 _RELAUNCH = 102  # An exit with this code costs the job no restart.
-_WAIT = 0.02  # A step, while the replacement starts.
+_WAIT = 0.02  # Seconds per step, while the replacement starts.
 
 
 def _tell(job: Job, name: str, text: str) -> None:
@@ -124,7 +124,7 @@ def _check_regrouping(job: Job, is_replacement: bool) -> None:
 
 
 def main() -> None:
-    os.environ.pop("CONVOY_CHECKPOINT_DIR", None)  # The job's own must not get this model.
+    os.environ.pop("CONVOY_CHECKPOINT_DIR", None)  # Keep this model out of the job's checkpoints.
     is_replacement = "CONVOY_JOINER" in os.environ
     try:
         job = init(timeout=_TIMEOUT)

@@ -23,10 +23,10 @@ class ActiveRange:
     epochs: int
     """How many it has in all. Below 0: no end."""
     first_epoch: int
-    """Of this process: above 0 after a resume."""
+    """The epoch at which this process began: above 0 after a resume."""
     epoch: int
     batches: int
-    """That are over, of the running ``job.batches``."""
+    """How many batches the running ``job.batches`` has finished."""
 
 
 class Loop(Generic[_T]):
@@ -47,7 +47,7 @@ class Loop(Generic[_T]):
 
 
 class EpochRun:
-    """One run of ``job.epochs``. ``start`` makes the core's loop over a front."""
+    """One run of ``job.epochs``. ``start`` makes the core's loop from a StateAdapter."""
 
     def __init__(
         self,

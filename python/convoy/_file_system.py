@@ -47,7 +47,7 @@ class FileSystem:
         return self.ls_dir(fs_path)[0]
 
     def list_files_info(self, path_list: StrPath | Iterable[StrPath]) -> list[FileInfo]:
-        """Those of the paths that are files, and the files directly in the others."""
+        """Lists the files among the paths, and the files directly inside the directories."""
         paths = [path_list] if isinstance(path_list, str | os.PathLike) else path_list
         files = self._native.list_files_info(list(map(fsencode, paths)))
         return [{"path": fsdecode(path), "size": size} for path, size in files]
@@ -75,14 +75,14 @@ class FileSystem:
         overwrite: bool = False,
         test_exists: bool = True,
     ) -> None:
-        """Gives a new name. Raises ``FileNotFoundError`` or ``FileExistsError``.
+        """Renames a file or a directory. Raises ``FileNotFoundError`` or ``FileExistsError``.
 
         Without ``test_exists``, a move that has already happened is no error.
         """
         self._native.mv(fsencode(fs_src_path), fsencode(fs_dst_path), overwrite, test_exists)
 
     def rename(self, fs_src_path: StrPath, fs_dst_path: StrPath) -> None:
-        """``mv``, where a file replaces a file."""
+        """Like ``mv``, but a file may replace an existing file."""
         self._native.rename(fsencode(fs_src_path), fsencode(fs_dst_path))
 
     def upload(

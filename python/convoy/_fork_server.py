@@ -17,11 +17,11 @@ import torch
 from . import _native
 from ._state_kinds import numpy
 
-_ALWAYS = ("torch._dynamo", "torch.utils.data", "numpy.random")  # An optimizer imports the first.
+_ALWAYS = ("torch._dynamo", "torch.utils.data", "numpy.random")  # Optimizers import _dynamo.
 
 
 def serve() -> None:
-    del sys.path[0]  # The working directory. The script's own takes its place.
+    del sys.path[0]  # The working directory. The script's directory takes its place.
     for name in _ALWAYS:
         with contextlib.suppress(ImportError):
             importlib.import_module(name)

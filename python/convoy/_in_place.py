@@ -1,4 +1,4 @@
-"""Giving new values to objects that a script may have other names for."""
+"""Restores objects in place, since the script may hold other references to them."""
 
 from typing import Any
 

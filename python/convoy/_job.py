@@ -146,7 +146,7 @@ class Job:
         save_interval: float | None = None,
         save_every: int | None = None,
     ) -> Iterable[_T]:
-        """A loader's batches that are still to do. All ranks need as many.
+        """Returns a loader's remaining batches. All ranks must have the same number of batches.
 
         It saves between them, every ``save_interval`` seconds and every ``save_every`` batches.
         Outside ``epochs`` it is a loop of one epoch.
@@ -176,7 +176,7 @@ class Job:
         threads: int = 1,
         save_interval: float | None = None,
     ) -> Iterable[Step]:
-        """Training that outlives failures, and ends with the same bits on any number of workers.
+        """A loop that survives failures, with bit-identical results on any number of workers.
 
         Args:
             dataset: Anything with a length and items by index.
@@ -244,7 +244,7 @@ def init(
     keep: int | None = None,
     preempt_signal: int | str | None = None,
 ) -> Job:
-    """Joins the job that the launcher's variables describe; without them, is rank 0 of 1.
+    """Joins the job that the launcher's variables describe, or else runs as rank 0 of 1.
 
     It sets up torch.distributed's default group on the backend "convoy", unless there is one.
     Later calls return the same job, and heed only a ``checkpoint_dir`` and the arguments after it.
@@ -309,7 +309,8 @@ def _signal_number(signal: int | str | None) -> int | None:
 
 
 def _leave() -> None:
-    _native.leave_servers(hasattr(sys, "last_value") and not hasattr(sys, "ps1"))  # It has raised.
+    # Whether the script is exiting with an uncaught exception.
+    _native.leave_servers(hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
     if _job is not None:
         _job._core.leave()
     if dist.is_initialized():

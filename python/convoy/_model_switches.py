@@ -24,7 +24,7 @@ def _root_of(model: nn.Module) -> nn.Module:
 
 
 def submodules_of(model: nn.Module) -> list[tuple[str, bool]]:
-    """Each with whether it can be called."""
+    """Returns each submodule's name, and whether it can be called."""
     return [
         (name, type(module).forward is not nn.Module.forward or "forward" in vars(module))
         for name, module in _root_of(model).named_modules(remove_duplicate=False)
@@ -33,7 +33,7 @@ def submodules_of(model: nn.Module) -> list[tuple[str, bool]]:
 
 
 class SaveOverride:
-    """A module's ``forward`` until ``remove``. A copy or pickle of the model gets the plain one."""
+    """Replaces a module's ``forward`` until ``remove``. Copies and pickles get the original."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -136,7 +136,7 @@ class _Checkpoint(SaveOverride):
 
 
 class _Stretches(SaveOverride):
-    """Of a Sequential, whose members up to each checkpoint are recomputed as one."""
+    """A Sequential's ``forward`` that recomputes the members up to each checkpoint together."""
 
     def __call__(self, input: Any) -> Any:
         if not torch.is_grad_enabled():

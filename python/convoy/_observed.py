@@ -21,7 +21,8 @@ def count_updates() -> None:
     """Where no loop of Convoy's counts the steps, each update of an optimizer ends one."""
 
     def after_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        # A wrapper's update is that of the one inside. A compiled one must not break its graph.
+        # A wrapper's update counts through the optimizer inside it. A compiled update is skipped,
+        # since the call would break its graph.
         if not hasattr(optimizer, "optimizer") and not torch.compiler.is_compiling():
             _native.note_update(optimizer)
 

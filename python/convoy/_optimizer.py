@@ -272,7 +272,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         raise TypeError("a DistributedOptimizer cannot be copied or pickled. Use its state_dict()")
 
     def _following(self) -> _native.UpdatePipeline:
-        """The core, with any group that was added to the wrapped optimizer."""
+        """Returns the core, after passing it any parameters that were added to the optimizer."""
         identities = list(map(id, parameters_of(self.optimizer)))
         if identities != self._followed:
             self._pipeline.set_parameters(_inner.describe(self.optimizer, self._model))

@@ -29,7 +29,7 @@ def parameters_in(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 
 def parameter_paths(state: Mapping[str, Any]) -> dict[int, str]:
-    """The first path of each, by its id."""
+    """Maps each parameter's id to its first path."""
     return {id(tensor): path for path, tensor in reversed(parameters_in(state).items())}
 
 
@@ -43,7 +43,7 @@ def has_own_layout(optimizer: Optimizer) -> bool:
 
 
 def inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
-    """Those that a wrapper such as SAM or Lookahead steps, if nothing else saves their state."""
+    """Returns the optimizers that a wrapper like SAM or Lookahead steps but does not save."""
     if has_own_layout(optimizer):
         return {}
     found = {}

@@ -73,7 +73,7 @@ def _states(loader: Any) -> list[tuple[int, torch.Tensor]]:
 def _paired(
     loader: Any, states: list[tuple[int, torch.Tensor]]
 ) -> list[tuple[torch.Generator, torch.Tensor]]:
-    """A generator with another seed is a new one, made for its epoch."""
+    """Skips a generator with another seed, which the script has made anew for its epoch."""
     pairs = zip(_generators(loader), states, strict=False)
     return [(g, state) for g, (seed, state) in pairs if g.initial_seed() == seed]
 

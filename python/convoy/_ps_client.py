@@ -89,7 +89,7 @@ class Client:
     def create_dense(
         self, table: str, initial: Any, optimizer: str = "sgd", lr: float = 0.01, **options: Any
     ) -> None:
-        """The same for one vector. Trainers call it together, and rank 0's ``initial`` counts."""
+        """Makes a dense table. Trainers call it together, and rank 0's ``initial`` is used."""
         values = torch.as_tensor(initial)
         self._core.create_dense(table, values, table_options(optimizer, lr, **options))
 
@@ -100,7 +100,7 @@ class Client:
         return TableInfo(*self._core.info(table))
 
     def pull(self, table: str, keys: Any, *, create: bool = True) -> torch.Tensor:
-        """Without ``create``, a missing row reads as it would have, but is not stored."""
+        """Without ``create``, a missing row reads as if just created, but is not stored."""
         return self._core.pull(table, _as_keys(keys), create, False)
 
     def pull_state(self, table: str, keys: Any) -> torch.Tensor:
@@ -116,7 +116,7 @@ class Client:
         self._core.send(table, given, torch.as_tensor(gradients), False)
 
     def assign(self, table: str, keys: Any, rows: Any) -> None:
-        """Sets rows, whatever the rule of admission, and leaves their optimizer state.
+        """Sets rows, ignoring the admission rule, and leaves their optimizer state unchanged.
 
         For a dense table, ``keys`` is None.
         """
@@ -154,7 +154,7 @@ class Client:
         return self._core.load(os.fspath(directory))
 
     def set_mode(self, mode: str, *, staleness: int = 4, geo_steps: int = 8) -> None:
-        """All trainers need the same.
+        """Sets how pushes become updates. All trainers must set the same mode.
 
         Args:
             mode: "sync", the default: the mean of one push from each trainer is one update.

@@ -90,8 +90,8 @@ def _holds_optimizer(value: Any) -> bool:
 
 
 class Restorer:
-    """The loops' state is *tracked*: its containers may gain, lose and replace tensors. A
-    Checkpointer's is a template, whose tensors the checkpoint must match."""
+    """Restores one state. A loop's state is *tracked*: its containers may gain, lose and replace
+    tensors. A Checkpointer's state is fixed: the checkpoint must match its tensors."""
 
     def __init__(
         self, state: Mapping[str, Any], stored: _native.Stored, root: Any, is_tracked: bool
@@ -150,7 +150,7 @@ class Restorer:
     def fill(
         self, target: Any, node: Any, path: str, place: Place, *, must_stay: bool = False
     ) -> Action:
-        """With ``must_stay``, the script has no other way to the value than through ``target``."""
+        """``must_stay`` means that the script can reach the value only through ``target``."""
         if isinstance(target, PerRank) or tag_of(node) == "per_rank":
             return self._fill_own(target, node, path, place)
         if path in self._removed:

@@ -71,7 +71,7 @@ def fill_optimizer(
 
 
 def _parameter_numbers(pairs: dict[Any, Any]) -> list[list[int]] | None:
-    """Those of each group. None unless the state dict is laid out as torch's own."""
+    """Returns each group's parameter numbers, or None unless the layout is torch's own."""
     groups = items_of(pairs.get("param_groups"))
     if groups is None or pairs_of(pairs.get("state")) is None:
         return None

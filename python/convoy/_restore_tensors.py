@@ -27,8 +27,8 @@ from ._tensor_kinds import is_dense
 
 
 class Role(enum.Enum):
-    """What a value is. That decides about a load on another number of ranks than saved it, where
-    those differed in the value."""
+    """The kind of a value. It decides what happens if the value differed between the ranks that
+    saved it, and another number of ranks loads it."""
 
     UNKNOWN = enum.auto()
     """A matrix counts as trained, and anything smaller loads with a warning."""
@@ -52,7 +52,7 @@ class Place(NamedTuple):
 
 
 class ParameterGuide(NamedTuple):
-    """A fresh optimizer has no state to go by, so each parameter guides its own."""
+    """A new optimizer has no state yet, so each parameter is the model for its own state."""
 
     parameter: torch.Tensor
     saved_layout: Layout | None
@@ -137,7 +137,7 @@ class TensorReader:
         return lambda: view().numpy().copy(order) if tag == "numpy" else view().numpy().copy()[()]
 
     def _once(self, key: Any, make: Action) -> torch.Tensor:
-        """Tensors that were tied are one again."""
+        """Creates each tensor once, so that tied tensors are tied again."""
         if key not in self._created:
             self._created[key] = make()
         return self._created[key]

@@ -65,7 +65,7 @@ class ShardLoader:
             )
 
     def take(self, step: int, shard: int, own: tuple[int, int]) -> Any:
-        """Loader processes go on from here, if this is not the shard that they were to make."""
+        """Returns the shard. Loader processes restart here if they were loading another one."""
         if self._loader is None:
             return self._shards[step, self._plan.indices(step, shard)]
         if own != self._order.own or next(self._expected, ())[:2] != (step, shard):

@@ -15,7 +15,7 @@ from ._state_kinds import numpy
 def adapter_of(
     state: MutableMapping[str, Any], baseline: Baseline, *, is_tracked: bool
 ) -> _native.StateAdapter:
-    """A loop makes its front once, before it loads. A Checkpointer makes one for each call."""
+    """A loop makes its adapter once, before it loads. A Checkpointer makes one for each call."""
     baseline.note_start_of_loop(state) if is_tracked else baseline.note_modules(state)
     adapter = _native.StateAdapter()
     adapter.capture = lambda captured: capture(state, captured, baseline, is_tracked=is_tracked)

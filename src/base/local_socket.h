@@ -26,10 +26,11 @@ Fd claim_local_name(const std::string& name);
 /// A non-blocking listener.
 Fd listen_local(const std::string& name);
 
-/// Empty if nobody listens, or another user does.
+/// Returns an empty Fd if nobody listens, or if the listener belongs to another user.
 Fd connect_local(const std::string& name);
 
-/// Empty if nobody waits, or another user does. Root and the owner may connect to each other.
+/// Returns an empty Fd if no connection is pending, or if it is from another user. Root and the
+/// owner may connect to each other.
 Fd accept_local(int listener);
 
 /// The process that made the other end of a connection. 0 if this process cannot see it.

@@ -1,6 +1,7 @@
 #pragma once
 
-// From parts to a checkpoint, by the ranks that made them or by whoever has their snapshots.
+// Stores parts and commits them as a checkpoint. The ranks that made the parts do this, or whoever
+// holds their snapshots.
 
 #include "checkpoint/directory_lock.h"
 #include "checkpoint/header.h"
@@ -13,8 +14,8 @@ namespace convoy::checkpoint {
 /// A part's receipt, without checksums.
 Manifest receipt_for(const Label& label, const Header& header);
 
-/// Stores one part, and returns its receipt. `source` returns the header in one read, and never a
-/// part of an element. It may be read from two threads if `is_in_memory`.
+/// Stores one part, and returns its receipt. `source` must return the header in one read, and must
+/// never split an element between reads. It may be read from two threads if `is_in_memory`.
 Manifest write_part(const Directory& directory, const Label& label, const Header& header,
                     fs::Source& source, bool is_in_memory);
 
@@ -27,8 +28,8 @@ Retention store_together(Peers& peers, const Directory& directory, const Label& 
 
 enum class OrphanOutcome : std::uint8_t {
   kCommitted,
-  kNotNeeded,   ///< It is there already, or a later one is.
-  kIncomplete,  ///< These parts are stored. The node that brings the last one commits.
+  kNotNeeded,   ///< This checkpoint or a later one is committed already.
+  kIncomplete,  ///< These parts are stored. The node that stores the last part commits.
 };
 
 /// Stores parts of one checkpoint whose workers have ended.

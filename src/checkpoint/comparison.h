@@ -6,9 +6,10 @@
 
 namespace convoy::checkpoint {
 
-/// Ranks exchange a checksum of each tensor that several of them hold. The first save, every tenth
-/// and any with other tensors than the last read all bytes. The saves between them read a sample of
-/// each large tensor, and keep apart whatever has differed since the last full comparison.
+/// Ranks exchange a checksum of each tensor that several of them hold. A full comparison reads all
+/// bytes. It runs at the first save, at every tenth, and whenever the set of tensors has changed.
+/// Other saves read only a sample of each large tensor, and store for each rank whatever has
+/// differed since the last full comparison.
 class RankComparison {
  public:
   /// All ranks call it together, with states of one structure, whose checksum is `structure`. It

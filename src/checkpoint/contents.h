@@ -18,9 +18,9 @@ class Contents {
   virtual void copy(std::size_t tensor, std::int64_t first_row, std::int64_t rows,
                     std::byte* out) = 0;
 
-  /// Of the elements that `copy` would give.
+  /// Returns the checksum of the elements that `copy` would write.
   virtual std::uint64_t checksum(std::size_t tensor);
-  /// Of a few of those elements, which depend only on the tensor's shape and on `seed`.
+  /// Returns the checksum of a few elements, chosen only by the tensor's shape and `seed`.
   virtual std::uint64_t sample_checksum(std::size_t tensor, std::uint64_t /*seed*/) {
     return checksum(tensor);
   }

@@ -1,8 +1,8 @@
 #pragma once
 
-// One job at a time saves into a directory: the one with the highest numbered *claim*. A number is
-// won by creating its file. Whether the last holder still lives decides only who may take the next
-// number; whoever has lost the highest finds out before each commit.
+// One job at a time saves into a directory: the one with the highest numbered *claim*. A job takes
+// a number by creating its file. Whether the last holder is alive only decides who may take the
+// next number. Each job checks before every commit that its claim is still the highest.
 
 #include <condition_variable>
 #include <mutex>

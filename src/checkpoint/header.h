@@ -8,13 +8,13 @@
 
 namespace convoy::checkpoint {
 
-/// The safetensors package reads no longer one.
+/// The safetensors package refuses a longer header.
 inline constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;
 
 struct Header {
   std::vector<Piece> pieces;  ///< In the order of their bytes, with no gap. They have no checksums.
   Ties ties;
-  std::uint64_t size = 0;  ///< With the length in front of it.
+  std::uint64_t size = 0;  ///< Including the 8-byte length.
 
   [[nodiscard]] std::uint64_t file_size() const {
     return size + (pieces.empty() ? 0 : pieces.back().begin + pieces.back().bytes());

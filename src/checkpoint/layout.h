@@ -7,11 +7,11 @@
 namespace convoy::checkpoint {
 
 enum class Sharing : std::uint8_t {
-  kReplicated,      ///< Equal on all ranks, so one stores it.
-  kBuffer,          ///< Like that, but a small one may differ, as batch norm's statistics do.
-  kOwn,             ///< This rank's alone, under a name that no other has.
-  kShard,           ///< A box of a tensor that the ranks hold together.
-  kShardCopy,       ///< A box that another rank holds too, and stores.
+  kReplicated,  ///< Equal on all ranks, so one stores it.
+  kBuffer,      ///< Like kReplicated, but a small one may differ, as batch norm's statistics do.
+  kOwn,         ///< This rank's alone, under a name that no other has.
+  kShard,       ///< A box of a tensor that the ranks hold together.
+  kShardCopy,   ///< A box that another rank holds too, and stores.
   kShardElsewhere,  ///< A sharded tensor of which this rank holds nothing.
 };
 
@@ -19,7 +19,7 @@ enum class Sharing : std::uint8_t {
 enum class Comparison : std::uint8_t {
   kNone,  ///< No other rank holds it, or its owner has said that any rank's value will do.
   kChecksum,
-  kAlwaysDiffers,  ///< As the terms of a sum do.
+  kAlwaysDiffers,  ///< For example, the terms of a sum.
 };
 
 struct TensorInfo {
@@ -46,7 +46,7 @@ std::string describe_structure(const std::vector<TensorInfo>& tensors);
 
 /// One rank's part.
 struct Layout {
-  /// A piece is this tensor of the list, from this row on.
+  /// Where a piece comes from: an index into the list of tensors, and the first row.
   struct Origin {
     std::size_t tensor;
     std::int64_t first_row;

@@ -6,14 +6,15 @@
 
 namespace convoy::checkpoint {
 
-/// Reads and checks what a rank needs, and changes nothing. It returns the action that does.
+/// Reads and checks what a rank needs, without changing the state. Returns the action that applies
+/// it.
 using Stage = std::function<std::function<void()>(const Reading&)>;
 
 struct LoadOptions {
   std::optional<std::int64_t> step;  ///< By default, the newest whole checkpoint.
   Notes notes = [](const std::string&) {};
-  /// The snapshots that earlier workers left on this node. Given true, it first waits until they
-  /// are as stored as they will be.
+  /// Returns the snapshots that earlier workers left on this node. With true, it first waits until
+  /// the launcher has stored them or has given up.
   std::function<std::vector<Snapshot>(bool)> snapshots = [](bool) {
     return std::vector<Snapshot>();
   };
@@ -22,14 +23,14 @@ struct LoadOptions {
 struct Loaded {
   std::optional<Id> id;  ///< Nothing if there is no checkpoint.
   bool from_memory = false;
-  std::set<Id> damaged;  ///< Those that were passed over.
+  std::set<Id> damaged;  ///< The checkpoints that were skipped as damaged.
 };
 
 /// All ranks load the newest checkpoint that is whole for all of them, or else all throw.
 Loaded load_newest(Peers& peers, const Directory& directory, const LoadOptions& options,
                    const Stage& stage);
 
-/// The sealed ones, by checkpoint and then by rank.
+/// Returns the images of the sealed snapshots, by checkpoint and then by rank.
 std::map<Id, std::vector<Image>> images_of(const std::vector<Snapshot>& snapshots,
                                            const std::string& directory);
 

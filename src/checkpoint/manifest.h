@@ -12,7 +12,7 @@ inline constexpr int kFormatVersion = 2;
 inline constexpr std::size_t kMaxManifestBytes = std::size_t{256} << 20;
 inline constexpr int kMaxParts = 99'999;
 
-/// All that is not a tensor, as JSON text. Only the fronts look inside.
+/// All of a state that is not a tensor, as JSON text. Only the front ends interpret it.
 struct Values {
   std::string state = "null";
   std::string own = "{}";         ///< One rank's, by path.
@@ -28,7 +28,7 @@ struct Part {
   std::vector<Piece> pieces;
 };
 
-/// With one part only, it is a rank's *receipt* for that part.
+/// A manifest with only one part serves as a rank's *receipt*, the record that the part is stored.
 struct Manifest {
   std::int64_t step = 0;
   std::int64_t time = 0;  ///< Microseconds since 1970.

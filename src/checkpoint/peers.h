@@ -19,8 +19,9 @@ class Peers {
   /// The same, but only rank 0 need get the result.
   virtual std::vector<std::string> collect(const std::string& text) { return gather(text); }
 
-  /// Runs `action` on every rank and gathers its results. If it throws on any, this throws on all:
-  /// the rank's own exception, or else the first other's. Any other error outranks Damage.
+  /// Runs `action` on every rank and gathers its results. If it throws on any rank, all ranks
+  /// throw: their own exception, or else that of the first rank that failed. Any other error
+  /// outranks Damage.
   std::vector<std::string> together(const std::function<std::string()>& action);
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // A checkpoint has one *part* for each rank that wrote it: a safetensors file. A part holds
-// *pieces*, each a box out of a named tensor. Most pieces are the whole of theirs.
+// *pieces*, each a box (a rectangular slice) of a named tensor. Most pieces are a whole tensor.
 
 #include <convoy/error.h>
 

@@ -38,11 +38,11 @@ class Reading {
   /// snapshot itself, so copy what is to be kept or changed.
   [[nodiscard]] std::vector<Memory> fetch(const std::vector<Request>& requests) const;
 
-  /// Checks that the state names only tensors that are there, and that their shards make them up.
+  /// Checks that every tensor that the state names is present, and that its shards cover it.
   void check_coverage() const;
 
-  /// Checks that, and then every byte in bounded memory, and tells `progress` of each few that it
-  /// has read.
+  /// Runs `check_coverage`, and then checks every byte in bounded memory. Calls `progress` with the
+  /// size of each chunk that it has read.
   void verify(const std::function<void(std::uint64_t)>& progress) const;
 
  private:

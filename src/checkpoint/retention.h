@@ -6,8 +6,9 @@
 
 namespace convoy::checkpoint {
 
-/// All that is older than the last `keep` checkpoints up to `good`, which is known to be whole, and
-/// the unfinished ones before `good`. Damaged and linked ones do not count, and linked ones stay.
+/// Returns the checkpoints to delete: all that are older than the last `keep` up to `good`, which
+/// is known to be intact, and the unfinished ones before `good`. Damaged and linked checkpoints do
+/// not count towards `keep`, and linked ones are never deleted.
 std::vector<Id> surplus(const Listing& listing, const Id& good, int keep,
                         const std::set<Id>& damaged);
 
@@ -22,8 +23,9 @@ struct Retention {
   std::map<std::string, std::optional<Id>> not_finite;
 };
 
-/// The surplus, without those checkpoints that are the last to have some tensor finite. `newest` is
-/// the manifest of `good`. Earlier manifests are read only if it has a tensor that is not finite.
+/// Like `surplus`, but keeps each checkpoint that is the last in which some tensor was finite.
+/// `newest` is the manifest of `good`. Earlier manifests are read only if it has a non-finite
+/// tensor.
 Retention plan_retention(const Directory& directory, const Listing& listing, const Id& good,
                          const Manifest& newest, int keep, const std::set<Id>& damaged);
 

@@ -13,25 +13,26 @@ struct SaverOptions {
   std::int64_t generation = 0;
 
   Notes notes = [](const std::string&) {};
-  /// Hears the descriptor of each snapshot, before its first use.
+  /// Called with the descriptor of each snapshot, before its first use.
   std::function<void(int)> on_snapshot = [](int) {};
-  /// Hears, on another thread, each save that is committed and how long storing it took.
+  /// Called on another thread for each committed save, with the time that storing it took.
   std::function<void(const Label&, Duration)> on_stored = [](const Label&, Duration) {};
 };
 
 /// Copies a state into a snapshot, and stores it on a thread of its own.
 ///
-/// One snapshot is being stored while the other takes the saves, each in place of the one before.
-/// The ranks' threads agree on which to store next, or else each might finish a different one.
+/// While one snapshot is being stored, new saves go into the other, each replacing the one before.
+/// The ranks' writer threads agree on which save to store next, since otherwise each might store a
+/// different one.
 class Saver {
  public:
-  /// All ranks construct it together, which claims the directory. `writers` is a second link among
-  /// the same ranks, for the thread.
+  /// All ranks construct it together, which claims the directory. `writers` is a second
+  /// communicator among the same ranks, for the writer thread.
   Saver(Directory directory, SaverOptions options, std::shared_ptr<Peers> callers,
         std::shared_ptr<Peers> writers);
   Saver(const Saver&) = delete;
   Saver& operator=(const Saver&) = delete;
-  /// Finishes storing. A failure that nobody has heard of goes to the notes.
+  /// Finishes storing. A failure that has not been thrown yet is reported through `notes`.
   ~Saver();
 
   /// Readies memory for such a state, and `more` bytes of it that do not exist yet.
@@ -47,7 +48,7 @@ class Saver {
   /// Whether the next `save` or `wait` will throw for an earlier save.
   bool has_failed();
 
-  /// Returns once the last save is committed, or throws why it is not.
+  /// Returns once the last save is committed, or throws the error that prevented that.
   void wait();
 
  private:
@@ -76,11 +77,12 @@ class Saver {
   std::shared_ptr<Peers> writers_;
   std::optional<DirectoryLock> claim_;
   std::set<Id> damaged_;
-  std::optional<std::size_t> last_stored_slot_;  ///< The thread's, until it has ended.
+  /// Only the writer thread uses it, until that has ended.
+  std::optional<std::size_t> last_stored_slot_;
   Id last_;
   RankComparison comparison_;
   bool told_of_differences_ = false;
-  bool told_of_non_finite_ = false;  ///< The thread's.
+  bool told_of_non_finite_ = false;  ///< Only the writer thread uses it.
   std::shared_ptr<const std::vector<TensorInfo>> tensors_;
   std::shared_ptr<const Layout> layout_;
   Slots slots_;

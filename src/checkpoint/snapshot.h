@@ -38,7 +38,7 @@ struct Image {
 class Snapshot {
  public:
   Snapshot();
-  /// One that another process has made, and writes no longer.
+  /// Opens a snapshot that another process has made and no longer writes to.
   explicit Snapshot(Fd file);
 
   [[nodiscard]] int descriptor() const { return file_.get(); }

@@ -72,7 +72,7 @@ class Lockstep {
   std::vector<int> ranks_;
   bool crowded_;  ///< More members than CPUs: spinning would only keep a peer from running.
   std::uint64_t step_ = 0;
-  std::uint64_t first_ticket_ = 0;  ///< That of part 0.
+  std::uint64_t first_ticket_ = 0;  ///< The ticket number of part 0.
   Call call_;
   Duration timeout_{};
   std::exception_ptr failure_;

@@ -14,7 +14,7 @@ namespace convoy::collective {
 void reduce(DataType type, ReduceOp op, std::span<const std::byte* const> inputs,
             std::span<std::byte* const> outputs, std::size_t count);
 
-/// Internal to the kernels: a copy that rides along with a reduction of whole vectors.
+/// Internal to the kernels: a copy that is done in the same loop as a reduction of whole vectors.
 struct Refill {
   const std::byte* from = nullptr;
   std::byte* to = nullptr;

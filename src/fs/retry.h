@@ -56,8 +56,8 @@ class Retry {
   std::optional<TimePoint> failing_since_;
 };
 
-/// Runs `step`, which tidies up after a failure, with a short limit and deaf to interrupts. Its own
-/// failure is dropped, since the first is the one to report.
+/// Runs `step`, which cleans up after a failure, with a short time limit and ignoring interrupts.
+/// If `step` fails too, that error is dropped, since the first is the one to report.
 void clean_up(Duration timeout, const std::function<void(Duration limit)>& step);
 
 }  // namespace convoy::fs

@@ -53,7 +53,8 @@ struct Range {
 using Sink = std::function<void(std::string_view)>;
 
 /// Any thread may call any method. A call blocks, can be interrupted (base/interrupt.h), retries a
-/// passing fault with back-off, and then throws. "Missing" is only ever said on the service's word.
+/// transient failure with back-off, and then throws. A file counts as missing only if the service
+/// says so.
 class Storage {
  public:
   virtual ~Storage() = default;

@@ -6,8 +6,8 @@
 
 namespace convoy::launch {
 
-/// Each process that this node would start, with the variables that Convoy sets for it. Other nodes
-/// are taken to be like this one, and ports are examples.
+/// Describes each process that this node would start, with the variables that Convoy sets for it.
+/// It assumes that other nodes are like this one, and the ports are only examples.
 std::string describe_processes(const JobSpec& spec);
 
 /// One process in that form.

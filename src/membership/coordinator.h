@@ -18,14 +18,14 @@ struct Inbox {
   std::map<std::string, Command> commands;            ///< By name, which sorts by age.
 };
 
-/// The leader's decisions. All that it remembers by itself is timers and who has finished, so any
+/// The leader's decisions. It keeps only timers and the set of finished nodes in memory, so any
 /// node can take over.
 class Coordinator {
  public:
   Coordinator(std::string id, Revision term, Terms terms, const Policy& policy);
 
-  /// The state that should follow `current`, which is null in an empty store. It has carried out
-  /// all the inbox's commands.
+  /// Returns the state that should follow `current`, which is null in an empty store. The result
+  /// reflects all the inbox's commands.
   ///
   /// `trust_absence` is false after an outage of the store, when a missing record need not mean a
   /// missing node.

@@ -5,7 +5,7 @@
 
 namespace convoy::membership {
 
-/// Stands for leader where there is none, and as the leader runs a Coordinator.
+/// Campaigns for leadership when there is no leader, and runs a Coordinator while this node leads.
 ///
 /// Every proposal is guarded by the revision of the leader's key, so a leader that was cut off and
 /// replaced changes nothing, whatever it believes.
@@ -24,7 +24,7 @@ class Leadership {
   [[nodiscard]] bool has_leader() const { return leader_ && leader_->revision != 0; }
   /// The leader key's revision while this node leads, and otherwise 0.
   [[nodiscard]] Revision term() const { return term_; }
-  /// Null unless this node leads and has read it.
+  /// Null unless this node leads and has read the inbox.
   [[nodiscard]] const Inbox* inbox() const { return inbox_ ? &*inbox_ : nullptr; }
 
  private:

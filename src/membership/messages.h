@@ -23,8 +23,8 @@ struct Grant {};
 struct Refresh {
   LeaseId lease;
 };
-/// Writes the node's record, if it still has this revision. A write that was given up for lost can
-/// then not undo a later one.
+/// Writes the node's record, if the key still has this revision. So a delayed write that the node
+/// took for failed cannot overwrite a later one.
 struct Publish {
   NodeRecord record;
   LeaseId lease;
@@ -62,7 +62,7 @@ struct StartWorkers {
 /// Answered by WorkersStopped.
 struct StopWorkers {
   int signal;
-  bool keep = false;  ///< Only their generation ends.
+  bool keep = false;  ///< End only the generation, and keep the workers running.
 };
 /// The live job is ending, so workers that have yet to join it are of no use.
 struct CancelJoiners {};
@@ -93,7 +93,7 @@ struct Answered {
 struct StateSeen {
   StatePtr state;
   Revision revision;
-  bool erased = false;  ///< It is absent from a store that has lost nothing: its job has ended.
+  bool erased = false;  ///< The key was deleted, not lost by the store, so the job has ended.
 };
 struct LeaderSeen {
   std::string id;

@@ -16,7 +16,8 @@ constexpr Duration kTimeToLeave = 2s;
 /// A leader that has decided to exit has released its key within this time.
 constexpr Duration kLeaderExitTime = 500ms;
 constexpr Duration kQuietStart = 2s;
-constexpr Duration kQuickStop = 2s;  // After it, a failure is shown ahead of its verdict.
+// If a stop takes longer, its failure is printed before the leader has decided.
+constexpr Duration kQuickStop = 2s;
 
 }  // namespace
 
@@ -132,7 +133,7 @@ void Node::on_trouble(const event::StoreTrouble& trouble) {
     give_up(refused ? "cannot use " + trouble.reason
                     : "the launcher that hosted the store has ended; " + trouble.reason);
   }
-  // A host that is gone will not be back in time to hear a farewell.
+  // If the store's host is gone, it will not be back before this node has left.
   if (trouble.gone && record_.leaving_with >= 0) store_is_useless_ = true;
 }
 
@@ -188,7 +189,8 @@ void Node::on_signal(int signal) {
   stop_workers(signal);
 }
 
-/// The failure for which the workers are being stopped, while it awaits its verdict.
+/// Returns the failure for which the workers are being stopped, until the leader decides what
+/// follows.
 std::optional<Failure> Node::known_failure() const {
   if (!seen_ || !seen_->state || seen_->state->phase != Phase::kStopping) return std::nullopt;
   const std::optional<Failure>& failure = seen_->state->failure;
@@ -224,7 +226,7 @@ void Node::follow(const JobState& state, Alarm& alarm) {
     }
     release_workers();
   }
-  // A node without a seat, or in a job that has begun anew, has no use for its workers.
+  // A node outside the roster, or in a job that has begun anew, has no use for its workers.
   if (keeps_workers_ &&
       (!is_live() || is_evicted_ || (rank_ < 0 && state.phase == Phase::kRunning)))
     stop_workers(SIGTERM);
@@ -271,7 +273,7 @@ void Node::remember(const JobState& state) {
 
 void Node::prepare(const JobState& state, Alarm& alarm) {
   const bool forming = state.phase == Phase::kForming;
-  // A member waits for the verdict on its roster before it runs hooks for the next.
+  // A member waits until the leader forms the next roster before it runs hooks for that roster.
   if (preparing_ || is_evicted_ || (rank_ >= 0 && !forming)) return;
   // A live job forms its next roster without waiting for newcomers. So a node for which the job has
   // room prepares now, and keeps that result while the roster forms.
@@ -389,7 +391,7 @@ void Node::release_workers() {
 
 void Node::stop_workers(int signal) {
   if (workers_ != Workers::kRunning && !keeps_workers_) return;
-  // What it has offered, or is about to, counts workers that will be gone.
+  // This node's present or pending offer counts workers that will be gone.
   if (std::exchange(keeps_workers_, false)) prepared_is_stale_ = preparing_;
   workers_ = Workers::kStopping;
   ++owed_stops_;
@@ -401,7 +403,7 @@ void Node::leave(int exit_code) {
   if (record_.leaving_with < 0) record_.leaving_with = exit_code;
 }
 
-/// Ends without a verdict from the leader, on what this node knows by itself.
+/// Leaves the job without a decision from the leader, using only what this node knows.
 void Node::give_up(const std::string& reason) {
   store_is_useless_ = true;
   if (record_.leaving_with >= 0) return;

@@ -39,7 +39,8 @@ class Node {
   [[nodiscard]] bool others_are_leaving() const;
 
   [[nodiscard]] bool is_live() const;
-  /// Ends their generation. In a live job they go on; otherwise this is `stop_workers`.
+  /// Ends the workers' generation. In a live job they keep running; otherwise it calls
+  /// `stop_workers`.
   void release_workers();
   void stop_workers(int signal);
   void leave(int exit_code);
@@ -56,7 +57,7 @@ class Node {
   std::optional<event::StateSeen> seen_;
   int rank_ = -1;  ///< In the state's roster.
   Workers workers_ = Workers::kNone;
-  bool keeps_workers_ = false;  ///< Some live on, although `workers_` may say that none runs.
+  bool keeps_workers_ = false;  ///< Workers of a live job are alive, even if `workers_` is kNone.
   int owed_stops_ = 0;          ///< The StopWorkers that are still to be answered.
   int own_workers_;
   bool told_of_ending_ = false;
@@ -78,7 +79,7 @@ class Node {
   std::string trouble_;
   bool told_of_outage_ = false;
   bool told_of_being_spare_ = false;
-  bool silent_ = false;  ///< After a signal, the job's news is no longer this node's.
+  bool silent_ = false;  ///< After a signal, this node prints no more changes of the job's state.
   TimePoint tell_failure_at_;
   StatePtr told_;
 };

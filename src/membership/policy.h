@@ -12,7 +12,8 @@ inline constexpr Duration kShortestRelaunch = 1s;
 
 struct Policy {
   int max_restarts = 0;  ///< For the whole job.
-  /// No flag has set that limit, so a job with checkpoints goes on for as long as it gets further.
+  /// No flag has set `max_restarts`, so a job with checkpoints restarts as long as it makes
+  /// progress.
   bool restarts_are_default = false;
   bool survives_node_loss = false;  ///< Otherwise a node that dies or leaves ends the job.
   /// If not 0, a node whose own worker fails exits with this code, for its scheduler to replace it.
@@ -35,7 +36,7 @@ class Alarm {
  public:
   explicit Alarm(TimePoint now) : now_(now) {}
 
-  /// Whether `time` has come. If not, the alarm rings no later.
+  /// Whether `time` has come. If not, `next()` is lowered to at most `time`.
   bool reached(TimePoint time) {
     if (time > now_ && time < next_) next_ = time;
     return time <= now_;

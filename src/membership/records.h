@@ -51,9 +51,10 @@ struct Failure {
   std::int64_t time = 0;          ///< Wall clock, in microseconds.
   bool bystander = false;         ///< It failed because a peer went away.
   bool resumable = false;         ///< The workers had named a checkpoint directory.
-  std::int64_t stored_step = -1;  ///< The highest that its node knows to be in a checkpoint.
+  std::int64_t stored_step = -1;  ///< The highest step that its node knows to be in a checkpoint.
 
-  /// In a live job, a failure ends the job only if it has this text for the verdict.
+  /// What the failure means for the job, such as "the job failed". In a live job, a failure ends
+  /// the job only if this is set.
   std::string consequence;
 
   bool operator==(const Failure&) const = default;
@@ -68,8 +69,8 @@ enum class Activity : std::uint8_t {
   kStopping,
 };
 
-/// What a member or a spare knows of the last roster. It carries the job over a store that has lost
-/// its keys.
+/// What a member or a spare knows of the last roster. It lets the job continue after the store has
+/// lost its keys.
 struct LastRoster {
   std::string run;
   std::int64_t generation = 0;
@@ -98,7 +99,8 @@ struct NodeRecord {
   bool is_in_loop = false;  ///< All its workers have entered `job.steps`.
   int leaving_with = -1;    ///< The code that it is about to exit with.
   LastRoster last_roster;
-  std::int64_t highest_generation = 0;  ///< Of all its seats, in any run.
+  /// Over all rosters that it was a member or a spare of, in any run.
+  std::int64_t highest_generation = 0;
 
   bool operator==(const NodeRecord&) const = default;
 };
@@ -106,7 +108,7 @@ struct NodeRecord {
 enum class Phase : std::uint8_t {
   kForming,   ///< Waiting for enough nodes to be ready.
   kRunning,   ///< The roster's workers run.
-  kStopping,  ///< They are being stopped. Once all are, the cause is judged.
+  kStopping,  ///< The workers are being stopped. Then the leader decides what follows.
   kFinished,
 };
 
@@ -125,8 +127,8 @@ struct JobState {
   NodeRange nodes;  ///< The terms' range, until `convoy scale` changes it.
   int max_restarts = 0;
 
-  /// The job has entered `job.steps`. Its workers now outlive a generation, and a member's count of
-  /// them is that of those which are in the loop.
+  /// The job has entered `job.steps`. Its workers now outlive a generation, and `Member::workers`
+  /// counts only the workers that are in the loop.
   bool is_live = false;
   bool is_ending = false;  ///< It is live, and a member has succeeded.
 
@@ -136,8 +138,8 @@ struct JobState {
   std::vector<std::string> completed;  ///< Members that may go, their workers having succeeded.
   std::vector<std::string> spares;     ///< Other nodes that were here while the whole roster was.
   int restarts = 0;
-  std::int64_t stored_step = -1;      ///< The highest that a failure has told of,
-  int failures_without_progress = 0;  ///< and the failures since it last rose.
+  std::int64_t stored_step = -1;      ///< The highest stored step that any failure has reported.
+  int failures_without_progress = 0;  ///< The failures since `stored_step` last rose.
 
   std::string reason;              ///< For the last change of phase.
   std::optional<Failure> failure;  ///< What set off the stop, if a worker did.
@@ -166,8 +168,9 @@ std::string to_string(NodeRange range);
 /// "node abcdef (host7)".
 std::string label(const Member& member);
 
-/// One with a consequence beats a request to relaunch, which beats a failure. A cause beats a
-/// bystander, and then the earlier wins.
+/// Whether `a` should be reported instead of `b`. A failure with a consequence ranks first, then a
+/// request to relaunch, then any other. Next, a cause ranks above a bystander; then the earlier
+/// wins.
 bool outranks(const Failure& a, const Failure& b);
 
 /// The consequence and the summary on one line, and the evidence beneath.

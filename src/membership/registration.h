@@ -5,7 +5,7 @@
 
 namespace convoy::membership {
 
-/// One kind of request: at most one is under way, and one that failed waits before the next.
+/// Paces one kind of request: at most one is in flight, and a failure delays the next.
 class Turn {
  public:
   static constexpr Duration kRetryDelay = 100ms;
@@ -41,11 +41,13 @@ class Registration {
   [[nodiscard]] bool is_registered() const { return revision_ != 0; }
   [[nodiscard]] TimePoint last_contact() const { return last_contact_; }
 
-  /// Whether another node's missing record means more than that the store was away. It does not
-  /// for a lease time after a gap in the store's answers, or after a newcomer's start.
+  /// Whether a missing record shows that its node is gone, and not just that the store was down. It
+  /// is false for one lease time after a gap in the store's answers, or after this node starts as a
+  /// newcomer.
   bool trusts_absence(Alarm& alarm) const;
 
-  /// The roster is empty or was made with this node, so no outage before its start can matter.
+  /// Call it if the roster is empty or includes this node. An outage before this node's start then
+  /// cannot matter.
   void note_present_from_the_start() { newcomer_until_ = {}; }
 
  private:

@@ -23,11 +23,12 @@ void announce(JobState& state, const std::string& announcement);
 /// Finishes, and has every node say why.
 void fail_job(JobState& state, int exit_code, const std::string& reason);
 
-/// Takes a state out of kStopping, by its failure and the losses. Returns whether it grants a
-/// relaunch, which no count of restarts limits.
+/// Moves a state out of kStopping, according to its failure and the losses. Returns whether it
+/// grants a relaunch, which does not count against the limit on restarts.
 bool decide_after_stop(JobState& state, const Losses& losses, const Policy& policy);
 
-/// Whether the verdict on a state in kStopping will end the job, if no node is lost meanwhile.
+/// Whether `decide_after_stop` will end the job for this state in kStopping, if no node is lost
+/// meanwhile.
 bool is_bound_to_fail(JobState state, const Policy& policy);
 
 }  // namespace convoy::membership

@@ -15,7 +15,7 @@ struct RosterPlan {
   std::string objection;                  ///< Why a node was left out although there was room.
 };
 
-/// Seats as many candidates as `range` allows. `previous` holds the last roster's ids by rank.
+/// Admits as many candidates as `range` allows. `previous` holds the last roster's ids by rank.
 ///
 /// Survivors keep their ranks. Where the roster shrinks, the highest fill the gaps. A newcomer gets
 /// the rank that it wants if that is free, and otherwise the lowest free one. Newcomers go in the

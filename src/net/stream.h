@@ -16,7 +16,7 @@
 
 namespace convoy::net {
 
-/// Bytes that are aligned for any number, and are not cleared when they grow.
+/// A byte buffer that is aligned for any numeric type, and is not zeroed when it grows.
 class Frame {
  public:
   [[nodiscard]] char* data() const { return bytes_.get(); }

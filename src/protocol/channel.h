@@ -8,7 +8,8 @@
 
 namespace convoy::protocol {
 
-/// The launcher gives each worker the socket's name, and the launcher's kVersion, in these.
+/// The variables in which the launcher passes the socket's name and its own kVersion to each
+/// worker.
 inline constexpr const char* kChannelVariable = "CONVOY_CHANNEL";
 inline constexpr const char* kVersionVariable = "CONVOY_PROTOCOL";
 
@@ -34,7 +35,7 @@ std::optional<Received> receive(const Fd& socket);
 /// launcher it returns an empty Fd. Throws if the launcher speaks another version.
 Fd report(const Message& message, const std::vector<int>& descriptors = {});
 
-/// What each side says on finding that the versions differ.
+/// Returns the error text that either side prints when the versions differ.
 std::string version_mismatch(int of_launcher, int of_library);
 
 }  // namespace convoy::protocol

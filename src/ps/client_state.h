@@ -9,7 +9,7 @@
 
 namespace convoy::ps {
 
-/// All of it is for whoever has the `turn`.
+/// A thread must hold the lock from `turn` to use any member.
 class Client::State {
  public:
   explicit State(const ClientOptions& options) : links(options) {}
@@ -17,7 +17,7 @@ class Client::State {
   State& operator=(const State&) = delete;
   ~State();
 
-  /// The wait for it can be interrupted, and lasts as long as another thread's request.
+  /// Locks the client. The wait can be interrupted, and lasts as long as another thread's request.
   [[nodiscard]] std::unique_lock<std::mutex> turn();
 
   /// A table as the servers last described it.
@@ -41,8 +41,9 @@ class Client::State {
   Router router{links};
   Geo geo{router};
   ModeOptions mode;
-  std::atomic<Mode> kind = Mode::kSync;  ///< Of `mode`, for those who do not have the turn.
-  /// Counts what this client does to rows beside its pushes, after which pulled ones are stale.
+  /// A copy of `mode.mode`, for threads that do not hold the lock.
+  std::atomic<Mode> kind = Mode::kSync;
+  /// Counts this client's changes to rows other than pushes. Rows pulled before a change are stale.
   std::atomic<std::int64_t> changes = 0;
   /// If set, it is called after each shrink.
   std::function<void(const std::string&, const ShrinkOptions&)> after_shrink;

@@ -34,10 +34,11 @@ class Links {
   std::vector<Reader> ask_all(Op op, const std::function<void(Writer)>& fill = {},
                               std::optional<Duration> patience = std::nullopt);
 
-  /// Says goodbye to the servers that can be told at once. Nothing can be asked afterwards.
+  /// Tells the servers that can be reached at once that this client has finished. No request may
+  /// follow.
   void close();
-  /// Ends the connections without a word, as a crash would. In a forked child it ends nothing,
-  /// but lets the parent's end with the parent.
+  /// Closes the connections without telling the servers, as a crash would. In a forked child it
+  /// closes only the child's descriptors, so that the parent's connections end with the parent.
   void abandon();
   [[nodiscard]] bool is_closed() const { return is_closed_; }
 

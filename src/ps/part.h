@@ -29,7 +29,8 @@ Written write_tables(const checkpoint::Directory& directory, const checkpoint::I
 
 using TablesByName = std::map<std::string, std::unique_ptr<Table>>;
 
-/// This seat's rows of a save, from any number of servers, on top of `tables`. Throws Damage.
+/// Reads this partition's rows of a save into `tables`, on top of the rows there. The save may be
+/// from any number of servers. Throws Damage.
 void read_tables(const checkpoint::Directory& directory, const checkpoint::Id& id,
                  Partition partition, Budget& budget, TablesByName& tables);
 

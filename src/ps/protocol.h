@@ -43,14 +43,14 @@ enum class Change : std::uint8_t {
 /// For whom a push waits.
 enum class Pace : std::uint8_t { kNobody, kRound, kSlowest };
 
-// An outcome. Between them lie the ErrorKinds, plus 1.
+// The outcome codes. Each ErrorKind is sent as its value plus 1, which lies between these two.
 inline constexpr std::int64_t kSucceeded = 0;
 inline constexpr std::int64_t kDamaged = 100;
 
 /// Replaces what `reply` holds.
 void write_failure(net::Frame& reply, const std::exception& error);
 
-/// The fields of a reply. Throws its error, with `who` in front.
+/// Returns the fields of a reply. If the reply is an error, throws it with `who` as a prefix.
 Reader read_reply(const net::Frame& reply, const std::string& who);
 
 }  // namespace convoy::ps

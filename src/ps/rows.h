@@ -10,11 +10,11 @@
 
 namespace convoy::ps {
 
-/// What lies in front of a row's floats.
+/// The header that is stored just before a row's floats.
 struct RowHead {
   std::array<char, sizeof(Key)> key_bytes;  ///< Not a Key, whose alignment would waste 4 bytes.
-  std::uint16_t count;                      ///< Of the pushes that named it.
-  std::uint16_t idle : 15;                  ///< The shrinks since the last of those.
+  std::uint16_t count;                      ///< How many pushes have named the row.
+  std::uint16_t idle : 15;                  ///< The shrinks since the last such push.
   std::uint16_t is_unsaved : 1;
 
   [[nodiscard]] Key key() const {
@@ -42,7 +42,7 @@ class Rows {
   [[nodiscard]] std::size_t size() const { return size_; }
   [[nodiscard]] std::size_t bytes() const { return size_ * stride_ + buckets_ * sizeof(Bucket); }
 
-  /// By the order of their making.
+  /// Returns a row by its number. Rows are numbered in the order of their creation.
   [[nodiscard]] float* at(std::size_t number) const {
     std::byte* chunk = chunks_[number >> chunk_bits_].get();
     const std::size_t inside = number & ((std::size_t{1} << chunk_bits_) - 1);
@@ -58,10 +58,10 @@ class Rows {
   [[nodiscard]] std::uint64_t bytes_for(std::size_t count, const std::string& table) const;
   /// A row of zeros for a key that is missing. Call `settle` after a batch of these.
   float* add(Key key);
-  /// Tells the budget.
+  /// Reports the change in memory use to the budget.
   void settle();
 
-  /// Drops the others and frees their memory. Rows move.
+  /// Drops the rows that `wanted` rejects, and frees their memory. The remaining rows move.
   void keep_if(const std::function<bool(float*)>& wanted);
 
  private:
@@ -93,7 +93,8 @@ class Rows {
   /// The first row with this hash that `matches`.
   template <typename Matches>
   float* probe(std::uint64_t hash, const Matches& matches) const;
-  /// Gives each of a few keys some row, most likely its own, and asks for that row's memory.
+  /// Sets each of a few keys' `rows` to its most likely row, which may be wrong, and prefetches
+  /// that.
   void guess(Keys keys, float** rows) const;
   [[nodiscard]] std::uint64_t hash_of_row(std::size_t number) const;
   /// Grows a segment, if it must in order to hold `count` rows.

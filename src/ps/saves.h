@@ -13,7 +13,7 @@ namespace convoy::ps {
 /// a *chain* leads from a full save through those that build on it.
 class Saves {
  public:
-  /// A load reads at most this many saves, and a damaged one costs no more.
+  /// A load reads at most this many saves, and one damaged save spoils at most this many.
   static constexpr std::size_t kMaxChain = 8;
 
   Saves(Links& links, const std::string& url);
@@ -28,11 +28,12 @@ class Saves {
 
   struct Staged {
     std::int64_t rows = 0;
-    std::string unsaved_tables;     ///< That clients have made, but the save lacks.
-    std::string undeclared_tables;  ///< The other way round.
+    std::string unsaved_tables;     ///< Tables that clients have made, but the save lacks.
+    std::string undeclared_tables;  ///< Tables that the save has, but no client has made.
   };
-  /// The servers read a save and change nothing. Throws Damage. With `is_again` it is the one that
-  /// they have just loaded, so they drop those rows first and need no room for both.
+  /// Has the servers read a save without changing their tables. Throws Damage. `is_again` means
+  /// that they have just loaded this save, so they drop those rows first and need no room for both
+  /// copies.
   Staged stage(const checkpoint::Id& id, bool is_again = false);
   void adopt(bool wanted = true);
 

@@ -15,7 +15,7 @@ inline constexpr std::int64_t kDenseBlock = 256;
 
 enum class Optimizer : std::uint8_t { kSgd, kAdagrad, kAdam };
 
-/// What a table is. One that exists is valid.
+/// A table's name, size and options. The constructor validates them.
 class Spec {
  public:
   /// Throws, naming what is wrong.
@@ -35,8 +35,8 @@ class Spec {
 
   /// In floats. A row is its weights, and then the optimizer's state.
   [[nodiscard]] std::size_t width(Columns columns = Columns::kBoth) const;
-  /// The first floats of a row, whose changes by several trainers can be added. Adam's averages
-  /// cannot: in geo mode the last sender's stay.
+  /// How many of a row's leading floats can be merged by adding several trainers' changes. Adam's
+  /// averages cannot be added, so in geo mode the last sender's values win.
   [[nodiscard]] std::size_t additive_width() const {
     return optimizer_ == Optimizer::kAdam ? dim_ : width();
   }

@@ -10,7 +10,7 @@ namespace convoy::ps {
 inline constexpr std::size_t kMaxTables = 4096;
 
 /// A server's tables, for any number of threads. Each table takes one batch at a time, and a save
-/// or a load has them all. A call that throws has changed no row.
+/// or a load locks all tables. A call that throws has changed no row.
 class TableRegistry {
  public:
   explicit TableRegistry(std::optional<std::uint64_t> memory_limit) : budget_(memory_limit) {}
@@ -43,14 +43,15 @@ class TableRegistry {
   struct Staged {
     std::size_t rows = 0;
     std::vector<std::string> unsaved;     ///< The tables that are declared, but not in the save.
-    std::vector<std::string> undeclared;  ///< The other way round.
+    std::vector<std::string> undeclared;  ///< The tables that are in the save, but not declared.
   };
-  /// Reads a full save and those that build on it beside the tables. With `is_again`, it first
-  /// empties those that came from the same save.
+  /// Reads a full save and its incremental saves into staged tables, beside the present ones. With
+  /// `is_again`, it first empties the tables that were loaded from the same save.
   Staged stage(const checkpoint::Directory& directory, const std::vector<checkpoint::Id>& chain,
                const std::string& stamp, bool is_again, Partition partition);
-  /// Replaces the tables that were staged, or drops those. Declared tables keep their options,
-  /// but unless they were declared with another rate, they get the one that was last set.
+  /// With `wanted`, the staged tables replace the present ones; otherwise they are dropped.
+  /// Declared tables keep their options. They get the learning rate that was last set before the
+  /// save, unless they are now declared with another rate.
   void adopt(bool wanted);
 
  private:

@@ -8,9 +8,9 @@ namespace convoy::ps {
 
 /// The trainers as one server sees them, and all waiting among them. Any thread may use it.
 ///
-/// A trainer is waited for from the start, even before it connects. That ends when it says
-/// goodbye, or has had no connection for the `grace` in which it could have made a new one. While
-/// it stands at the barrier, only the barrier waits for it: trainers may have unequal batches.
+/// The server waits for a trainer from the start, even before it connects. It stops when the
+/// trainer sends kGoodbye, or has had no connection for the `grace` period. While a trainer is at
+/// the barrier, pushes do not wait for it, since trainers may have unequal numbers of batches.
 class TrainerSync {
  public:
   explicit TrainerSync(Duration grace) : grace_(grace) {}

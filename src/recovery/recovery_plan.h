@@ -12,7 +12,7 @@ namespace convoy::recovery {
 /// What one worker holds.
 struct ReplicaReport {
   std::int64_t loop = 0;   ///< Which of the script's loops the worker is in.
-  std::int64_t step = -1;  ///< The steps that its state has had, or -1 if it has no state yet.
+  std::int64_t step = -1;  ///< The steps applied to its state, or -1 if it has no state yet.
   bool is_saver = false;
   bool has_earlier_loops = true;  ///< It has the state that the script's earlier loops left.
   std::uint64_t checksum = 0;     ///< Of its tensors. It is 0 on all ranks if they do not compare.
@@ -30,7 +30,7 @@ struct RecoveryPlan {
   int source = 0;
   int saver = 0;                ///< The one rank that writes checkpoints from now on.
   std::vector<bool> receivers;  ///< By rank.
-  std::vector<int> drifted;     ///< The receivers that have the source's step, but other bits.
+  std::vector<int> drifted;  ///< The receivers that have the source's step, but different values.
 };
 
 /// Takes the highest step that any worker holds. If workers differ at that step, the majority wins.

@@ -114,7 +114,8 @@ void WorkerPool::on_failure(Slot& slot, const WorkerStatus& worker, TimePoint no
     failure.exit_code = 1;
   }
   effects.failures.push_back(exit);
-  // Others have trained on since one left the loop, and now no worker is replaced.
+  // Other workers have trained on since one left the loop and succeeded, after which no worker is
+  // replaced.
   if (steps_at_success_ && steps_ > *steps_at_success_ + 1 && !is_past_the_loop(worker))
     return give_up(failure);
 
@@ -131,7 +132,7 @@ void WorkerPool::on_failure(Slot& slot, const WorkerStatus& worker, TimePoint no
 
   slot.false_starts = worker.has_entered_loop ? 0 : slot.false_starts + 1;
   slot.start_at = now + back_off(slot.false_starts);
-  // No count limits relaunches, and each one regroups the job twice.
+  // Pace relaunches, since no count limits them and each one regroups the job twice.
   if (is_relaunch)
     slot.start_at = std::max(slot.start_at, slot.started_at + membership::kShortestRelaunch);
   if (exit.is_chaos) return;

@@ -26,7 +26,7 @@ struct WorkerStatus {
   bool is_ready = false;  ///< It is in `job.steps` and not about to end, so it can be in a team.
   protocol::WorkerPhase phase = protocol::WorkerPhase::kSettingUp;
   std::int64_t steps = 0;       ///< The committed steps that it knows of, over all loops.
-  std::int64_t generation = 0;  ///< The last in which it got the team's state, or 0.
+  std::int64_t generation = 0;  ///< The last generation in which it got the team's state, or 0.
   int rank = 0;                 ///< In that generation.
   protocol::TeamBroken last_break;
   std::optional<WorkerExit> exit;
@@ -48,12 +48,13 @@ struct PoolEffects {
   TimePoint review_at = TimePoint::max();
 };
 
-/// Decides about one node's workers once the job has entered `job.steps`, where they outlive a
-/// generation. It is pure: the launcher and the simulation show it the workers and the time, and
-/// carry out its effects.
+/// Makes the decisions about one node's workers once the job has entered `job.steps`, where workers
+/// outlive a generation. It is pure: the launcher or the simulation passes in the workers' status
+/// and the time, and carries out the effects.
 ///
-/// Each worker has a *slot*, which its replacement takes over. For each generation the node offers
-/// the workers that are ready. When that offer is out of date, the pool asks for a regrouping.
+/// Each worker has a *slot*, which its replacement takes over. For each generation the node
+/// *offers* the workers that are ready for the team. When that offer is out of date, the pool asks
+/// for a regrouping.
 class WorkerPool {
  public:
   WorkerPool(std::size_t slots, const membership::Policy& policy);
@@ -116,7 +117,7 @@ class WorkerPool {
   bool is_resumable_ = false;
   bool has_reported_success_ = false;
   int restarts_ =
-      0;  ///< The job's count, with the replacements that the leader has yet to learn of.
+      0;  ///< The job's count, including replacements that the leader does not know of yet.
   Streak breaks_;
   std::int64_t steps_ = 0;
   std::optional<std::int64_t> steps_at_success_;

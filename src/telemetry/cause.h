@@ -7,14 +7,14 @@
 
 namespace convoy::telemetry {
 
-/// How long a failure that only follows from another waits for that other one to show.
+/// How long to hold back a failure that blames a peer, so that the peer's own failure can appear.
 inline constexpr Duration kWaitForCause = 2s;
 
-/// Whether a worker's last words say that a peer went away. Such a worker is a bystander, though it
-/// often ends before the peer does: the peer closes its sockets first and prints its error after.
+/// Whether a worker's error output says that a peer went away. Such a worker is a *bystander*, not
+/// the cause, though it often exits first: the peer closes its sockets before it prints its error.
 bool blames_a_peer(std::string_view error_excerpt);
 
-/// The last Python traceback in `output` if that ends near its end, or else its last lines.
+/// Returns the last Python traceback if it is near the end of `output`, and else the last lines.
 std::string error_excerpt(std::string_view output);
 
 }  // namespace convoy::telemetry

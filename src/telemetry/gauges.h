@@ -33,7 +33,7 @@ class Gauges {
   static constexpr std::size_t kMostNames = 128;
   static constexpr std::size_t kLongestName = 95;
 
-  /// From any thread. Throws if the name is unfit, or one too many.
+  /// Any thread may call it. Throws if the name is invalid, or if there are too many names.
   void log(std::string_view name, double value);
 
   /// Adds what was logged since the last call to `means`.

@@ -25,7 +25,7 @@ struct Sample {
   double time = 0;
   int worker = 0;  ///< Its index on the node, which its replacements share.
   int rank = 0;
-  std::int64_t loop = -1;  ///< Which of the script's loops. Below 0: one of its own.
+  std::int64_t loop = -1;  ///< Which of the script's loops. Below 0: a loop that is not Convoy's.
   std::int64_t step = 0;   ///< How far that loop has come.
   std::int64_t steps = 0;  ///< How many were finished in this stretch.
   TimeSplit spent;
@@ -34,7 +34,7 @@ struct Sample {
   bool operator==(const Sample&) const = default;
 };
 
-/// What the node's workers have given `job.log` since the last of these.
+/// What the node's workers have passed to `job.log` since the previous Values entry.
 struct Values {
   double time = 0;
   std::int64_t step = 0;
@@ -48,7 +48,7 @@ struct Note {
   std::string type;
   std::map<std::string, Field> fields;
   double time = 0;
-  std::int64_t count = 1;  ///< Of the notes that it stands for, after thinning.
+  std::int64_t count = 1;  ///< How many notes this one stands for, after thinning.
 
   [[nodiscard]] std::string text(const std::string& name) const;
   [[nodiscard]] std::optional<double> number(const std::string& name) const;
@@ -91,11 +91,11 @@ struct History {
   /// Brings every series down to half its limit.
   void thin();
 
-  /// Gives the last `seconds` of a worker's training another use.
+  /// Reassigns the last `seconds` of a worker's training time to `use`.
   void amend(int worker, double seconds, TimeUse use);
 
   [[nodiscard]] const std::vector<Note>& notes_of(const std::string& type) const;
-  /// Which run of the job the node took part in. Empty if it has had no seat.
+  /// Which run of the job the node took part in. Empty if it was never in a roster.
   [[nodiscard]] std::string run() const;
   [[nodiscard]] double last_time() const;
 };

@@ -4,7 +4,7 @@
 
 namespace convoy::train {
 
-/// While it lives, the launcher takes this worker to be doing that.
+/// Reports `phase` to the launcher while this object lives, and then restores the previous phase.
 class PhaseScope {
  public:
   explicit PhaseScope(telemetry::WorkerPhase phase) { telemetry::own_progress().begin(phase); }

@@ -15,17 +15,20 @@ using protocol::WorkerPhase;
 
 inline constexpr std::int64_t kStepsOfALoop = std::int64_t{1} << 40;
 
-/// A page that a worker writes and its launcher reads. A report costs one store.
+/// A page of shared memory that a worker writes and its launcher reads. A report is one atomic
+/// store.
 struct Progress {
   std::atomic<std::uint64_t> ticks;
   std::atomic<std::uint64_t> collectives;
   /// The index of the script's loop times kStepsOfALoop, plus the steps committed in it.
   std::atomic<std::int64_t> steps;
-  std::atomic<std::int64_t> generation;  ///< Of the last team whose state it has had.
-  std::atomic<int> rank;                 ///< In that team.
+  /// The last generation in which the worker got the team's state.
+  std::atomic<std::int64_t> generation;
+  std::atomic<int> rank;  ///< In that generation.
   std::atomic<WorkerPhase> phase;
-  /// The launcher sets the first before a kill for `--chaos`, and the worker the second before it
-  /// ends its loop. Each then looks at the other's, so no such kill comes too late to be mended.
+  /// The launcher sets `is_chaos_target` before a kill for `--chaos`, and the worker sets
+  /// `is_ending` before it ends its loop. Each side then reads the other's flag, so such a kill
+  /// never comes too late for the job to recover.
   std::atomic<bool> is_chaos_target;
   std::atomic<bool> is_ending;
   TimeAccounting accounting;
@@ -38,10 +41,10 @@ struct Progress {
   }
 };
 
-/// This process's page. The first call hands it to the launcher, if there is one.
+/// Returns this process's page. The first call sends it to the launcher, if there is one.
 Progress& own_progress();
 
-/// The page behind a descriptor that a worker has sent. Null if it is none.
+/// Maps the page whose descriptor a worker has sent. Returns null if the file is not such a page.
 std::shared_ptr<Progress> map_progress(const Fd& file);
 
 }  // namespace convoy::telemetry

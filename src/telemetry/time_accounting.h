@@ -9,11 +9,11 @@ namespace convoy::telemetry {
 /// Seconds on the clock that a worker shares with its launcher.
 double steady_seconds();
 
-/// Where a worker's time has gone since its first step. It lies in the page that the launcher has
-/// mapped too, so an entry costs one reading of the clock, and outlives a SIGKILL.
+/// Where a worker's time has gone since its first step. It lives in the progress page, which the
+/// launcher maps too, so an update costs one clock read and survives a SIGKILL.
 ///
-/// What a step's time was good for is known only at its end. So in a loop the time since the last
-/// boundary of a step is *open*, and only *settled* time is final.
+/// Whether a step's time was useful is known only at the step's end. So in a loop the time since
+/// the last step boundary is *open*, and only *settled* time is final.
 class TimeAccounting {
  public:
   /// For steps that no loop of Convoy's counts. Their numbers may not survive a restart.
@@ -23,16 +23,17 @@ class TimeAccounting {
     double begun_at;  ///< 0 before the first step.
     TimeSplit settled;
     TimeSplit open;
-    TimeUse use;  ///< Of the time from `since` on.
+    TimeUse use;  ///< What the time since `since` is being used for.
     double since;
     std::int64_t loop;
-    std::int64_t step;   ///< The number of the next one.
-    std::int64_t steps;  ///< How many this process has finished.
-    double usual;        ///< How long the team's median worker would have been busy with them.
+    std::int64_t step;   ///< The number of the next step.
+    std::int64_t steps;  ///< How many steps this process has finished.
+    double usual;  ///< How long the team's median worker would have been busy with those steps.
     bool is_in_loop;
-    bool is_counted;  ///< The loop tells of each step's end, so an update does not.
+    /// The loop reports each step's end, so an optimizer's update does not end one.
+    bool is_counted;
   };
-  /// The longest stretch between two boundaries, and what most of it went to.
+  /// The longest time between two step boundaries, and what most of that time went to.
   struct Interval {
     double seconds = 0;
     TimeUse use = TimeUse::kTraining;
@@ -42,25 +43,26 @@ class TimeAccounting {
 
   void begin_step(std::int64_t loop, std::int64_t step, bool is_counted);
   void finish_step();
-  /// An optimizer's update, which ends a step unless the loop counts them. Of several optimizers
-  /// that take turns, one counts.
+  /// Records an optimizer's update, which ends a step unless the loop counts the steps itself. If
+  /// several optimizers take turns, only one of them counts.
   void note_update(const void* optimizer);
-  /// A checkpoint was loaded, from whose step the script's own loop goes on.
+  /// Records a checkpoint load, so that the script's own loop counts on from `step`.
   void note_restore(std::int64_t step);
   void add_usual(double seconds) { totals_.usual += seconds; }
-  /// The team is broken, so the open waits were for nothing. With `is_step_lost`, so was the work.
+  /// Records that the team is broken: open communication time becomes recovery time. With
+  /// `is_step_lost`, open training and data time becomes redone time.
   void recover(bool is_step_lost);
   void leave_loop();
-  /// Returns the use before. Recovery is ended only by a step.
+  /// Returns the previous use. During recovery it changes nothing, since only a step ends recovery.
   TimeUse switch_to(TimeUse use);
   [[nodiscard]] TimeUse use() const { return totals_.use; }
   [[nodiscard]] std::int64_t step() const { return totals_.step; }
-  /// All the time that it has been busy, up to now.
+  /// Returns the seconds spent on training and data so far.
   double busy();
 
   // For the launcher.
 
-  /// The books as they stand now.
+  /// Returns a consistent copy of the totals, brought up to the present.
   [[nodiscard]] Totals read() const;
   Interval take_longest();
 
@@ -68,14 +70,17 @@ class TimeAccounting {
   class Entry;
   void settle(bool is_step);
 
-  mutable std::atomic<std::uint32_t> edition_;  ///< Odd during an entry.
-  std::atomic<std::uint64_t> longest_;          ///< Microseconds times kUses, plus the use.
+  /// A sequence lock: odd while the worker is writing.
+  mutable std::atomic<std::uint32_t> edition_;
+  std::atomic<std::uint64_t> longest_;  ///< Microseconds times kUses, plus the use.
   Totals totals_;
   const void* counted_optimizer_;
-  const void* other_optimizer_;  ///< The first that has updated since that one.
+  /// The first other optimizer that has updated since the counted one.
+  const void* other_optimizer_;
 };
 
-/// While it lives, this process's time goes to `use`. Communication that throws has lost its step.
+/// While it lives, this process's time goes to `use`. If an exception leaves a communication scope,
+/// the step counts as lost.
 class TimeScope {
  public:
   explicit TimeScope(TimeUse use);
@@ -88,8 +93,8 @@ class TimeScope {
   int exceptions_before_;
 };
 
-/// While it lives, training time goes to communication. For any wait on other processes: it does
-/// nothing on other threads than that of the steps, or inside a TimeScope.
+/// While it lives, training time counts as communication. Use it around any wait for other
+/// processes. It does nothing inside a TimeScope, or on any thread but the one that runs the steps.
 class CommunicationScope {
  public:
   CommunicationScope();
@@ -101,7 +106,7 @@ class CommunicationScope {
   TimeAccounting* accounting_ = nullptr;
 };
 
-/// This process's.
+/// Returns this process's TimeAccounting.
 TimeAccounting& own_time_accounting();
 
 }  // namespace convoy::telemetry

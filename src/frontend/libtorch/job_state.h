@@ -13,7 +13,8 @@ struct Job::Shared {
 
 namespace train {
 
-/// An exception would be taken for a crash, and one that is caught would let the program go on.
+/// Runs `action`, and exits the process on AgreedStop. An uncaught exception would look like a
+/// crash, and a caught one would let the program go on.
 template <typename Action>
 auto or_exit(const Action& action) {
   try {

@@ -9,7 +9,7 @@
 
 namespace convoy::train {
 
-/// Each with whether it can be called.
+/// Returns each submodule's name, and whether it can be called.
 std::vector<std::pair<std::string, bool>> submodules_of(const torch::nn::Module& model);
 
 class Recomputation {
@@ -22,7 +22,7 @@ class Recomputation {
   Recomputation& operator=(const Recomputation&) = delete;
   ~Recomputation();
 
-  /// After the first forward pass: tells of checkpoints that it has not come by.
+  /// Call it after the first forward pass. It reports the checkpointed modules that did not run.
   void check_was_used();
 
  private:

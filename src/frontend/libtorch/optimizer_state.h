@@ -14,11 +14,11 @@ std::vector<at::Tensor> parameters_of(const torch::optim::Optimizer& optimizer);
 std::string class_name_of(torch::optim::Optimizer& optimizer);
 InnerOptimizer inner_of(const std::shared_ptr<torch::optim::Optimizer>& optimizer);
 
-/// What the optimizer will hold after its first step, if that is still to come.
+/// The bytes of state that the optimizer's first step will create, if that step is still to come.
 std::uint64_t state_bytes_to_come(torch::optim::Optimizer& optimizer);
 
-/// What a DistributedOptimizer with a strategy annotates its optimizer with. That optimizer's own
-/// state is then not the whole.
+/// An annotation that DistributedOptimizer puts on an optimizer that has a strategy. It means that
+/// the optimizer's own state is incomplete without the strategy's.
 struct UnderAStrategy {};
 
 }  // namespace convoy::train

@@ -6,18 +6,18 @@
 
 namespace convoy::train {
 
-/// What stands under this key, at any depth of a state, is each rank's own.
+/// Values under this key, at any depth of a state, are saved separately for each rank.
 inline constexpr const char* kOwnKey = "convoy.own";
 
 enum class Extras : std::uint8_t { kIgnored, kRefused };
 
-/// The front over a C++ state, which must outlive it. `extras` concerns the entries that only the
-/// checkpoint has.
+/// Returns the adapter for a C++ state, which must outlive it. `extras` says what a load does with
+/// entries that only the checkpoint has.
 StateAdapter adapter_of(const State& state, Extras extras);
 
 c10::impl::GenericDict make_dict();
 
-/// Of the modules and of the optimizers, each once.
+/// Returns the parameters of the state's modules and optimizers, without duplicates.
 std::vector<at::Tensor> parameters_in(const State& state);
 std::vector<at::Tensor> buffers_in(const State& state);
 

@@ -5,14 +5,14 @@
 
 namespace convoy::fs {
 
-/// How Hadoop's complaints end. The second is about a path that leads through a file.
+/// The endings of Hadoop's error messages. The second is about a path that leads through a file.
 inline constexpr std::string_view kNoSuchFile = "': No such file or directory";
 inline constexpr std::string_view kBelowFile = "(is not a directory)";
 
 struct ShellCall {
   std::string operation;  ///< "ls" for `hadoop fs -ls`.
   std::vector<std::string> arguments;
-  /// Complaints that the caller handles, by a piece of their text.
+  /// Substrings of the error messages that the caller handles.
   std::vector<std::string_view> expected;
   Source* input = nullptr;
   std::function<bool(std::string_view)> output;
@@ -24,7 +24,7 @@ class Shell {
  public:
   explicit Shell(const Environment& environment);
 
-  /// One start of the JVM. Returns true on success, and false if all its complaints were expected.
+  /// Starts the JVM once. Returns true on success, and false if all its errors were expected.
   /// Otherwise it throws a Fault.
   bool attempt(ShellCall& call, Duration patience) const;
 

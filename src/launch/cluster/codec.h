@@ -12,7 +12,7 @@ std::string encode(const membership::NodeRecord& record);
 std::string encode(const membership::JobState& state);
 std::string encode(const membership::Command& command);
 
-/// These throw on another version, and on anything that a Convoy would not have written.
+/// These throw on another version, and on any text that Convoy would not have written.
 membership::NodeRecord decode_record(const std::string& text);
 membership::JobState decode_state(const std::string& text);
 membership::Command decode_command(const std::string& text);

@@ -22,7 +22,7 @@ class Control {
 
   [[nodiscard]] const JobView& view() const { return view_; }
 
-  /// Returns once the leader has carried it out.
+  /// Returns once the leader has carried out the command.
   void send(membership::Command command);
 
   /// The id of the one node that has this id, node rank, host name or address.

@@ -9,7 +9,8 @@ namespace convoy::launch {
 
 /// A job's keys. Every node watches `shared`; only the leader watches `inbox`.
 struct JobKeys {
-  /// An embedded store serves one job, so a node with a wrong id meets that job and is told.
+  /// An embedded store serves one job, so its keys leave out the job id. A node with a wrong id
+  /// then finds that job and gets an error.
   JobKeys(const StoreSpec& store, const std::string& job_id)
       : root(store.kind == StoreSpec::Kind::kEtcd
                  ? concat("/convoy/", replace_all(replace_all(job_id, "%", "%25"), "/", "%2F"), '/')

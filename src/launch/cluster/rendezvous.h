@@ -7,15 +7,15 @@
 namespace convoy::launch {
 
 struct Addresses {
-  std::vector<std::string> store;  ///< Where to look for it, or to host it.
-  std::string own;                 ///< What peers are told. Empty if there is no route.
+  std::vector<std::string> store;  ///< Where to connect to the store, or to host it.
+  std::string own;                 ///< The address advertised to peers. Empty if there is no route.
 };
 
-/// From the addresses that the store's name resolves to, of which there is at least one.
+/// `resolved` holds the addresses that the store's name resolves to, and must not be empty.
 Addresses choose_addresses(const JobSpec& spec, std::vector<std::string> resolved);
 
-/// Opens the job's store, hosting it where that falls to this node, and finds the address that this
-/// node advertises.
+/// Opens the job's store, hosting it if this node is to be the host, and finds the address that
+/// this node advertises.
 class Rendezvous {
  public:
   Rendezvous(net::Loop& loop, const JobSpec& spec, Logs& logs);
@@ -27,7 +27,7 @@ class Rendezvous {
 
  private:
   void open_etcd();
-  /// Settles `address_`, and returns the store's.
+  /// Sets `address_`, and returns the store's addresses.
   std::vector<std::string> find_store();
   bool try_to_host(const std::vector<std::string>& addresses);
 
@@ -41,8 +41,8 @@ class Rendezvous {
   std::set<std::string> turned_away_;
 };
 
-/// Revokes the lease of a launcher that has died, on a loop of its own and within the lease time.
-/// The embedded store needs no telling, since it sees the launcher's connection close.
+/// Revokes the lease of a launcher that has died. It runs its own event loop, for at most the lease
+/// time. The embedded store needs no request, since it sees the launcher's connection close.
 void revoke_left_lease(const JobSpec& spec, store::LeaseId lease);
 
 }  // namespace convoy::launch

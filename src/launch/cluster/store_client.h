@@ -6,7 +6,8 @@
 
 namespace convoy::launch {
 
-/// Turns a node's effects into requests to a store, and what the store says into events.
+/// Turns a node's effects into requests to a store, and the store's answers and updates into
+/// events.
 class StoreClient {
  public:
   using Listener = std::function<void(membership::Event)>;

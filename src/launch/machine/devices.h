@@ -10,7 +10,7 @@ namespace convoy::launch {
 /// The accelerators that workers may use.
 struct Devices {
   std::string kind;      ///< "cuda", "rocm", "xpu", "intel", a Paddle plug-in's name, or empty.
-  std::string variable;  ///< The one that limits what a process sees.
+  std::string variable;  ///< The visibility variable, such as CUDA_VISIBLE_DEVICES.
   std::vector<std::string> labels;
   std::vector<int> numa_nodes;  ///< By position; -1 where unknown.
 };

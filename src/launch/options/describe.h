@@ -17,10 +17,10 @@ inline constexpr int kTorchrunPort = 29500;
 /// The store that flags name, if they name one, and how to get into it.
 void describe_store(const Settings& settings, JobSpec& spec);
 
-/// The other nodes, and the store at which they meet. Needs the workers.
+/// Fills in the other nodes, and the store at which they meet. Call it after `describe_workers`.
 void describe_nodes(const Settings& settings, JobSpec& spec);
 
-/// What happens on a failure. Needs the nodes.
+/// Fills in what happens on a failure. Call it after `describe_nodes`.
 void describe_recovery(const Settings& settings, JobSpec& spec);
 
 void describe_logs(const Settings& settings, JobSpec& spec);

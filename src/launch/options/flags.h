@@ -15,7 +15,7 @@ struct Flag {
     kPaddleSwitch,     ///< May be followed by true or false, as in Paddle.
     kOptionalAddress,  ///< Takes the next word if that looks like an address.
     kRefused,          ///< `help` says why.
-    kIdle,             ///< Takes a value and has nothing to do; `help` says why.
+    kIdle,             ///< Accepted with a value, but has no effect; `help` says why.
   };
   std::string_view names;  ///< Separated by spaces; the first is the main one. "m" is -m.
   Kind kind;
@@ -29,8 +29,8 @@ struct Flag {
 
 std::span<const Flag> all_flags();
 
-/// Finds a flag by a name, with dashes or underscores, or by the start of just one flag's names.
-/// Throws, with a suggestion, where there is none.
+/// Finds a flag by its name, spelled with dashes or underscores, or by a prefix that matches only
+/// one flag. Throws, with a suggestion, if there is no such flag.
 const Flag& find_flag(std::string_view spelling, bool allow_prefix);
 
 /// Whether a word is a port, a numeric host, localhost or HOST:PORT, and so no script.

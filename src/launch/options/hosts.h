@@ -7,7 +7,7 @@
 
 namespace convoy::launch {
 
-/// Defaults for the node count, this node's rank and the store. Flags beat each of them.
+/// Defaults for the node count, this node's rank and the store. A flag overrides each of them.
 struct KnownNodes {
   int count = 0;
   int rank = -1;

@@ -53,19 +53,20 @@ class Settings {
   /// Keeps the value unless a stronger source has given one.
   void set(const Flag& flag, Setting setting);
 
-  /// Forgets those of `losers` that come from a weaker source than one of `winners`.
+  /// Drops each flag in `losers` that comes from a weaker source than some flag in `winners`.
   void overrule(const std::vector<std::string>& winners, const std::vector<std::string>& losers);
 
   /// Null if the flag has no value, or an empty one.
   [[nodiscard]] const Setting* find(const std::string& name) const;
   /// Null unless the flag's value is empty, as from --ips="$UNSET".
   [[nodiscard]] const Setting* find_empty(const std::string& name) const;
-  /// Of several flags that say the same, the one from the strongest source, and then the first.
+  /// Among flags with the same meaning, returns the one from the strongest source. On a tie, the
+  /// first in `names` wins.
   [[nodiscard]] const Setting* strongest(const std::vector<std::string>& names) const;
   [[nodiscard]] bool is_on(const std::string& name) const;
   [[nodiscard]] std::string text(const std::string& name, const std::string& fallback = "") const;
 
-  /// The words from the first that is no flag.
+  /// The words from the first non-flag word onwards.
   std::vector<std::string> positional;
 
  private:

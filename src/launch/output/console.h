@@ -36,7 +36,7 @@ class Console {
   void reveal();
 
   std::shared_ptr<Outlet> out_;
-  std::shared_ptr<Outlet> err_;  ///< The same, where both are one terminal or file.
+  std::shared_ptr<Outlet> err_;  ///< Equal to `out_` if both go to one terminal or file.
   std::map<OutputStream*, Unfinished> unfinished_;
   net::Timer reveal_timer_;
 };

@@ -8,14 +8,14 @@
 
 namespace convoy::launch {
 
-/// The log directory and the console. Beside the workers' logs and the pod log, every file lies
-/// under convoy/, since Paddle's users count the files at the top.
+/// The log directory and the console. Every file except the workers' logs and the pod log goes
+/// under convoy/, since Paddle's users count the files at the top level.
 class Logs {
  public:
   /// Throws if a directory that the user named cannot be made, unless the disk is just full.
   Logs(net::Loop& loop, const JobSpec& spec, const std::string& pod_name);
 
-  /// To the pod log, and from the chosen level up also to the console.
+  /// Writes to the pod log, and also to the console if `level` is at least the configured level.
   void say(LogLevel level, const std::string& text);
 
   /// `name` is relative to the directory. Null, after a warning, where it cannot be opened.

@@ -5,7 +5,8 @@
 
 namespace convoy::launch {
 
-/// Carries one process's stdout and stderr to its log and to the console, and keeps their end.
+/// Copies one process's stdout and stderr to its log and to the console, and keeps their last
+/// bytes.
 class Relay {
  public:
   Relay(net::Loop& loop, Logs& logs, const WorkerPlan& plan);
@@ -21,7 +22,7 @@ class Relay {
 
   [[nodiscard]] std::uint64_t bytes_read() const { return bytes_read_; }
 
-  /// Its traceback, or else its last lines.
+  /// Returns the process's traceback, or else its last lines.
   [[nodiscard]] std::string error_excerpt() const;
 
  private:

@@ -9,14 +9,15 @@ namespace convoy::launch {
 /// One stream of one worker, on its way to a Screen.
 struct OutputStream {
   std::string tag;
-  std::function<void(std::string_view)> on_line;  ///< Optional; hears each whole line.
+  std::function<void(std::string_view)> on_line;  ///< Optional; called with each whole line.
   std::string line;                               ///< Begun, and not yet ended.
   bool is_bar = false;                            ///< It has been redrawn with carriage returns.
   bool has_update = false;
 };
 
-/// Lays out the lines of many voices for one console, as pure code. Its methods return the bytes to
-/// write. Every line is whole and tagged; only the last on the screen may be unfinished.
+/// Interleaves the lines of many OutputStreams for one console, as pure code. Its methods return
+/// the bytes to write. Every line is whole and tagged; only the last on the screen may be
+/// unfinished.
 class Screen {
  public:
   /// A longer line is broken.
@@ -24,13 +25,13 @@ class Screen {
 
   explicit Screen(bool is_terminal) : is_terminal_(is_terminal) {}
 
-  /// Lays out the lines that `bytes` complete. The rest waits in the voice.
+  /// Lays out the lines that `bytes` complete. The rest waits in `source`.
   std::string take(OutputStream& source, std::string_view bytes);
 
-  /// Shows the voice's unfinished line, if that has changed: a prompt, or a progress bar.
+  /// Shows the stream's unfinished line, such as a prompt or a progress bar, if it has changed.
   std::string reveal(OutputStream& source);
 
-  /// Ends the voice's last line. The voice may then be destroyed.
+  /// Ends the stream's last line. The stream may then be destroyed.
   std::string finish(OutputStream& source);
 
   /// The launcher's own lines.

@@ -11,7 +11,8 @@ namespace convoy::launch {
 /// inherited variables, but a secret may have been expanded into an argument or a traceback.
 class Secrets {
  public:
-  /// A variable is secret if its name says so. Values under 6 bytes would match by chance.
+  /// A variable is secret if its name suggests so. Values under 6 bytes are not hidden, since they
+  /// would match other text by chance.
   Secrets(const Environment& environment, const StoreSpec& store);
 
   [[nodiscard]] std::string hide(std::string text) const;

@@ -23,15 +23,15 @@ class Writer {
  public:
   static constexpr std::size_t kCapacity = std::size_t{8} << 20;
 
-  /// A caller whose bytes do not fit waits, but for no more than `waiting_share` of all time, and
-  /// at most a second at once. That rides out bursts and bounds what a slow target can cost.
+  /// When the queue is full, `write` blocks, but for at most a second at once and for no more than
+  /// `waiting_share` of the total time. That absorbs bursts and bounds the cost of a slow target.
   explicit Writer(double waiting_share);
   Writer(const Writer&) = delete;
   Writer& operator=(const Writer&) = delete;
   ~Writer();
 
-  /// Waits for what is queued for as long as the target keeps taking it, up to 30 s. Returns about
-  /// how many bytes are left.
+  /// Waits for the queue to drain while the target keeps accepting bytes, for up to 30 s. Returns
+  /// roughly how many bytes are left.
   std::size_t close();
 
   /// Returns false if the bytes were dropped. Urgent ones may use a reserve of 1 MiB.

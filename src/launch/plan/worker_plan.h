@@ -1,7 +1,7 @@
 #pragma once
 
-// Which processes a node starts for a roster, and with what. It reads the machine's CPUs and
-// interfaces, and changes nothing.
+// Computes which processes a node starts for a roster, with their commands and variables. It reads
+// the machine's CPUs and interfaces, and changes nothing.
 
 #include "launch/spec/job_spec.h"
 

@@ -11,8 +11,8 @@ namespace convoy::launch {
 /// ids cannot pass to other processes, so signalling them is safe.
 std::vector<pid_t> children();
 
-/// For a subreaper: kills and reaps children until none is left, which takes in every descendant.
-/// Gives up after 10 s on any that the kernel cannot end, and then returns false.
+/// For a subreaper: kills and reaps children until none is left, which ends every descendant.
+/// Returns false after 10 s if the kernel cannot end some of them.
 bool kill_descendants();
 
 enum class Condition : std::uint8_t {

@@ -10,7 +10,7 @@
 
 namespace convoy::launch {
 
-/// The launcher's hold on the small process that is the parent of all workers.
+/// The launcher's handle to the reaper, the small process that is the parent of all workers.
 ///
 /// A parent-death signal reaches only children. The reaper is a subreaper, so every descendant
 /// ends up as its child, and it kills them all when its socket to the launcher closes, whatever
@@ -25,11 +25,11 @@ class Reaper {
 
   /// Starts a process in a session of its own.
   pid_t spawn(const protocol::ProcessSpec& spec, const Fd& out, const Fd& err);
-  /// Treats an orphan among the descendants as a worker. False if it is not one that lives.
+  /// Treats an orphaned descendant as a worker. Returns false unless `pid` is such a living orphan.
   bool adopt(pid_t pid);
   void signal_workers(int signal);
-  /// Has this lease revoked if the launcher dies, so that the other nodes need not wait for its
-  /// end. 0 takes that back.
+  /// Asks the reaper to revoke this lease if the launcher dies, so that the other nodes need not
+  /// wait for it to expire. 0 cancels the request.
   void watch_lease(std::int64_t lease);
 
   /// Ends all descendants: `signal` now, SIGKILL after `grace`. A later call can shorten the grace.

@@ -10,16 +10,18 @@
 namespace convoy::launch {
 
 enum class ReaperRequest : std::uint8_t {
-  kSpawn,   ///< With three descriptors: the description, stdout, stderr. Answered by pid or -errno.
-  kAdopt,   ///< A process id. Answered by whether it is a child.
-  kSignal,  ///< A signal for each worker's process group.
+  /// Comes with three descriptors: a ProcessSpec's file, stdout and stderr. The answer is the pid
+  /// or -errno.
+  kSpawn,
+  kAdopt,       ///< A process id. Answered by whether it is a child.
+  kSignal,      ///< A signal for each worker's process group.
   kWatchLease,  ///< The launcher's lease, or 0.
-  /// A signal, the nanoseconds until SIGKILL, and the workers whose groups get no signal while they
-  /// live. Ends with a ExitStatus of pid 0.
+  /// Carries a signal, the nanoseconds until SIGKILL, and the workers whose process groups get no
+  /// signal while those workers live. An ExitStatus with pid 0 reports that the stop is complete.
   kStop,
 };
 
-/// What the reaper writes to its pipe, each in one piece.
+/// The record that the reaper writes to its pipe when a process ends, always in a single write.
 struct ExitStatus {
   std::int32_t pid = 0;
   std::int32_t wait_status = 0;
@@ -30,8 +32,8 @@ struct ExitStatus {
 /// Ends a lease whose launcher is gone. It runs in the reaper, and must have a deadline.
 using Revoker = std::function<void(std::int64_t lease)>;
 
-/// Serves orders until the launcher's end of `orders` closes. Then it kills all descendants,
-/// revokes the lease that it was entrusted with, and exits.
+/// Serves requests until the launcher's end of `orders` closes. Then it kills all descendants,
+/// revokes the lease from kWatchLease, and exits.
 [[noreturn]] void run_reaper(Fd orders, Fd exits, const Revoker& revoke);
 
 }  // namespace convoy::launch

@@ -20,10 +20,10 @@ class Worker {
  public:
   static constexpr std::size_t kMaxChannelConnections = 64;
 
-  /// Hears the reports that concern more than this process.
+  /// Called for the messages that this class does not handle alone.
   using MessageHandler = std::function<void(Worker&, Report&)>;
 
-  /// Makes the process, with these for its stdout and stderr.
+  /// Starts the process, with the two descriptors as its stdout and stderr.
   using Starter = std::function<pid_t(const protocol::ProcessSpec&, const Fd&, const Fd&)>;
   static Starter by_exec(Reaper& reaper);
 
@@ -35,12 +35,12 @@ class Worker {
   [[nodiscard]] bool has_ended() const { return end_.has_value(); }
   [[nodiscard]] bool has_failed() const { return end_ && end_->wait_status != 0; }
 
-  /// By a signal from outside, and not by a fault of its own.
+  /// Whether a signal from outside killed the process, as opposed to a crash of its own.
   [[nodiscard]] bool was_killed() const;
 
   /// The process that trains: this one, or the one that it wraps.
   [[nodiscard]] pid_t trainer() const { return trainer_; }
-  /// Null until it has one.
+  /// Null until the worker has sent its progress page.
   [[nodiscard]] telemetry::Progress* progress() const { return progress_.get(); }
   [[nodiscard]] std::uint64_t output_bytes() const { return relay_.bytes_read(); }
 
@@ -51,12 +51,13 @@ class Worker {
   /// Its last report that its team is broken.
   [[nodiscard]] const protocol::TeamBroken& last_break() const { return last_break_; }
 
-  /// Says how it ended, in place of the signal that the watchdog is about to send.
+  /// Sets the reason to report for the worker's end, instead of the signal that the watchdog is
+  /// about to send.
   void note_kill_reason(std::string reason) { kill_reason_ = std::move(reason); }
   void kill_as_victim();
   [[nodiscard]] bool is_victim() const { return is_victim_; }
 
-  /// The signal on which it has said that it stops, or 0.
+  /// The signal that the worker named in its Stopping message, or 0.
   [[nodiscard]] int agreed_signal() const { return agreed_signal_; }
 
   /// If the process saves on a stop signal, sends it to that process alone and returns true.
@@ -67,10 +68,10 @@ class Worker {
   /// Reads all that the process has written or reported so far.
   void catch_up();
 
-  /// When it announced an error of its own making, if it has done so and still runs.
+  /// When the process reported an error of its own (not a lost peer), if it did so and still runs.
   [[nodiscard]] std::optional<std::int64_t> failing_since() const;
 
-  /// Of a process that has failed, or has announced that it will.
+  /// Describes the failure of a process that has failed, or has announced that it will.
   [[nodiscard]] membership::Failure failure(const std::string& where) const;
 
  private:

@@ -6,7 +6,7 @@
 
 namespace convoy::launch {
 
-/// Writes this node's events: what the launcher tells it, and what it reads in the workers' pages.
+/// Writes this node's events, from the launcher's calls and from the workers' progress pages.
 class Recorder {
  public:
   /// Without a log directory the events stay in memory.
@@ -18,12 +18,12 @@ class Recorder {
   void note_start(const Worker& worker);
   void on_message(const Worker& worker, const Report& report);
   void note_exit(const Worker& worker, int wait_status);
-  /// A request for a relaunch is none.
+  /// Ignores a request for a relaunch, which is not a failure.
   void note_failure(const membership::Failure& failure, bool is_chaos = false);
   void note_notice(const std::string& text);
 
-  /// Completes the file, and tells the user where the time went. `signal` is 0, or has stopped
-  /// the launcher.
+  /// Completes the file, and prints where the time went. `signal` is the signal that stopped the
+  /// launcher, or 0.
   void finish(int exit_code, int signal);
 
   [[nodiscard]] std::shared_ptr<const telemetry::EventLog> event_log() const { return event_log_; }
@@ -35,7 +35,7 @@ class Recorder {
     int rank = 0;
     pid_t trainer = 0;
     std::shared_ptr<telemetry::Progress> page;
-    bool was_stopped = false;  ///< By a signal, in the stretch that is open.
+    bool was_stopped = false;  ///< A signal stopped the process during the current interval.
 
     [[nodiscard]] SlotAccounting::Totals totals() const {
       return page ? page->accounting.read() : SlotAccounting::Totals{};
@@ -51,8 +51,8 @@ class Recorder {
   Logs& logs_;
   std::string path_;
   double began_at_ = telemetry::steady_seconds();
-  /// From the steady clock to the time of day, once: a clock that is set leaves the events in
-  /// order.
+  /// The offset from the steady clock to the time of day. It is taken once, so events stay in order
+  /// if the system clock is set.
   double to_wall_ = static_cast<double>(wall_microseconds()) / 1e6 - began_at_;
   std::shared_ptr<telemetry::EventLog> event_log_;
   net::Timer timer_;

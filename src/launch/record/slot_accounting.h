@@ -5,32 +5,34 @@
 
 namespace convoy::launch {
 
-/// Accounts for every moment of one worker and its replacements: pure code. The ledger tells of the
-/// time from a process's first step on, and this of the rest. All times are on the steady clock.
+/// Accounts for every moment of one worker and its replacements, as pure code. The worker's
+/// TimeAccounting covers the time from a process's first step on, and this class covers the rest.
+/// All times are on the steady clock.
 class SlotAccounting {
  public:
   using Totals = telemetry::TimeAccounting::Totals;
 
-  /// After this long without a step, a script is taken to be one that counts none.
+  /// After this many seconds without a step, a script is assumed to train without reporting steps.
   static constexpr double kPatience = 120;
 
   /// The time that has become final.
   struct Entry {
     telemetry::Sample sample;
-    double was_start_up = 0;  ///< Seconds that earlier samples have taken for training.
+    double was_start_up = 0;  ///< Seconds of start-up that earlier samples counted as training.
   };
 
   SlotAccounting(int worker, double since) : blank_{.worker = worker}, at_(since) {}
 
-  /// A process starts. Books are all zero until it has a page.
+  /// Records that a process has started. Its Totals are all zero until it has a progress page.
   void start(int rank, double now);
-  /// It has called `convoy.init`, so an early failure without a step has trained nothing.
+  /// Records that the process has called `convoy.init`. If it then fails early without a step, its
+  /// time does not count as training.
   void note_library() { has_library_ = true; }
   void end(const Totals& totals, double now, bool has_succeeded);
 
   /// Nothing if no time has become final since the last call.
   std::optional<Entry> take(const Totals& totals, double now);
-  /// The time from there to now.
+  /// Returns a provisional sample for the time that is not final yet.
   [[nodiscard]] telemetry::Sample draft(const Totals& totals, double now) const;
 
  private:
@@ -39,7 +41,7 @@ class SlotAccounting {
   [[nodiscard]] telemetry::TimeUse use_before_steps() const;
 
   telemetry::Sample blank_;     ///< The worker and its position.
-  telemetry::TimeSplit spent_;  ///< Not taken yet. It ends at `at_`.
+  telemetry::TimeSplit spent_;  ///< The time that `take` has yet to return. It ends at `at_`.
   double at_;
   telemetry::TimeUse idle_use_ = telemetry::TimeUse::kStartUp;
   bool has_library_ = false;
@@ -51,7 +53,7 @@ class SlotAccounting {
   Totals seen_{};
 };
 
-/// By how many seconds a stretch is longer than a step, if it is so long as to be a pause.
+/// Returns by how many seconds `stretch` exceeds a usual step, if it is long enough to be a pause.
 std::optional<double> pause_in(const telemetry::TimeAccounting::Interval& stretch,
                                const telemetry::TimeAccounting::Totals& totals);
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// One description of a job. Paddle's and torchrun's spellings end in options/.
+// The single description of a job. Only options/ knows Paddle's and torchrun's flag spellings.
 
 #include <algorithm>
 #include <csignal>
@@ -56,8 +56,10 @@ struct DashboardSpec {
 struct StoreSpec {
   enum class Kind : std::uint8_t { kInProcess, kEmbedded, kEtcd };
   Kind kind = Kind::kInProcess;
-  std::vector<net::Endpoint> endpoints;  ///< Port 0: this node hosts on any, and says which.
-  std::optional<bool> is_host;           ///< By default, whoever has the address and comes first.
+  /// With port 0, this node hosts on any free port and prints it.
+  std::vector<net::Endpoint> endpoints;
+  /// By default, the first launcher on the machine with that address hosts.
+  std::optional<bool> is_host;
   std::string token;
 
   std::optional<net::TlsFiles> tls;
@@ -73,7 +75,7 @@ struct StoreSpec {
 /// A list of endpoints that the user gave for a role.
 struct FixedEndpoints {
   std::vector<net::Endpoint> all;
-  std::vector<int> own;  ///< The indices of this node's.
+  std::vector<int> own;  ///< The indices in `all` of this node's endpoints.
 };
 
 enum class Tuner : std::uint8_t { kNone, kThenRun, kOnly };

@@ -4,11 +4,11 @@
 
 namespace convoy::launch {
 
-/// A Python that has imported torch and the libraries of `--preload`, and never the user's script.
-/// It keeps one forked child, the *spare*, which can become a worker at once.
+/// A Python process that has imported torch and the libraries of `--preload`, and never the user's
+/// script. It keeps one forked child, the *spare*, which can become a worker at once.
 class ForkServer {
  public:
-  /// `model` is a worker's plan. `on_change` hears that a spare is ready, or that none will be.
+  /// `model` is a worker's plan. `on_change` is called when a spare is ready, or when none will be.
   ForkServer(net::Loop& loop, Reaper& reaper, Logs& logs, const JobSpec& spec,
              const WorkerPlan& model, std::function<void()> on_change);
 

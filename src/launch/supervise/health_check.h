@@ -10,7 +10,8 @@ class HealthCheck {
   HealthCheck(net::Loop& loop, Supervisor& supervisor, const JobSpec& spec)
       : supervisor_(supervisor), spec_(spec), deadline_(loop) {}
 
-  /// `done` gets the ailment, or an empty text, once the check and all its descendants have ended.
+  /// Calls `done` with the health problem, or an empty text if there is none, once the check and
+  /// all its descendants have ended.
   void run(std::function<void(const std::string&)> done);
 
  private:

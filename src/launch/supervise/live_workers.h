@@ -10,8 +10,9 @@
 
 namespace convoy::launch {
 
-/// Runs a node's workers once the job has entered `job.steps`. It shows the processes to a
-/// recovery::WorkerPool, which decides, and carries out the pool's effects. It also does `--chaos`.
+/// Runs a node's workers once the job has entered `job.steps`. It passes the processes' status to a
+/// recovery::WorkerPool, which makes the decisions, and carries out the pool's effects. It also
+/// implements `--chaos`.
 class LiveWorkers {
  public:
   /// What the Supervisor shares with it.

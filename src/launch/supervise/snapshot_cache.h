@@ -8,8 +8,9 @@
 
 namespace convoy::launch {
 
-/// Holds the workers' snapshots, so that they outlive a worker and not the job. It stores those
-/// that their worker did not, on a thread of its own, and lends them to the next workers.
+/// Holds the workers' snapshots, so that they outlive a worker, though not the job. On its own
+/// thread it stores the snapshots that their worker did not store. It also lends them to the next
+/// workers.
 class SnapshotCache {
  public:
   SnapshotCache(net::Loop& loop, Logs& logs, const JobSpec& spec)

@@ -11,12 +11,12 @@ namespace convoy::launch {
 
 /// Runs one attempt's processes on this node, and decides which of them failed first.
 ///
-/// A process that ends after `stop` has not failed. One that blames a peer is held back for a
-/// moment, for the true cause to show here or on another node.
+/// A process that ends after `stop` has not failed. A failure that blames a peer is not reported at
+/// once, so that the real cause has time to appear on this node or another.
 class Supervisor {
  public:
-  /// Hears the events that begin with Workers, and Signalled where a worker got the signal. Never
-  /// inside a call to this class.
+  /// Receives the events whose names begin with Workers, and Signalled if a worker got the signal.
+  /// It is never called from inside a call to this class.
   using Listener = std::function<void(membership::Event)>;
 
   Supervisor(net::Loop& loop, Reaper& reaper, Logs& logs, Recorder& recorder,
@@ -30,7 +30,7 @@ class Supervisor {
   void begin_generation(const membership::StatePtr& state, int node_rank, std::string where,
                         Listener listener);
   void end_generation();
-  /// Null unless it has taken over.
+  /// Null unless a LiveWorkers has taken the workers over.
   LiveWorkers* live_workers() {
     return live_workers_ && state_ == State::kRunning ? &*live_workers_ : nullptr;
   }
@@ -38,7 +38,7 @@ class Supervisor {
   /// Cuts short the grace period of a stop that is under way.
   void hurry();
 
-  /// Says which flags the script has not used, if this node has started it.
+  /// Warns of the flags that the script has not used, if this node has started the script.
   void warn_of_unused_flags();
 
  private:
@@ -75,7 +75,9 @@ class Supervisor {
   std::optional<LiveWorkers> live_workers_;
   net::Timer review_soon_;
   std::vector<ExitStatus>
-      held_ends_;  ///< Of wrappers, while the launcher's own signal may still come.
+      /// Exits of wrapper processes, held back while the same stop signal may still reach the
+      /// launcher.
+      held_ends_;
   net::Timer wait_for_signal_;
   UnusedFlags unused_flags_;
   net::Timer unused_flags_timer_;

@@ -8,7 +8,7 @@ namespace convoy::launch {
 
 /// Finds the worker that hangs, has it print its stacks, and kills it.
 ///
-/// Time is counted in its own looks, so a job that is suspended as a whole has not hung.
+/// It measures time by counting its own polls, so a job that is suspended as a whole has not hung.
 class Watchdog {
  public:
   Watchdog(net::Loop& loop, std::list<Worker>& workers, const JobSpec& spec)
@@ -44,7 +44,7 @@ class Watchdog {
   bool is_live_ = false;
   std::map<pid_t, Watch> watches_;
   std::map<telemetry::WorkerPhase, Duration>
-      longest_;  ///< The pauses that have ended by themselves.
+      longest_;  ///< By phase, the longest pause that ended by itself.
 };
 
 }  // namespace convoy::launch

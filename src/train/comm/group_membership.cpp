@@ -17,7 +17,8 @@
 namespace convoy::train {
 namespace {
 
-/// How long a wait goes on after news. A team that only grows finishes its step in that time.
+/// How long a wait goes on after a new assignment arrives. If the team is only growing, that lets
+/// it finish its step.
 constexpr Duration kGraceAfterUpdate = 100ms;
 constexpr std::size_t kUsualText = 504;
 
@@ -157,7 +158,8 @@ void GroupMembership::run_collective(const std::function<void(Communicator&)>& a
     gather_at(*communicator_, SyncPoint::kReduce, "");
     action(*communicator_);
   };
-  // Unlike a step, this is not done again, so a worker that only joins must not end it.
+  // Unlike a step, this collective is not retried, so only a lost worker may interrupt it, not a
+  // joiner.
   if (attempt(run, true)) return;
   throw TeamChanged(
       "lost a peer: a worker was lost before job.all_reduce or a collective of torch.distributed "

@@ -19,7 +19,8 @@ at::Tensor flat_values(const std::vector<at::Tensor>& parameters) {
   return at::cat(parts);
 }
 
-/// Takes them from the parameters. One that the pass has not reached counts as zeros.
+/// Moves the gradients out of the parameters into one flat tensor. A missing gradient counts as
+/// zeros.
 at::Tensor take_gradients(const std::vector<at::Tensor>& parameters) {
   std::vector<at::Tensor> parts;
   parts.reserve(parameters.size());
@@ -94,7 +95,7 @@ void DenseMirror::before_forward(bool training) {
   EmbeddingSession& session = EmbeddingSession::get();
   const bool will_push = session.begin_forward(training);
   refresh();
-  if (will_push && !is_pushing_) {  // An evaluation's backward pass may have left some.
+  if (will_push && !is_pushing_) {  // An evaluation's backward pass may have left gradients.
     for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
   }
   if (c10::GradMode::is_enabled()) is_pushing_ = will_push;

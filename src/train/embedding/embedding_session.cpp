@@ -172,7 +172,7 @@ bool EmbeddingSession::begin_forward(bool training) {
   }
   const std::scoped_lock lock(mutex_);
   is_in_step_ = true;
-  if (!inside_backward()) {  // These would be what a failed backward pass has left.
+  if (!inside_backward()) {  // Drop what a failed backward pass has left.
     sparse_.clear();
     dense_.clear();
   }
@@ -213,7 +213,7 @@ at::Tensor EmbeddingSession::lookup(const std::string& table, std::int64_t dim,
     sparse_.push_back({table, own, floats_on_host(gradient)});
     push_after_backward();
   });
-  // No leaf, so that the caller may change it in place.
+  // Return a non-leaf copy, so that the caller may change it in place.
   return rows.to(keys.device(), at::kFloat, false, true);
 }
 

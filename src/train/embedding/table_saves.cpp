@@ -134,7 +134,8 @@ StateAdapter with_tables(StateAdapter adapter, const SavePolicy& policy) {
   };
   if (!has_tables) return adapter;
   saver->are_trained_by_others = announce_loop(policy.directory);
-  // The loop's own collective follows, in which the servers could not see a trainer wait.
+  // Wait at the servers first, since they cannot see a trainer waiting in the loop's next
+  // collective.
   adapter.is_settled = [inner = adapter.is_settled] {
     wait_at_servers();
     return inner();
