@@ -11,7 +11,7 @@ namespace convoy::train {
 
 using NoGil = py::call_guard<py::gil_scoped_release>;
 
-/// An object's threads may need the lock to finish, so it is never destroyed under it.
+/// Deletes an object with the GIL released, since the object's threads may need the GIL to finish.
 template <typename T>
 struct DeleteWithoutGil {
   void operator()(T* object) const {

@@ -36,7 +36,7 @@ at::Tensor pull_rows(const Client& client, Name table, Tensor given, bool create
 void send_rows(const Client& client, Name table, Tensor given, Tensor values, bool assign) {
   const at::Tensor keys = keys_on_host(given);
   const at::Tensor rows = floats_on_host(values);
-  // The client would miss a matrix of the right size that lies the wrong way round.
+  // The client checks only the total size, and would accept a transposed matrix.
   const ps::Spec spec = spec_of(client, table);
   if (spec.dense_size() == 0 && rows.dim() > keys.dim())
     spec.check_size(rows.size(-1), 1, ps::Columns::kWeights);

@@ -17,7 +17,7 @@ using checkpoint::Shape;
 using checkpoint::Sharing;
 using Wanted = std::vector<std::pair<std::string, std::optional<std::pair<Shape, Shape>>>>;
 
-/// Damage passes through the Python code that reads the tensors, and must come out as itself.
+/// Damage passes through the Python code that reads the tensors, and is rethrown here as Damage.
 void set_stage(StateAdapter& adapter, decltype(StateAdapter::stage) stage) {
   adapter.stage = [stage = std::move(stage)](const Stored* stored) {
     try {

@@ -21,13 +21,13 @@ namespace convoy::train {
 namespace {
 
 void run_signal_handlers() {
-  // Only the main thread runs them.
+  // Only the main thread runs Python's signal handlers.
   if (::gettid() != ::getpid() || Py_IsInitialized() == 0) return;
   const py::gil_scoped_acquire acquire;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
-/// It may quote bytes of a user's file that are not UTF-8.
+/// Decodes an error's message, which may quote bytes of a user's file that are not UTF-8.
 py::object message_of(const std::exception& error) {
   return py::bytes(error.what()).attr("decode")("utf-8", "backslashreplace");
 }

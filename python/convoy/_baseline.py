@@ -83,8 +83,7 @@ class _Object(NamedTuple):
 
 
 def _classes_in(module: nn.Module) -> dict[str, type]:
-    """Returns each submodule's class, ignoring changes by FSDP2, parametrizations and lazy
-    modules."""
+    """Each submodule's class, ignoring changes by FSDP2, parametrizations and lazy modules."""
     made_by_torch = ("torch.distributed.", "torch.nn.utils.")
     classes = {
         name: next(c for c in type(part).__mro__ if not c.__module__.startswith(made_by_torch))
@@ -181,8 +180,7 @@ class Baseline:
         return None if is_same else "reshaped"
 
     def _has_left_shared_memory(self, path: str, tensor: torch.Tensor) -> bool:
-        """A moving average may alias the model at first, and get its own memory at its first
-        update."""
+        """A moving average may alias the model until its first update gives it its own memory."""
         return path in self._shared and self._shared[path] != tensor.data_ptr()
 
     def changes_in_containers(self, state: Mapping[str, Any]) -> dict[str, list[str]]:

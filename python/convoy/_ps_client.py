@@ -89,7 +89,8 @@ class Client:
     def create_dense(
         self, table: str, initial: Any, optimizer: str = "sgd", lr: float = 0.01, **options: Any
     ) -> None:
-        """Makes a dense table. Trainers call it together, and rank 0's ``initial`` is used."""
+        """Like ``create_table``, for one vector. Trainers call it together, and rank 0's
+        ``initial`` is used."""
         values = torch.as_tensor(initial)
         self._core.create_dense(table, values, table_options(optimizer, lr, **options))
 

@@ -12,9 +12,9 @@ from . import _native
 
 RESERVED_PREFIX = "convoy."
 OWN_KEY = "convoy.own"
-"""What stands under this key, at any depth of a state, is each rank's own."""
+"""Values under this key, at any depth of a state, are saved separately for each rank."""
 SHARD_KEY = "convoy.shard"
-"""In the state dict of an optimizer, where a part of that is one rank's: which."""
+"""A key in an optimizer's state dict that says which rank's part of the state it holds."""
 PLAIN_TYPES = frozenset((type(None), bool, int, float, str))
 MAPPINGS: dict[str, type[dict[Any, Any]]] = {
     "counter": Counter,
@@ -56,7 +56,7 @@ def pipeline_of(optimizer: object) -> _native.UpdatePipeline | None:
 
 
 def put_under_a_strategy(optimizer: torch.optim.Optimizer, wrapper: object) -> None:
-    """For as long as ``wrapper`` lives, the optimizer's own state is not the whole."""
+    """Records that, while ``wrapper`` lives, the optimizer's own state is incomplete."""
     _wrappers[optimizer] = weakref.ref(wrapper)
 
 

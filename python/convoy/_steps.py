@@ -52,7 +52,7 @@ class Step:
             watch.warn_of_changes()
 
     def backward(self, loss: torch.Tensor, weight: float | torch.Tensor | None = None) -> None:
-        """For the mean loss of the running shard. It never raises for a lost peer.
+        """Runs backward on the mean loss of the running shard. It never raises for a lost peer.
 
         ``weight`` is by default the shard's number of samples; for a language model give its number
         of tokens. It is divided by the sum over the global batch.
@@ -185,7 +185,7 @@ class StepRun:
             self.core.set_parameters(self.parameters)
 
     def begin_shards(self) -> ShardWatch | None:
-        """Returns a watch for this worker's steps 0, 1, 2, 4, 8 and so on, since it takes time."""
+        """Returns a watch only at this worker's steps 0, 1, 2, 4, 8 and so on, since it is slow."""
         self.follow_optimizers()
         self.awaits_commit = True
         is_watched = (self.core.index - self.core.first_index).bit_count() <= 1

@@ -29,7 +29,8 @@ class Strategy:
 
     def __init__(self, **switches: Any) -> None:
         self.__setstate__(json.loads(_native.checked_strategy(_as_json(switches))))
-        if "mode" in switches and "collective_mode" not in switches:  # That may be assigned later.
+        # collective_mode may be assigned later.
+        if "mode" in switches and "collective_mode" not in switches:
             self._values["mode"] = switches["mode"]
 
     @classmethod

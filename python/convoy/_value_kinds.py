@@ -138,7 +138,7 @@ def _set_attributes(target: Any, parts: dict[str, Any]) -> Any:
 
 
 def _assign_record(target: Any, parts: dict[str, Any]) -> bool:
-    """A frozen one may be a default or a key elsewhere, so it stays as it is."""
+    """Leaves a frozen record unchanged, since it may be a default or a key elsewhere."""
     present = _attributes(target)
     changed = {k: v for k, v in parts.items() if k not in present or not is_same(present[k], v)}
     try:
@@ -327,7 +327,7 @@ KINDS = {kind.name: kind for kind in _KINDS}
 
 
 def _is_list_like(cls: type) -> bool:
-    """The others have more to them than their items: a length limit, or a type code."""
+    """Excludes classes with more state than their items: a length limit, or a type code."""
     return not issubclass(cls, deque | bytearray) and not hasattr(cls, "typecode")
 
 

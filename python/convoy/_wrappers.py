@@ -16,7 +16,7 @@ _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """Without the wrappers that would put their own names in front of every key."""
+    """Returns the module without the wrappers that would prefix every state dict key."""
     while True:
         if isinstance(module, _DATA_PARALLEL):
             module = module.module

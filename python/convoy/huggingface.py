@@ -13,7 +13,7 @@ from ._job import init
 
 __all__ = ["CheckpointCallback"]
 
-# A callback cannot tell the Trainer where to go on, so this one stands in for these methods.
+# A callback cannot tell the Trainer where to resume, so this callback replaces these methods.
 _STOOD_IN_FOR = ("_run_epoch", "get_batch_samples", "get_resumed_dataloader", "_load_rng_state")
 _NO_DIRECTORY = (
     "convoy: warning: CheckpointCallback saves nothing, since the job has no checkpoint directory. "
@@ -170,4 +170,4 @@ class _StandIn:
         return loader
 
     def _load_rng_state(self, _: Any) -> None:
-        """The core's loop has restored it."""
+        """Does nothing, since the core's loop has restored the random state."""

@@ -61,8 +61,8 @@ std::uint64_t available_memory(const std::string& root) {
     };
     const auto limit = number("/memory.max", "/memory.limit_in_bytes");
     if (!limit) continue;
-    // The kernel gives up cached files before it kills. In cgroup v1 only the figures named total_
-    // take in the groups below, as the usage does.
+    // The kernel drops cached files before it kills a process. In cgroup v1 only the total_*
+    // figures include child groups, as the usage figure does.
     std::int64_t cached = 0;
     for (const char* list : {"inactive_file", "active_file"}) {
       const std::string stat = group + "/memory.stat";

@@ -25,7 +25,7 @@ void inspect(fs::Source& source, std::uint64_t offset, Piece& piece) {
   piece.checksum = checksum.value();
 }
 
-/// Deleting is no part of a save: what stays is deleted after the next.
+/// A failed deletion does not fail the save. What remains is deleted after the next save.
 void try_to_erase(const Notes& notes, const std::function<void()>& erase) {
   try {
     erase();

@@ -20,7 +20,8 @@ std::string padded(std::int64_t number, std::size_t digits) {
   return std::string(digits - std::min(digits, text.size()), '0') + text;
 }
 
-/// Notes the checkpoints that an entry of a local directory is a link for, or a link into.
+/// If this entry of a local directory is a symbolic link, adds to `linked` the checkpoint that it
+/// is named as or points into.
 void note_link(const std::filesystem::path& directory, const std::string& name,
                std::set<Id>& linked) {
   std::error_code ignored;

@@ -60,7 +60,7 @@ std::optional<std::string> read_small(const Directory& directory, const std::str
                         kMaxRecordBytes);
 }
 
-/// Nothing if it is gone or damaged, and so stands for no job.
+/// Returns nothing if the claim's file is missing or damaged. No job holds such a claim.
 std::optional<Record> read_record(const Directory& directory, std::int64_t number) {
   try {
     return read_json(

@@ -9,8 +9,8 @@ namespace {
 
 using Images = std::map<Id, std::vector<Image>>;
 
-/// The checkpoint that every rank has whole in memory. Failing that, the launchers first store what
-/// they hold, since their parts together may make one.
+/// Returns the checkpoint that every rank has complete in memory. If there is none, the launchers
+/// first store their snapshots, since those parts together may complete a checkpoint.
 std::optional<Id> find_in_memory(Peers& peers, const Directory& directory,
                                  const LoadOptions& options, Images& images) {
   const std::vector<std::string> names = peers.together([&]() -> std::string {

@@ -68,8 +68,9 @@ Saver::~Saver() {
   } catch (const std::exception& error) {
     options_.notes(error.what());
   }
-  // The launcher holds the descriptors until the job ends. It needs what is not stored, and the
-  // last that is: this may be a failure's doing, after which the ranks resume from memory.
+  // The launcher holds the descriptors until the job ends. It needs the snapshots that are not
+  // stored, and also the last stored one: a failure may be closing this Saver, and the ranks then
+  // resume from memory.
   if (!slots_.at(0).is_stored() && !slots_.at(1).is_stored()) return;
   for (const std::size_t slot : {0, 1}) {
     Snapshot& snapshot = slots_.at(slot);
@@ -185,7 +186,8 @@ void Saver::fill(Task& task, const std::shared_ptr<Contents>& contents) {
       std::unique_lock lock(mutex_);
       const bool has_two = slots_.count_for(bytes) > 1;
       if (!has_two) wait_until(lock, [&] { return !is_writing_; });
-      // What is being stored, or else is next, stays whole in case this process dies in the copy.
+      // Spare the snapshot that is being stored, or else the one that is next, so that it stays
+      // intact if this process dies during the copy.
       const auto spared = is_writing_ || !waiting_ ? slot_in_use_ : waiting_->slot;
       slot = has_two && spared == 0 ? 1 : 0;
       if (waiting_ && waiting_->slot == slot) waiting_.reset();
@@ -230,7 +232,7 @@ void Saver::rethrow_failure() {
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
-/// The storage's operations and the link among the threads have the deadlines.
+/// It has no deadline, since the storage operations and the writers' communicator have their own.
 void Saver::wait_until(std::unique_lock<std::mutex>& lock, const std::function<bool()>& condition) {
   while (!changed_.wait_for(lock, kWaitSlice, condition)) {
     lock.unlock();
@@ -269,7 +271,8 @@ void Saver::write_in_turn() {
     }
 
     lock.lock();
-    // Where the ranks differed, those that are behind wait for their save of the highest number.
+    // If the ranks offered different saves, those that are behind wait for their own save with the
+    // highest sequence number.
     if (task && !waiting_ && sequence == wanted)
       waiting_ = std::move(task);
     else if (!task)

@@ -16,7 +16,7 @@ namespace {
 
 constexpr std::uint64_t kControlBytes = 4096;
 
-// A launcher of another version than the library finds neither state, and leaves the memory alone.
+// A launcher of another version recognises neither value, and leaves the memory alone.
 constexpr std::uint64_t kSealed = 0x636f'6e76'6f79'0101;
 constexpr std::uint64_t kStored = 0x636f'6e76'6f79'0102;
 

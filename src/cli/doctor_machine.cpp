@@ -170,8 +170,8 @@ Finding check_logs(const launch::JobSpec& spec) {
 Finding check_descriptors(const launch::JobSpec& spec) {
   rlimit limit{};
   if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) fail_errno("cannot read the limit");
-  // A worker has a connection to each other, and the launcher, which takes the hard limit, some
-  // for each of its processes and one for each node.
+  // A worker has a connection to each other worker. The launcher, which raises its limit to the
+  // hard limit, needs some descriptors for each of its processes and one for each node.
   const rlim_t processes = spec.workers + spec.servers;
   const rlim_t of_a_worker = 512 + 2 * processes * spec.terms.nodes.max;
   const rlim_t of_the_launcher = 256 + 16 * processes + spec.terms.nodes.max;

@@ -16,7 +16,7 @@ namespace convoy {
 namespace {
 
 constexpr Duration kFrameTime = 1s;
-/// The events of a large job take long to read. So it is done for only a share of the time.
+/// Reading a large job's events is slow, so `watch` spends only a share of its time on that.
 constexpr int kTimesTheReading = 4;
 
 /// From the top, without wrapping, and over the last frame: so nothing flickers or scrolls.

@@ -81,7 +81,7 @@ Lockstep::Lockstep(std::byte* memory, int member, std::vector<int> ranks)
 }
 
 Lockstep::~Lockstep() {
-  if (::getpid() != owner_) {  // A forked child has no keeper, and the seat is its parent's.
+  if (::getpid() != owner_) {  // A forked child has no keeper thread, and the Seat is its parent's.
     [[maybe_unused]] const auto* not_ours = keeper_.release();
     return;
   }
@@ -156,7 +156,7 @@ void Lockstep::advance() {
 std::optional<std::size_t> Lockstep::take_part(std::size_t parts) {
   const std::uint64_t part = board_->tickets++ - first_ticket_;
   if (part < parts) return part;
-  first_ticket_ += parts + ranks_.size();  // Each member draws one blank.
+  first_ticket_ += parts + ranks_.size();  // Each member also takes one ticket past the end.
   return std::nullopt;
 }
 
@@ -204,7 +204,7 @@ void Lockstep::check_peers(TimePoint deadline) {
     const int state = ::pthread_mutex_trylock(&seat.alive);
     if (state == EBUSY) continue;
     if (state == 0 || state == EOWNERDEAD) ::pthread_mutex_unlock(&seat.alive);
-    if (all_arrived()) return;  // It finished this step before it went.
+    if (all_arrived()) return;  // The peer finished this step before it left.
     fail_peer_lost(ranks_[member],
                    concat(seat.presence == Presence::kLeft ? "left the group" : "has ended",
                           " while rank ", ranks_[member_], " waited in ", describe(call_)));

@@ -36,7 +36,7 @@ Segment::Segment(const Fd& file, std::size_t bytes) : bytes_(bytes) {
 void Segment::use_huge_pages(std::byte* start, std::size_t bytes) {
   constexpr int kCollapse = 25;  // MADV_COLLAPSE, of Linux 6.1. Where it fails, pages stay small.
   const std::size_t whole = bytes / kHugePage * kHugePage;
-  // It passes over ranges with no page at all. Reading makes one.
+  // MADV_COLLAPSE skips ranges that have no page at all, so read each range to create one.
   for (std::size_t at = 0; at < whole; at += kHugePage) {
     [[maybe_unused]] const std::byte ignored = *static_cast<volatile std::byte*>(start + at);
   }

@@ -35,10 +35,10 @@ bool Disk::rename(const std::string& from, const std::string& to, bool replace) 
   if (replace) return ::rename(from.c_str(), to.c_str()) == 0;
   if (::renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), RENAME_NOREPLACE) == 0) return true;
   if (errno != EINVAL && errno != ENOSYS) return false;
-  // NFS has no such flag, but its links are exclusive.
+  // NFS has no such flag, but link() fails there if the target exists.
   if (::link(from.c_str(), to.c_str()) == 0) return ::unlink(from.c_str()) == 0;
   if (errno == EEXIST) return false;
-  // Directories have no links, nor do some FUSE file systems.
+  // Directories cannot be hard-linked, and some FUSE file systems have no hard links.
   const bool is_taken = ::access(to.c_str(), F_OK) == 0;
   errno = EEXIST;
   return !is_taken && ::rename(from.c_str(), to.c_str()) == 0;

@@ -139,7 +139,7 @@ class Exchange {
       return done;
     } catch (...) {
       self.thrown_ = std::current_exception();
-      return CURL_READFUNC_ABORT;  // To the other callbacks, a wrong count.
+      return CURL_READFUNC_ABORT;  // The other callbacks treat it as a wrong count.
     }
   }
 

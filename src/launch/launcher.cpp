@@ -112,7 +112,7 @@ class Launcher {
     if (const auto* failed = std::get_if<event::WorkersFailed>(&event)) failure = failed->failure;
     if (const auto* stopped = std::get_if<event::WorkersStopped>(&event))
       failure = stopped->failure;
-    // A LiveWorkers has recorded its failures already, and tells only of their consequences.
+    // LiveWorkers has recorded its failures already, and sends only those that have a consequence.
     if (failure && failure->consequence.empty()) recorder_.note_failure(*failure);
   }
 

@@ -28,7 +28,7 @@ bool is_evicted(const JobState& state, const std::string& id) {
   return std::ranges::count(state.evictions, id, &Eviction::id) != 0;
 }
 
-/// Whether the record speaks of the state's generation.
+/// Whether the record refers to the state's generation.
 bool is_current(const NodeRecord& node, const JobState& state) {
   return node.generation == state.generation && node.run == state.run;
 }
@@ -84,7 +84,7 @@ const LastRoster* latest_known_roster(const Inbox& inbox) {
   return latest;
 }
 
-/// A live job goes on with however few.
+/// A live job continues with as few as one node.
 NodeRange range_of(const JobState& state) {
   return {state.is_live ? 1 : state.nodes.min, state.nodes.max};
 }
@@ -115,7 +115,7 @@ struct Coordinator::Round {
     return found == inbox.nodes.end() ? nullptr : &found->second;
   }
 
-  /// The members' records that speak of this generation.
+  /// Returns the members' records that refer to this generation.
   [[nodiscard]] std::vector<const NodeRecord*> reports() const {
     std::vector<const NodeRecord*> nodes;
     for (const Member& member : state.roster) {
@@ -155,7 +155,7 @@ JobState Coordinator::decide(const JobState* current, const Inbox& inbox, bool t
   if (!goes_on) run_since_ = alarm.now();
   Round round{state, inbox, trust_absence, alarm};
   if (state.phase == Phase::kFinished) return state;
-  // Its members may all be gone for good, and then its terms bind nobody.
+  // The state's members may all be gone for good, and then its terms must not evict new nodes.
   if (!trust_absence && is_abandoned(state, inbox, true)) return state;
 
   if (trust_absence || state.roster.empty()) evict_mismatched_nodes(state, inbox);
@@ -212,7 +212,8 @@ Losses Coordinator::find_losses(Round& round) {
     if (node != nullptr && is_current(*node, state) && node->activity == Activity::kDone) {
       done_.insert(member.id);
     }
-    // No other node would know that the leader had finished, so it says so before it can be lost.
+    // No other node would know that the leader's workers had finished, so the leader records that
+    // at once, before it can be lost.
     const bool has_finished =
         done_.contains(member.id) && member.servers == 0 && state.phase == Phase::kRunning;
     if (node != nullptr && node->leaving_with < 0 && (member.id != id_ || !has_finished)) continue;
@@ -428,7 +429,7 @@ void Coordinator::start_generation(Round& round, const RosterPlan& roster_plan) 
   }
 }
 
-/// Every change of the state goes to every node, so a crowd that joins is counted once a second.
+/// Every state change goes to every node, so the text changes at most once a second as nodes join.
 void Coordinator::tell_waiting(Round& round, const std::string& text) {
   if (text == round.state.waiting || !round.alarm.reached(next_notice_)) return;
   round.state.waiting = text;

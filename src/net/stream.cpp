@@ -111,7 +111,7 @@ void Stream::receive(Frame& frame, std::size_t limit, TimePoint deadline) {
 }
 
 std::size_t Stream::read_some(char* into, std::size_t size, TimePoint deadline) const {
-  // To be woken takes longer than most answers do, so it looks for a moment before it sleeps.
+  // Waking a thread takes longer than most answers do, so poll briefly before sleeping.
   constexpr Duration kEagerness = 200us;
   ssize_t count = ::recv(socket_, into, size, 0);
   for (const TimePoint end = Clock::now() + kEagerness;

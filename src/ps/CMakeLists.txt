@@ -13,7 +13,7 @@ convoy_component(ps
   USES convoy_checkpoint convoy_telemetry ${CONVOY_hwy_LIBRARY})
 # Or else position-independent code could not inline what a lookup calls for every key.
 target_compile_options(convoy_ps PRIVATE -fno-semantic-interposition)
-# Highway includes this file in itself, so it is a unit of its own.
+# Highway makes this file include itself, so it must be its own translation unit.
 target_sources(convoy_ps PRIVATE kernels.cpp)
 set_source_files_properties(kernels.cpp PROPERTIES
   COMPILE_DEFINITIONS ${targets} COMPILE_OPTIONS -ffp-contract=off)

@@ -138,7 +138,7 @@ void Links::exchange(std::optional<Duration> patience) {
       while (link.request.size() > 0 && !survives(link, receive)) send(link, limit);
     }
   } catch (...) {
-    // A reply that is still to come would be taken for that to the next request.
+    // A late reply would be mistaken for the reply to the next request.
     for (Link& link : links_) link.drop();
     throw;
   }

@@ -15,7 +15,7 @@ namespace {
 
 std::atomic<int> stop_signal = 0;
 
-/// While this lives, the signals on which trainers save only leave a mark.
+/// While this lives, the signals on which trainers save are only recorded.
 class DeferredStop {
  public:
   DeferredStop() {

@@ -18,7 +18,7 @@ constexpr std::size_t kMaxRows = 4'000'000'000;
 constexpr std::size_t kKeysAtOnce = 128;
 constexpr double kGrowth = 1.25;
 constexpr std::size_t kMaxLoadPercent = 90;
-constexpr std::size_t kIndexBytesForARow = 8;  ///< At most, but in a small table.
+constexpr std::size_t kIndexBytesForARow = 8;  ///< An upper bound, except in a small table.
 
 /// Independent of `server_of`, which has the same top bits for all keys of a server.
 std::uint64_t hash_of(Key key) { return mix(static_cast<std::uint64_t>(key)); }
@@ -55,7 +55,7 @@ template <typename Matches>
 float* Rows::probe(std::uint64_t hash, const Matches& matches) const {
   const Segment& segment = segments_[segment_of(hash)];
   if (segment.buckets.empty()) return nullptr;
-  // A segment is never full, so some bucket has passed nothing on.
+  // A segment is never full, so the probe ends at a bucket that has not overflowed.
   for (std::size_t index = segment.home_of(hash);;) {
     const Bucket& bucket = segment.buckets[index];
     for (std::uint32_t slots = bucket.slots_with(tag_of(hash)); slots != 0; slots &= slots - 1) {
@@ -99,7 +99,8 @@ std::size_t Rows::find(Keys keys, std::vector<float*>& rows) const {
       if (head_of(rows[i]).key() != keys[i]) left.push_back(i);
     }
   }
-  // Left are the missing, and about a tenth of the others. Their misses are overlapped too.
+  // The keys left are the missing ones and about a tenth of the others. Overlap their cache misses
+  // too.
   for (const std::size_t i : left) {
     probe(hash_of(keys[i]), [](float* row) {
       __builtin_prefetch(&head_of(row));

@@ -151,7 +151,7 @@ void Service::Caller::perform(Op op, Reader& in, Writer out) {
   }
 }
 
-/// It does not wait its turn: the request before may be one that Ctrl-C has abandoned.
+/// It does not wait for the session's previous request, which Ctrl-C may have abandoned.
 void Service::Caller::leave(const Reader& in) {
   in.expect_end();
   if (rank_) service_.sync_.finish(*rank_);

@@ -42,7 +42,7 @@ std::string from_base64(std::string_view text) {
   return bytes.substr(0, std::max(size - padding, 0));
 }
 
-/// Prometheus gives it as a bearer's, and a browser as the password of any user.
+/// Prometheus sends the token as a bearer token, and a browser as the password of any user.
 bool shows_token(const Request& request, const std::string& token) {
   const std::size_t space = request.authorization.find(' ');
   if (token.empty() || space == std::string::npos) return false;

@@ -16,7 +16,7 @@ using Kind = Incident::Kind;
 
 /// How far apart two nodes may record the same thing.
 constexpr double kSameMoment = 5;
-/// A verdict on a failure waits for all workers to stop.
+/// The leader's decision on a failure may come this late, since it waits for all workers to stop.
 constexpr double kLatestVerdict = 120;
 
 std::string pause_reason(const std::string& use) {
@@ -119,7 +119,7 @@ bool is_echo(const Incident& next, std::vector<Incident>& kept) {
     if (next.kind != Kind::kPause && earlier->text == next.text) return true;
     if (next.kind == Kind::kPause && earlier->lane != next.lane &&
         std::abs(*earlier->seconds - *next.seconds) < *next.seconds / 4) {
-      // One may only have waited for the other, in a collective that is not Convoy's.
+      // One rank may only have waited for the other, in a collective that is not Convoy's.
       earlier->count += next.count;
       earlier->lane.reset();
       earlier->text = "several ranks" + earlier->text.substr(earlier->text.rfind(" paused for "));

@@ -4,7 +4,7 @@
 
 namespace convoy::report {
 
-/// Something that happened to the job, told once however many nodes have recorded it.
+/// Something that happened to the job. It is reported once, however many nodes have recorded it.
 struct Incident {
   enum class Kind : std::uint8_t { kFailure, kPause, kNotice, kRegrouping, kSave, kRestore };
 

@@ -23,7 +23,8 @@ Position position_at(double time, const std::vector<telemetry::History>& nodes) 
   return furthest;
 }
 
-/// It goes by counts, so it also holds for a sample in whose midst the job fell back.
+/// It works from step counts, so it is also right if the job rolled back in the middle of the
+/// sample.
 Slice slice_of(const telemetry::Sample& sample, Position& furthest) {
   Slice slice{sample, sample.spent.busy(), sample.spent[TimeUse::kData]};
   if (sample.loop < 0 || sample.steps == 0) return slice;

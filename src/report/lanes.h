@@ -7,7 +7,7 @@ namespace convoy::report {
 using telemetry::TimeSplit;
 using telemetry::TimeUse;
 
-/// A sample in which steps that the job had done before count as redone.
+/// A sample, corrected so that steps that the job had done before count as redone.
 struct Slice : telemetry::Sample {
   double busy = 0;     ///< With all its steps, redone or not.
   double loading = 0;  ///< The part of that in which it waited for data.
@@ -15,9 +15,9 @@ struct Slice : telemetry::Sample {
   [[nodiscard]] double begin() const { return time - spent.total(); }
 };
 
-/// A rank's time on one host, over all the processes that had its place.
+/// One rank's time on one host, over all the processes that held its slot.
 struct Lane {
-  int rank = 0;  ///< The last that it had.
+  int rank = 0;  ///< The rank that it had last.
   int worker = 0;
   std::string host;
   std::vector<std::string> nodes;  ///< The launchers under which it ran.

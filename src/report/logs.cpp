@@ -69,7 +69,8 @@ struct Run {
   [[nodiscard]] bool has_resumed() const { return first_restore < first_progress; }
 };
 
-/// A launcher that never had a seat is a run of its own, unless it was a spare in another's time.
+/// A launcher that was never in a roster counts as its own run, unless it was a spare during
+/// another run.
 std::string run_of(const History& node, const std::vector<History>& all) {
   if (!node.run().empty()) return node.run();
   const auto is_beside = [&](const History& other) {

@@ -47,7 +47,7 @@ Timeline timeline_of(const Summary& summary) {
   return timeline;
 }
 
-/// All ranks take the same steps, but for those that are being replaced. So the fastest counts.
+/// All ranks take the same steps, except those being replaced, so this uses the fastest rank.
 Curve throughput_of(const Summary& summary) {
   const Grid grid(summary.begin, summary.end, kThroughputPoints);
   std::vector<double> fastest(grid.columns(), -1);

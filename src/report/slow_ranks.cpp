@@ -61,7 +61,7 @@ std::vector<Window> windows_of(const Lane& lane, const Grid& grid) {
   return windows;
 }
 
-/// Only `job.steps` tells of the whole team. Other loops are compared with the lanes at hand.
+/// Only `job.steps` reports the whole team's usual time. For other loops, use the lanes at hand.
 void fill_in_usual(std::vector<std::vector<Window>>& all, int column) {
   std::vector<double> times;
   for (const auto& windows : all) {

@@ -38,7 +38,8 @@ struct Summary {
   TimeSplit time;
   std::optional<std::int64_t> step;  ///< Nothing if none was counted.
   double last_step_time = 0;
-  double steps_per_second = 0;  ///< Of late, or once the job is over since its first step.
+  /// The recent rate, or the average since the first step once the job is over.
+  double steps_per_second = 0;
 
   std::vector<Lane> lanes;
   std::vector<SlowRank> slow_ranks;

@@ -14,13 +14,13 @@ const char* title_of(TimeUse use);
 
 std::string slow_rank_text(const Summary& summary, const SlowRank& slow);
 
-/// What `convoy run` says at the end. Its last line has no end.
+/// What `convoy run` prints at the end. The last line has no newline.
 std::string goodput_text(const Summary& summary);
 
 /// What `convoy status` shows.
 std::string progress_text(const Summary& summary);
 
-/// Others wrote the text, and must not steer this terminal.
+/// Replaces control characters, so that text from other processes cannot control this terminal.
 std::string printable(std::string text);
 
 }  // namespace convoy::report

@@ -44,7 +44,8 @@ class Trace {
     add_line(event.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
   }
 
-  /// A sample has sums, so its uses are laid one after another: what leads up to steps first.
+  /// A sample holds only sums, so its uses are drawn one after another, start-up and recovery
+  /// first.
   void add_lane(std::size_t index) {
     static constexpr std::array kOrder{
         TimeUse::kStartUp,  TimeUse::kRecovery,      TimeUse::kRedone,    TimeUse::kData,
@@ -84,7 +85,7 @@ class Trace {
          {"args", {{"text", incident.text}, {"log", incident.log}}}});
   }
 
-  /// Apart from the processes' numbers, which Perfetto takes for those of main threads.
+  /// Thread ids must differ from process ids, which Perfetto treats as main threads.
   [[nodiscard]] std::size_t thread_of(std::size_t lane) const {
     return summary_.lanes.size() + 1 + lane;
   }

@@ -17,7 +17,8 @@ class EtcdGateway {
   };
   using Done = std::function<void(const Answer&)>;
 
-  /// `on_move` hears when an endpoint has been given up, which its streams should then be too.
+  /// `on_move` is called when the gateway gives up an endpoint. The caller should then close its
+  /// streams to that endpoint.
   EtcdGateway(net::Loop& loop, EtcdOptions options, std::function<void(const Trouble&)> on_trouble,
               std::function<void()> on_move);
 

@@ -11,7 +11,7 @@ LocalStore::LocalStore(net::Loop& loop) : loop_(loop), table_(wall_microseconds(
 Outcome LocalStore::apply(const std::function<Outcome(Table&)>& change) {
   const Outcome outcome = change(table_);
   notify();
-  // Only a grant brings the next expiry closer, but looking is as cheap as asking what this was.
+  // Only a grant brings the next expiry closer, but checking after any change is just as cheap.
   if (outcome.kind == Outcome::Kind::kDone && outcome.value != 0)
     expiry_.after(0s, [this] { expire(); });
   return outcome;

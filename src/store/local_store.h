@@ -18,8 +18,8 @@ class LocalStore : public Store {
   void revoke(LeaseId lease, Done done) override;
   Watch watch(const std::string& prefix, Watcher watcher) override;
 
-  /// Runs `change` on the table, and tells the watchers. For the server, which handles a passed
-  /// limit in its own way.
+  /// Runs `change` on the table, and notifies the watchers. It is for the Server, which handles an
+  /// exceeded limit itself.
   Outcome apply(const std::function<Outcome(Table&)>& change);
 
  private:

@@ -10,8 +10,8 @@ namespace convoy::store {
 /// The client of an embedded store on another node. It reconnects for as long as it lives.
 class RemoteStore : public Store {
  public:
-  /// A connection that answers nothing for `patience` is given up. Closing it ends its leases, so
-  /// this should be no shorter than they are.
+  /// A connection that answers nothing for `patience` is closed. That ends its leases, so
+  /// `patience` should be at least the lease time.
   RemoteStore(net::Loop& loop, net::Endpoint address, std::string token, Duration patience);
 
   void commit(const Transaction& transaction, Done done) override;

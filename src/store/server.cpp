@@ -56,7 +56,7 @@ Outcome Server::change(Client& client, const Request& request, Table& table) {
     case Request::Kind::kCommit:
       return table.commit(request.transaction);
     case Request::Kind::kGrant: {
-      // The oldest has long been replaced; it is left to run out by itself.
+      // The client replaced its oldest lease long ago, so that lease is left to expire.
       if (client.leases.size() >= kMaxLeasesPerClient) client.leases.erase(client.leases.begin());
       const std::chrono::milliseconds ttl(std::clamp<std::int64_t>(request.value, 0, INT32_MAX));
       const Outcome outcome = table.grant(ttl, Clock::now());

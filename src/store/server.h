@@ -19,7 +19,7 @@ class Server {
   static constexpr std::size_t kMaxWatchesPerClient = 16;
   static constexpr std::size_t kMaxLeasesPerClient = 16;
 
-  /// `on_rejected` hears of clients with another token or version.
+  /// `on_rejected` is called for clients with another token or version.
   Server(net::Loop& loop, LocalStore& store, net::ConnectionOptions options,
          std::function<void(const std::string&)> on_rejected);
 

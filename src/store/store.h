@@ -64,7 +64,7 @@ struct Change {
 struct Update {
   bool is_snapshot = false;
   std::vector<Change> changes;
-  /// Of a snapshot: the store is known to be the one of the updates before, with all its data.
+  /// For a snapshot: the store is known to be the same as before, and to have lost no data.
   bool continues = false;
 };
 

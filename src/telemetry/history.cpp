@@ -26,7 +26,7 @@ void absorb(Values& earlier, const Values& later) {
   }
 }
 
-/// The first tells the cause of what followed.
+/// Keeps the earlier note's fields, since the first note tells the cause of what followed.
 void absorb(Note& earlier, const Note& later) { earlier.count += later.count; }
 
 /// The spans are the same on all nodes, and each is the union of two of the thinning before.
@@ -91,7 +91,7 @@ bool History::add(Note entry) {
 void History::thin() {
   for (auto& [worker, series] : samples) thin_series(series, kMostSamples);
   thin_series(values, kMostValues);
-  // A note that is merged loses its text, so none is before it must.
+  // Merging loses a note's text, so notes are thinned only when they exceed the limit.
   for (auto& [type, series] : notes) {
     if (series.size() > kMostNotes) thin_series(series, kMostNotes);
   }

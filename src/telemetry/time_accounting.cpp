@@ -8,7 +8,7 @@
 namespace convoy::telemetry {
 namespace {
 
-/// A worker that was killed or stopped inside an entry never ends it.
+/// Bounds the retries of `read`: a worker that is killed or stopped while writing never finishes.
 constexpr int kMostReadings = 1000;
 
 thread_local TimeAccounting* ledger_of_this_thread = nullptr;
@@ -24,7 +24,8 @@ double steady_seconds() {
   return std::chrono::duration<double>(Clock::now().time_since_epoch()).count();
 }
 
-/// Books the time so far, and has the launcher read again if it looks meanwhile.
+/// Guards a write: accounts for the time so far, and makes a concurrent `read` by the launcher
+/// retry.
 class TimeAccounting::Entry {
  public:
   explicit Entry(TimeAccounting& accounting)
@@ -72,7 +73,8 @@ void TimeAccounting::finish_step() {
 }
 
 void TimeAccounting::note_update(const void* optimizer) {
-  // One that comes twice before the counted one comes again takes its place.
+  // Another optimizer becomes the counted one if it updates twice before the counted one updates
+  // again.
   if (counted_optimizer_ == nullptr || optimizer == other_optimizer_)
     counted_optimizer_ = optimizer;
   if (optimizer != counted_optimizer_) {

@@ -1,5 +1,5 @@
-// LibTorch's modules have no hooks, so `sync_batch_norm` stands in front of the operator itself,
-// and knows its modules by their tensors.
+// LibTorch's modules have no hooks, so `sync_batch_norm` intercepts the operator itself, and
+// recognises its modules by their tensors.
 
 #include <ATen/ops/batch_norm_native.h>
 #include <torch/library.h>
@@ -32,7 +32,7 @@ at::Tensor batch_norm_operator(const at::Tensor& input, const std::optional<at::
 void replace_batch_norm_operator() {
   [[maybe_unused]] static const auto* const library = [] {
     auto* made = new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
-    // By each key, since torch's composite kernel would go before one for the alias Autograd.
+    // Register each dispatch key, since torch's composite kernel would override the alias Autograd.
     using Key = c10::DispatchKey;
     for (const Key key : {Key::AutogradCPU, Key::AutogradCUDA, Key::AutogradXPU})
       made->impl("batch_norm", torch::dispatch(key, &batch_norm_operator));

@@ -56,7 +56,8 @@ struct DistributedOptimizer::Shared {
     return all;
   }
 
-  /// With any group that was added to the wrapped optimizer.
+  /// Returns the pipeline, after passing it any parameters that were added to the wrapped
+  /// optimizer.
   train::UpdatePipeline& following() {
     if (identities() != followed) pipeline->set_parameters(describe());
     return *pipeline;

@@ -143,9 +143,10 @@ struct Recomputed : autograd::Function<Recomputed> {
   }
 };
 
-// In a Sequential, the members up to a checkpoint are one stretch. The checkpoint's place runs them
-// all. The places before it only hand the input on, as a type that nothing else takes: a loop over
-// the members that looks at their results fails, instead of seeing wrong ones.
+// In a Sequential, the members up to a checkpoint are one stretch. The member at the checkpoint's
+// position runs them all. The members before it only pass the input on, wrapped in this type, which
+// nothing else accepts. So a loop over the members that reads their results fails, instead of
+// seeing wrong results.
 
 struct InputOfRecomputedLayers {
   at::Tensor tensor;
@@ -194,7 +195,8 @@ torch::nn::AnyModule stand_in_for(const std::vector<torch::nn::AnyModule>& layer
                  : torch::nn::AnyModule(std::make_shared<EarlierLayer<Input>>());
 }
 
-/// Returns what undoes it. The registered children, and so the names, stay as they are.
+/// Returns the function that undoes the change. The registered children, and so the names, stay as
+/// they are.
 std::function<void()> cut_into_stretches(const std::shared_ptr<torch::nn::SequentialImpl>& chain,
                                          const std::set<const torch::nn::Module*>& checkpoints) {
   const std::vector<torch::nn::AnyModule> members(chain->begin(), chain->end());

@@ -148,8 +148,8 @@ struct Fetched {
   }
 };
 
-/// What only Python has comes as its nearest kin: arrays and bytes as tensors, and other objects
-/// as the dicts or tuples of their parts.
+/// Python-only values become the nearest C++ type: arrays and bytes become tensors, and other
+/// objects become the dicts or tuples of their parts.
 IValue decode(const Json& node, const Fetched& tensors) {
   if (node.is_null()) return {};
   if (node.is_boolean()) return node.get<bool>();

@@ -91,7 +91,7 @@ class HadoopStorage : public Storage {
   }
 
   bool publish(const std::string& path, std::string_view bytes) override {
-    // Rivals would share PATH._COPYING_, and one could rename the other's bytes.
+    // Concurrent writers would share PATH._COPYING_, and one could rename the other's bytes.
     const std::string temporary = join_path(parent_path(path), temporary_name());
     MemorySource source(bytes);
     run(failure("write", path), {"put", {"-f", "-", pattern(temporary)}, {}, &source});

@@ -18,7 +18,7 @@ bool mentions(std::string_view text, const std::vector<std::string_view>& pieces
       pieces, [&](std::string_view piece) { return text.find(piece) != std::string_view::npos; });
 }
 
-/// Outages take too many forms to list, so what is not known to last is taken to pass.
+/// Outages take too many forms to list, so any error not known to be permanent counts as transient.
 bool will_last(std::string_view complaint) {
   return mentions(complaint,
                   {kNoSuchFile, kBelowFile, "Permission denied", "': File exists",
@@ -73,7 +73,7 @@ bool Shell::interpret(ShellCall& call, const Ending& ending) const {
     throw Fault(++call.aborts < 2, concat(program(), " aborted (exit code ", kAborted, ')'));
   }
 
-  // FsShell begins a complaint with the operation's name, and a wrong call with a dash before that.
+  // FsShell begins an error with the operation's name, and a usage error with a dash before that.
   const std::vector<std::string> lines = split(ending.errors, '\n');
   const std::string lead = call.operation + ": ";
   bool has_complained = false;

@@ -98,7 +98,8 @@ void StoreClient::perform(const effect::WatchInbox& watch) {
 }
 
 void StoreClient::on_shared(const store::Update& update) {
-  // The node decides only after a whole update, so a snapshot can begin by forgetting.
+  // The node decides only after a whole update, so a snapshot can first reset what the node has
+  // seen.
   if (update.is_snapshot) {
     const bool has_state =
         std::ranges::count(update.changes, keys_.state, &store::Change::key) != 0;

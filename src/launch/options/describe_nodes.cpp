@@ -10,7 +10,8 @@ namespace {
 
 constexpr std::size_t kMaxJobIdBytes = 128;
 
-/// `is_binding` says whether the count is a fact of the job rather than of its surroundings.
+/// Sets `is_binding` if the count is a requirement of the job, and not just a default from its
+/// surroundings.
 std::optional<KnownNodes> find_known_nodes(const Settings& settings, JobSpec& spec,
                                            bool& is_binding) {
   const Setting* ips = settings.find("ips");
@@ -94,7 +95,8 @@ void choose_store(const Settings& settings, JobSpec& spec) {
   if (!store.endpoints.empty()) return;
   // Each node would otherwise host a store of its own.
   refuse_empty(settings, {"master", "master-addr", "rdzv-endpoint", "elastic-server"});
-  // With a rank and no master, torchrun meets on this machine. With neither, Paddle invites others.
+  // With a rank and no master, meet on this machine, as torchrun does. With neither, host a store
+  // for others to join, as Paddle does.
   store.endpoints = {spec.wanted_rank >= 0
                          ? net::Endpoint{"127.0.0.1", kTorchrunPort}
                          : net::Endpoint{spec.address.empty()
@@ -109,7 +111,7 @@ membership::NodeRange read_node_range(const Setting& setting) {
   const auto ends = split(setting.text, ':');
   const auto low = ends.empty() ? -1 : parse_integer(ends.front()).value_or(-1);
   const auto high = ends.empty() ? -1 : parse_integer(ends.back()).value_or(-1);
-  // Paddle's --np raises what is too low, where the other spellings refuse it.
+  // Paddle's --np raises a bound that is too low, while the other spellings refuse it.
   const bool lenient = setting.origin == "--np" || setting.origin == "PADDLE_ELASTIC_NP";
   if (ends.size() > 2 || std::min(low, high) < 0 || std::max(low, high) > kMaxNodes ||
       (!lenient && (low < 1 || high < low))) {

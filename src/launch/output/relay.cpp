@@ -13,8 +13,9 @@ namespace convoy::launch {
 namespace {
 
 constexpr std::size_t kTailBytes = std::size_t{32} << 10;
-constexpr std::size_t kOutputThatOutdates = 1024;  // A process that printed on had handled it.
-constexpr int kMostReadsToCatchUp = 32;            // A child of the process may write on for ever.
+// A process that prints this much after a traceback has handled that error.
+constexpr std::size_t kOutputThatOutdates = 1024;
+constexpr int kMostReadsToCatchUp = 32;  // A child of the process may write on for ever.
 
 void keep_tail(std::string& tail, std::string_view bytes) {
   tail += bytes.substr(bytes.size() - std::min(bytes.size(), kTailBytes));

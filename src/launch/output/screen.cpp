@@ -57,7 +57,7 @@ void Screen::draw(const OutputStream& source, std::string_view text, std::string
   out += text;
 }
 
-/// On a terminal a bar gives way, and is drawn again at its next change. Anything else stays.
+/// On a terminal, a progress bar is erased and redrawn at its next change. Other lines stay.
 void Screen::clear_the_way(std::string& out) {
   if (const OutputStream* open = std::exchange(open_, nullptr)) {
     out += is_terminal_ && open->is_bar ? kWipeLine : "\n";

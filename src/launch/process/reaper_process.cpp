@@ -180,8 +180,8 @@ class ReaperProcess {
         stop.signalled_groups.insert(group);
       }
     }
-    // All that was under a live worker has the whole grace period: the worker may be a mere
-    // wrapper.
+    // Every descendant of a living worker gets the whole grace period, since the worker may be only
+    // a wrapper.
     if (!workers_remain) stop.kill_at = std::min(stop.kill_at, now + kGraceForStrays);
   }
 
@@ -207,7 +207,8 @@ void whatever_fails(const std::function<void()>& action) {
 }  // namespace
 
 void run_reaper(Fd orders, Fd exits, const Revoker& revoke) {
-  // Out of the way of whatever is aimed at the launcher: its process group, its name, any signal.
+  // Escape signals that are aimed at the launcher: change the process group and the name, and block
+  // all signals.
   ::setsid();
   ::prctl(PR_SET_NAME, "cvy-reaper");
   sigset_t all;

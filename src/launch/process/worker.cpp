@@ -41,7 +41,8 @@ Worker::Worker(net::Loop& loop, Logs& logs, WorkerPlan plan, Environment environ
   channel_watch_.emplace(loop, channel_.get(), [this] { accept_callers(); });
 
   write_overflow(plan_);
-  // What the launcher was told about the job must not pass for what it tells a process.
+  // Variables that the launcher inherited must not look like variables that it set for this
+  // process.
   for (const auto& [name, value] : plan_.overflow) environment.erase(name);
   environment.erase("CONVOY_DEVICE_INDEX");
   environment.erase("CONVOY_JOINER");
@@ -122,7 +123,8 @@ bool Worker::is_in_loop() const {
 }
 
 void Worker::assign(const protocol::Assignment& assignment) const {
-  // It reads between steps, and only the last counts. One that does not is about to be killed.
+  // A worker reads assignments between steps, and uses only the last. The send does not block,
+  // since a worker that has stopped reading is about to be killed.
   const std::string message = protocol::encode(assignment);
   ::send(team_socket_.get(), message.data(), message.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
 }

@@ -19,7 +19,7 @@ constexpr double kLongestLook = 2;
 constexpr double kLooksSoFar = 200;
 
 constexpr std::size_t kLongestText = std::size_t{8} << 10;
-/// Of a shorter job with no steps and no restart there is nothing to tell.
+/// No summary is printed for a shorter job that had no steps and no restart.
 constexpr double kLongJob = 600;
 
 double as_field(std::int64_t number) { return static_cast<double>(number); }
@@ -78,7 +78,7 @@ void Recorder::add(telemetry::Note note, double seconds_ago) {
 void Recorder::note_generation(const membership::JobState& state) {
   // To enter `job.steps` takes a generation, and that is no regrouping.
   const bool is_regrouping = std::exchange(was_live_, state.is_live) == state.is_live && joined_at_;
-  // The wait for the first nodes is start-up. That of a spare costs the job nothing.
+  // Waiting for the first nodes counts as start-up. A spare's wait costs the job nothing.
   if (!joined_at_) joined_at_ = state.generation == 1 ? began_at_ : steady_seconds();
   run_ = state.run;
   int workers = 0;
@@ -166,13 +166,13 @@ void Recorder::note_failure(const membership::Failure& failure, bool is_chaos) {
     if (failure.summary.starts_with(lane.label + " on "))
       entry.fields.insert({{"worker", as_field(worker)}, {"rank", as_field(lane.rank)}});
   }
-  // It may have been held back, for another cause to show.
+  // The failure may have been held back while waiting for its cause, so date it back.
   add(std::move(entry), std::clamp(as_field(wall_microseconds() - failure.time) / 1e6, 0.0, 5.0));
 }
 
 void Recorder::note_notice(const std::string& text) { add({note::kNotice, {{"text", text}}}); }
 
-/// Returns the draft of what follows.
+/// Records the worker's final time, and returns a provisional sample for the rest.
 telemetry::Sample Recorder::look_at(int worker, Lane& lane) {
   const auto longest =
       lane.page ? lane.page->accounting.take_longest() : telemetry::TimeAccounting::Interval();
@@ -187,7 +187,7 @@ telemetry::Sample Recorder::look_at(int worker, Lane& lane) {
     has_steps_ |= entry->sample.steps > 0;
     if (entry->sample.steps > 0) values_.step = entry->sample.step;
   }
-  // Whoever only waits for the rank that pauses has not paused.
+  // A rank that only waits for a paused rank has not paused itself.
   const bool is_own = lane.was_stopped || (longest.use != telemetry::TimeUse::kCommunication &&
                                            longest.use != telemetry::TimeUse::kRecovery);
   if (const auto seconds = pause_in(longest, totals); seconds && is_own) {

@@ -70,7 +70,7 @@ void SlotAccounting::end(const Totals& totals, double now, bool has_succeeded) {
     spent_.add(totals.open);
     at_ += totals.open.total();
   } else if (totals.is_in_loop) {
-    // The step that it was in is lost. What is more than a step's work was a hang.
+    // The running step is lost. Time beyond one step's work counts as a hang.
     const double a_step =
         totals.settled.busy() / static_cast<double>(std::max<std::int64_t>(totals.steps, 1));
     book(TimeUse::kRedone, at_ + std::min(totals.open.busy(), a_step));

@@ -64,7 +64,7 @@ std::optional<pid_t> ForkServer::start(const protocol::ProcessSpec& spec, const 
   if (!spare) return std::nullopt;
   const pid_t pid = process_behind(spare.get());
   const bool is_adopted = reaper_.adopt(pid);
-  // If the spare has died just now, its end is that of the worker.
+  // If the spare has died just now, its exit is reported as the worker's.
   if (is_adopted)
     protocol::send(spare, protocol::Start{}, {spec.write().get(), out.get(), err.get()});
   order_spare();

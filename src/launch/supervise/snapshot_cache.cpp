@@ -24,7 +24,7 @@ void SnapshotCache::on_message(pid_t worker, Report& report) {
     // A node that has only servers hears of the job's progress in no other way.
     if (spec_.workers == 0) stored_step_ = std::max(stored_step_, tables->checkpoint);
   } else if (report.as<protocol::Restored>()) {
-    // What storage has too would only take the memory that the new snapshots need.
+    // Stored snapshots would only take the memory that the new snapshots need.
     std::erase_if(bundles_, [](const auto& entry) { return entry.second.is_stored; });
   } else if (const auto* want = report.as<protocol::WantSnapshots>()) {
     const auto socket = std::make_shared<Fd>(std::move(report.socket));
@@ -70,7 +70,8 @@ void SnapshotCache::take_over(std::vector<Fd> files) {
   }
 }
 
-/// Goes from the newest. One that is whole here, or is stored, makes those before it needless.
+/// Goes from the newest checkpoint. One that is complete on this node, or is stored, makes the
+/// older ones unnecessary.
 void SnapshotCache::store_next() {
   std::optional<Key> next;
   std::set<std::string> served;

@@ -104,8 +104,7 @@ void Supervisor::on_message(Worker& worker, Report& report) {
   unused_flags_.on_message(report);
   snapshots_.on_message(worker.pid(), report);
   if (live_workers_) {
-    review_soon_.after(0s,
-                       [this] { review(); });  // A review may remove the worker that is speaking.
+    review_soon_.after(0s, [this] { review(); });  // Deferred: a review may remove the sender.
   } else if (report.as<protocol::EnteredSteps>() && !spec_.parameter_server) {
     const auto is_in = [](const Worker& other) {
       return other.plan().role != Role::kWorker || other.is_in_loop();

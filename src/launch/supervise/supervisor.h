@@ -75,9 +75,7 @@ class Supervisor {
   std::optional<LiveWorkers> live_workers_;
   net::Timer review_soon_;
   std::vector<ExitStatus>
-      /// Exits of wrapper processes, held back while the same stop signal may still reach the
-      /// launcher.
-      held_ends_;
+      held_ends_;  ///< Wrappers' exits, held while the launcher may still get their signal.
   net::Timer wait_for_signal_;
   UnusedFlags unused_flags_;
   net::Timer unused_flags_timer_;

@@ -104,8 +104,8 @@ Duration Watchdog::patience_for(WorkerPhase phase) const {
                   longest == longest_.end() ? 0s : kTimesTheLongest * longest->second);
 }
 
-/// An unchanged script's ranks may be quiet one by one, so it hangs only when all are. The culprit
-/// is then the one that has entered the fewest collectives, where those are counted.
+/// In a script without `job.steps`, single ranks may be quiet, so the job hangs only if all are.
+/// The culprit is then the rank that has entered the fewest collectives, where those are counted.
 void Watchdog::check_all_quiet() {
   const auto is_quiet = [this](const auto& entry) {
     return !entry.second.since_abort && entry.second.quiet >= *limit_ && entry.second.stopped == 0s;

@@ -25,7 +25,7 @@ struct Response {
 /// and 60 s to take the answer. A header may have 16 KiB, and the 65th connection ends the oldest.
 class HttpServer {
  public:
-  /// Runs on that thread, which it may outlive the server on: it must own what it uses.
+  /// Runs on the server's thread, and may outlive the server, so it must own what it uses.
   using Handler = std::function<Response(const Request&)>;
 
   /// The host is numeric. Throws an error of the kind kExists if the port is in use.

@@ -24,7 +24,7 @@ int index_of(const auto& items, const auto& item) {
 
 std::byte* bytes_of(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
 
-/// The tensor itself if its memory is its values in order, or else such a copy.
+/// Returns the tensor itself if its memory holds its values in order, and else a copy that does.
 at::Tensor packed(const at::Tensor& tensor) {
   if (tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg()) return tensor;
   return tensor.resolve_conj().resolve_neg().contiguous();

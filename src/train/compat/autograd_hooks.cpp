@@ -36,8 +36,8 @@ class OnceBeforeNode : public autograd::FunctionPreHook {
   std::shared_ptr<std::function<void()>> action_;
 };
 
-/// A callback can be queued only on the innermost pass. So this leaves it with the nodes that
-/// follow `outer`, which the enclosing pass is about to run.
+/// A callback can be queued only on the innermost backward pass. So this attaches `action` to the
+/// nodes that follow `outer`, which the enclosing pass is about to run.
 bool hand_to_enclosing_pass(autograd::Node& outer, const std::function<void()>& action) {
   const auto shared = std::make_shared<std::function<void()>>(action);
   for (const auto& edge : outer.next_edges()) {

@@ -44,7 +44,7 @@ class BucketAllocator : public c10::Allocator {
     reservation = {std::move(parameter), std::move(memory), ++turns_};
   }
 
-  /// The offer is returned, to be destroyed outside the lock: that may free tensors.
+  /// Returns the reservation, so that it is destroyed outside the lock: that may free tensors.
   Reservation remove(std::size_t bytes, void* address) {
     const std::scoped_lock lock(mutex_);
     return std::move(reservations_[bytes].extract(address).mapped());
@@ -62,7 +62,7 @@ class BucketAllocator : public c10::Allocator {
 
  private:
   BucketAllocator() : underlying_(c10::GetCPUAllocator()) {
-    // It steps in front of the default allocator only. One that a program has chosen stays.
+    // It replaces only the default allocator, never one that the program has installed.
     const bool is_wanted = lookup(current_environment(), "CONVOY_BUCKET_ALLOCATOR") != "0";
     if (is_wanted && underlying_ == c10::GetDefaultCPUAllocator()) c10::SetCPUAllocator(this);
     ::pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },

@@ -50,7 +50,8 @@ std::vector<at::Tensor> LoaderProcesses::take(std::int64_t step, std::int64_t sh
 }
 
 void LoaderProcesses::advance(Cursor& cursor) const {
-  // Some step is long enough: this one was, or the next epoch's first is as long.
+  // This loop ends: the present step had samples for this worker, and each epoch's first step has
+  // at least as many.
   do {
     if (++cursor.shard == cursor.own.end) cursor = {cursor.step + 1, cursor.own.begin, cursor.own};
   } while (plan_.samples_in(cursor.step, cursor.shard) == 0);
