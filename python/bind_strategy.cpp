@@ -10,8 +10,8 @@ namespace {
 
 /// Each with its name, whether its gradient is sparse, its group, and whether torch reduces it.
 using ParameterRows = std::vector<std::tuple<std::string, at::Tensor, bool, std::size_t, bool>>;
-using NumbersByUnit = std::map<std::string, std::map<std::string, double>>;
-using TensorsByUnit = std::map<std::string, std::map<std::string, at::Tensor>>;
+using NumbersByStage = std::map<std::string, std::map<std::string, double>>;
+using TensorsByStage = std::map<std::string, std::map<std::string, at::Tensor>>;
 
 std::vector<UpdatePipeline::Parameter> parameters_from(const ParameterRows& rows) {
   std::vector<UpdatePipeline::Parameter> parameters;
@@ -21,7 +21,7 @@ std::vector<UpdatePipeline::Parameter> parameters_from(const ParameterRows& rows
   return parameters;
 }
 
-UpdatePipeline::State state_from(const NumbersByUnit& numbers, const TensorsByUnit& own) {
+UpdatePipeline::State state_from(const NumbersByStage& numbers, const TensorsByStage& own) {
   UpdatePipeline::State state;
   for (const auto& [name, values] : numbers) state[name].numbers = values;
   for (const auto& [name, tensors] : own) state[name].own = tensors;
@@ -75,7 +75,7 @@ void bind_pipeline(py::module_& module) {
       .def("state",
            [](UpdatePipeline& self) {
              const UpdatePipeline::State state = self.state();
-             std::pair<NumbersByUnit, std::optional<TensorsByUnit>> parts;
+             std::pair<NumbersByStage, std::optional<TensorsByStage>> parts;
              if (is_partly_own(state)) parts.second.emplace();
              for (const auto& [name, stage] : state) {
                parts.first[name] = stage.numbers;
@@ -84,11 +84,11 @@ void bind_pipeline(py::module_& module) {
              return parts;
            })
       .def("check_loadable",
-           [](const UpdatePipeline& self, const NumbersByUnit& numbers) {
+           [](const UpdatePipeline& self, const NumbersByStage& numbers) {
              self.check_loadable(state_from(numbers, {}));
            })
-      .def("load", [](UpdatePipeline& self, const NumbersByUnit& numbers,
-                      const TensorsByUnit& own) { self.load(state_from(numbers, own)); })
+      .def("load", [](UpdatePipeline& self, const NumbersByStage& numbers,
+                      const TensorsByStage& own) { self.load(state_from(numbers, own)); })
       .def("own_rows",
            [](const UpdatePipeline& self, std::size_t parameter) {
              const std::optional<Rows> rows = self.own_rows(parameter);

@@ -50,7 +50,7 @@ class Checkpointer:
         """Returns once the state is copied. Also raises if an earlier save could not be stored."""
         if isinstance(step, bool) or not hasattr(step, "__index__"):
             raise ValueError(f"the step must be a whole number, not {step!r}")
-        self._core.save(step.__index__(), self._front(state))
+        self._core.save(step.__index__(), self._adapter(state))
 
     def wait(self) -> None:
         """Returns once the last save is committed, or raises the error that prevented that."""
@@ -62,14 +62,14 @@ class Checkpointer:
         Tensors and objects are filled in place, and plain values are replaced. An empty ``state``
         gets all that was saved. On a mismatch this raises, and has changed nothing.
         """
-        return self._core.load(self._front(state), step)
+        return self._core.load(self._adapter(state), step)
 
     def prepare(self, state: MutableMapping[str, Any]) -> None:
         """Readies memory in the background, so that the first save is as quick as the later ones.
 
         Call it once the optimizer has made its first step, and so has its state.
         """
-        self._core.prepare(self._front(state))
+        self._core.prepare(self._adapter(state))
 
     def close(self) -> None:
         """Waits for the last save, and releases the directory for other jobs."""
@@ -87,7 +87,7 @@ class Checkpointer:
     def __repr__(self) -> str:
         return f"Checkpointer({self._core.url!r})"
 
-    def _front(self, state: MutableMapping[str, Any]) -> _native.StateAdapter:
+    def _adapter(self, state: MutableMapping[str, Any]) -> _native.StateAdapter:
         if not isinstance(state, MutableMapping):
             raise ValueError(f"the state must be a dict, not {type(state).__name__}")
         check_names(state)

@@ -33,9 +33,9 @@ class DamageError(SystemCallError):
 
 
 class TeamChanged(PeerLostError):
-    """A worker was lost during ``job.all_reduce`` or ``job.barrier``.
+    """A worker was lost during ``job.all_reduce``, ``job.barrier`` or a default-group collective.
 
-    The tensor is as it was. ``job.steps`` goes on if this is caught.
+    ``job.steps`` goes on if this is caught. ``job.all_reduce`` leaves its tensor as it was.
     """
 
 

@@ -32,7 +32,7 @@ def submodules_of(model: nn.Module) -> list[tuple[str, bool]]:
     ]
 
 
-class SaveOverride:
+class ForwardOverride:
     """Replaces a module's ``forward`` until ``remove``. Copies and pickles get the original."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -126,7 +126,7 @@ def _recompute_eagerly(
     return result
 
 
-class _Checkpoint(SaveOverride):
+class _Checkpoint(ForwardOverride):
     is_in_stretch = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -135,7 +135,7 @@ class _Checkpoint(SaveOverride):
         return _recompute(self.plain, [self.module], args, kwargs)
 
 
-class _Stretches(SaveOverride):
+class _Stretches(ForwardOverride):
     """A Sequential's ``forward`` that recomputes the members up to each checkpoint together."""
 
     def __call__(self, input: Any) -> Any:
@@ -164,7 +164,7 @@ def _run_stretch(layers: list[nn.Module], last: _Checkpoint, value: Any) -> Any:
         last.is_in_stretch = False
 
 
-def recompute(model: nn.Module, checkpoints: Sequence[str]) -> list[SaveOverride]:
+def recompute(model: nn.Module, checkpoints: Sequence[str]) -> list[ForwardOverride]:
     root = _root_of(model)
     parents = {root.get_submodule(name.rpartition(".")[0]) for name in checkpoints}
     chosen = {root.get_submodule(name) for name in checkpoints}
@@ -197,7 +197,7 @@ class _BatchNormOverRanks(TorchFunctionMode):
         return _native.sync_batch_norm(self._group, *tensors, momentum, eps)
 
 
-class _SharedStatistics(SaveOverride):
+class _SharedStatistics(ForwardOverride):
     """The module's own ``forward`` still runs, so a subclass keeps what it adds."""
 
     def __init__(self, module: nn.Module, group: dist.ProcessGroup) -> None:
@@ -213,7 +213,7 @@ class _SharedStatistics(SaveOverride):
             return self.plain(*args, **kwargs)
 
 
-def sync_batch_norm(model: nn.Module, group: dist.ProcessGroup) -> list[SaveOverride]:
+def sync_batch_norm(model: nn.Module, group: dist.ProcessGroup) -> list[ForwardOverride]:
     norms = [m for m in model.modules() if isinstance(m, BatchNorm)]
     if not norms and group.rank() == 0:
         text = "convoy: warning: sync_batch_norm is on, but the model has no batch norm"
@@ -222,6 +222,6 @@ def sync_batch_norm(model: nn.Module, group: dist.ProcessGroup) -> list[SaveOver
     return [_SharedStatistics(module, group) for module in wanted]
 
 
-def remove_all(stand_ins: list[SaveOverride]) -> None:
-    for saved in reversed(stand_ins):
+def remove_all(overrides: list[ForwardOverride]) -> None:
+    for saved in reversed(overrides):
         saved.remove()

@@ -24,8 +24,8 @@ from ._warn_once import warn_once
 def _warn_of_bypass(*_: object) -> None:
     """A step hook of the wrapped optimizer. The strategy's own steps do not run it."""
     warn_once(
-        "the optimizer inside a DistributedOptimizer was stepped directly, which passes its "
-        "strategy by. Call step or minimize on the DistributedOptimizer"
+        "the optimizer inside a DistributedOptimizer was stepped directly, which skips its "
+        "strategy. Call step or minimize on the DistributedOptimizer"
     )
 
 
@@ -85,12 +85,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
             if parameter.requires_grad and id(parameter) not in own:
                 self._pipeline.note_left_out(name)
                 break
-        stand_ins = []
+        overrides = []
         if self._strategy.sync_batch_norm:
-            stand_ins += _model_switches.sync_batch_norm(model, self._pipeline.group)
+            overrides += _model_switches.sync_batch_norm(model, self._pipeline.group)
         if self._strategy.recompute:
-            stand_ins += _model_switches.recompute(model, self._pipeline.checkpoints)
-        weakref.finalize(self, _model_switches.remove_all, stand_ins)
+            overrides += _model_switches.recompute(model, self._pipeline.checkpoints)
+        weakref.finalize(self, _model_switches.remove_all, overrides)
 
     @property
     def strategy(self) -> Strategy:

@@ -123,8 +123,9 @@ def _check_own_collectives(module: torch.nn.Module) -> None:
             )
         if isinstance(part, torch.nn.SyncBatchNorm) and part.training:
             warn_once(
-                "torch's SyncBatchNorm uses a process group, which does not follow the team of "
-                "job.steps. Use plain batch norm with fewer, larger shards, or group norm"
+                "torch's SyncBatchNorm uses a process group, which on a GPU does not follow the "
+                "team of job.steps. "
+                "Use plain batch norm with fewer, larger shards, or group norm"
             )
 
 

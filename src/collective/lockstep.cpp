@@ -25,8 +25,8 @@ constexpr int kSpins = 256;
 constexpr Duration kYieldFor = 2ms;
 constexpr Duration kYieldWhenCrowdedFor = 100us;
 
-enum class Presence : std::uint8_t { kComing, kSeated, kLeft };
-enum class Verdict : std::uint8_t { kNone, kBeingWritten, kWritten };
+enum class Presence : std::uint8_t { kComing, kPresent, kLeft };
+enum class ErrorState : std::uint8_t { kNone, kBeingWritten, kWritten };
 
 void relax() {
 #if defined(__x86_64__)
@@ -38,7 +38,7 @@ void relax() {
 
 }  // namespace
 
-struct Lockstep::Seat {
+struct Lockstep::MemberState {
   // One cache line, so that a peer learns of the step and of the call in one transfer.
   alignas(kApart) std::atomic<std::uint64_t> step;
   std::array<Call, 2> calls;
@@ -50,73 +50,74 @@ struct Lockstep::Seat {
   std::atomic<Presence> presence;
 };
 
-struct Lockstep::Board {
-  alignas(kApart) std::atomic<std::uint32_t> bell;
+struct Lockstep::SharedState {
+  alignas(kApart) std::atomic<std::uint32_t> wake_count;
   std::atomic<std::uint32_t> sleepers;
 
   alignas(kApart) std::atomic<std::uint64_t> tickets;
 
-  alignas(kApart) std::atomic<Verdict> verdict;
+  alignas(kApart) std::atomic<ErrorState> error_state;
   ErrorKind kind;
   std::array<char, 1024> message;
 };
 
 std::size_t Lockstep::memory_needed(std::size_t members) {
-  return sizeof(Board) + members * sizeof(Seat);
+  return sizeof(SharedState) + members * sizeof(MemberState);
 }
 
 Lockstep::Lockstep(std::byte* memory, int member, std::vector<int> ranks)
-    : board_(reinterpret_cast<Board*>(memory)),
-      seats_(reinterpret_cast<Seat*>(memory + sizeof(Board))),
+    : shared_(reinterpret_cast<SharedState*>(memory)),
+      states_(reinterpret_cast<MemberState*>(memory + sizeof(SharedState))),
       member_(member),
       ranks_(std::move(ranks)),
       crowded_(ranks_.size() > std::thread::hardware_concurrency()),
       owner_(::getpid()) {
   // The mutex belongs to a thread, and the caller's may end before the group does.
-  std::promise<void> seated;
-  const auto is_seated = seated.get_future();
-  keeper_ = std::make_unique<std::thread>(
-      [this, seated = std::move(seated)]() mutable { hold_presence(seated); });
-  is_seated.wait();
+  std::promise<void> present;
+  const auto is_present = present.get_future();
+  liveness_thread_ = std::make_unique<std::thread>(
+      [this, present = std::move(present)]() mutable { hold_presence(present); });
+  is_present.wait();
 }
 
 Lockstep::~Lockstep() {
-  if (::getpid() != owner_) {  // A forked child has no keeper thread, and the Seat is its parent's.
-    [[maybe_unused]] const auto* not_ours = keeper_.release();
+  if (::getpid() != owner_) {  // A forked child has no liveness thread, and is no member.
+    [[maybe_unused]] const auto* not_ours = liveness_thread_.release();
     return;
   }
   leave_.set_value();
-  keeper_->join();
+  liveness_thread_->join();
 }
 
-void Lockstep::hold_presence(std::promise<void>& seated) {
+void Lockstep::hold_presence(std::promise<void>& present) {
   const auto leaving = leave_.get_future();
-  Seat& seat = seats_[member_];
+  MemberState& own = states_[member_];
   pthread_mutexattr_t attributes;
   ::pthread_mutexattr_init(&attributes);
   ::pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
   ::pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
-  ::pthread_mutex_init(&seat.alive, &attributes);
+  ::pthread_mutex_init(&own.alive, &attributes);
   ::pthread_mutexattr_destroy(&attributes);
-  ::pthread_mutex_lock(&seat.alive);
-  seat.presence = Presence::kSeated;
-  seated.set_value();
+  ::pthread_mutex_lock(&own.alive);
+  own.presence = Presence::kPresent;
+  present.set_value();
 
   leaving.wait();
-  seat.presence = Presence::kLeft;
-  ::pthread_mutex_unlock(&seat.alive);
-  ring_bell();
+  own.presence = Presence::kLeft;
+  ::pthread_mutex_unlock(&own.alive);
+  wake_sleepers();
 }
 
 void Lockstep::check_usable() const {
   if (failure_) std::rethrow_exception(failure_);
-  if (board_->verdict == Verdict::kWritten) throw Error(board_->kind, board_->message.data());
+  if (shared_->error_state == ErrorState::kWritten)
+    throw Error(shared_->kind, shared_->message.data());
 }
 
 void Lockstep::begin(const Call& call, Duration timeout) {
   call_ = call;
   timeout_ = timeout;
-  seats_[member_].calls[next_parity()] = call;
+  states_[member_].calls[next_parity()] = call;
   advance();
   for (std::size_t other = 1; other < ranks_.size(); ++other) {
     if (call_of(other).matches(call_of(0))) continue;
@@ -129,13 +130,13 @@ void Lockstep::begin(const Call& call, Duration timeout) {
   }
 }
 
-const Call& Lockstep::call_of(std::size_t member) const { return seats_[member].calls[step_ % 2]; }
+const Call& Lockstep::call_of(std::size_t member) const { return states_[member].calls[step_ % 2]; }
 
 void Lockstep::advance() {
-  seats_[member_].step.store(++step_);
+  states_[member_].step.store(++step_);
   if (all_arrived()) {
     // The store and the loads are sequentially consistent, so the last to arrive always gets here.
-    if (board_->sleepers.load() != 0) ring_bell();
+    if (shared_->sleepers.load() != 0) wake_sleepers();
     return;
   }
   try {
@@ -154,7 +155,7 @@ void Lockstep::advance() {
 }
 
 std::optional<std::size_t> Lockstep::take_part(std::size_t parts) {
-  const std::uint64_t part = board_->tickets++ - first_ticket_;
+  const std::uint64_t part = shared_->tickets++ - first_ticket_;
   if (part < parts) return part;
   first_ticket_ += parts + ranks_.size();  // Each member also takes one ticket past the end.
   return std::nullopt;
@@ -162,7 +163,7 @@ std::optional<std::size_t> Lockstep::take_part(std::size_t parts) {
 
 bool Lockstep::all_arrived() const {
   for (std::size_t member = 0; member < ranks_.size(); ++member) {
-    if (seats_[member].step.load() < step_) return false;
+    if (states_[member].step.load() < step_) return false;
   }
   return true;
 }
@@ -184,10 +185,11 @@ void Lockstep::sleep_until_all_arrive() {
   const TimePoint deadline = Clock::now() + timeout_;
   const timespec slice{.tv_sec = 0, .tv_nsec = std::chrono::nanoseconds(kWaitSlice).count()};
   while (true) {
-    const std::uint32_t rings = board_->bell.load();
-    ++board_->sleepers;
-    if (!all_arrived()) ::syscall(SYS_futex, &board_->bell, FUTEX_WAIT, rings, &slice, nullptr, 0);
-    --board_->sleepers;
+    const std::uint32_t wakes = shared_->wake_count.load();
+    ++shared_->sleepers;
+    if (!all_arrived())
+      ::syscall(SYS_futex, &shared_->wake_count, FUTEX_WAIT, wakes, &slice, nullptr, 0);
+    --shared_->sleepers;
     if (all_arrived()) return;
     check_peers(deadline);
     check_interrupt();
@@ -195,18 +197,18 @@ void Lockstep::sleep_until_all_arrive() {
 }
 
 void Lockstep::check_peers(TimePoint deadline) {
-  if (board_->verdict == Verdict::kWritten && !all_arrived()) check_usable();
+  if (shared_->error_state == ErrorState::kWritten && !all_arrived()) check_usable();
   std::vector<int> late;
   for (std::size_t member = 0; member < ranks_.size(); ++member) {
-    Seat& seat = seats_[member];
-    if (seat.step.load() < step_) late.push_back(ranks_[member]);
-    if (seat.presence == Presence::kComing) continue;
-    const int state = ::pthread_mutex_trylock(&seat.alive);
+    MemberState& peer = states_[member];
+    if (peer.step.load() < step_) late.push_back(ranks_[member]);
+    if (peer.presence == Presence::kComing) continue;
+    const int state = ::pthread_mutex_trylock(&peer.alive);
     if (state == EBUSY) continue;
-    if (state == 0 || state == EOWNERDEAD) ::pthread_mutex_unlock(&seat.alive);
+    if (state == 0 || state == EOWNERDEAD) ::pthread_mutex_unlock(&peer.alive);
     if (all_arrived()) return;  // The peer finished this step before it left.
     fail_peer_lost(ranks_[member],
-                   concat(seat.presence == Presence::kLeft ? "left the group" : "has ended",
+                   concat(peer.presence == Presence::kLeft ? "left the group" : "has ended",
                           " while rank ", ranks_[member_], " waited in ", describe(call_)));
   }
   if (!late.empty() && Clock::now() >= deadline) {
@@ -217,17 +219,17 @@ void Lockstep::check_peers(TimePoint deadline) {
 }
 
 void Lockstep::abandon(const Error& error) {
-  Verdict expected = Verdict::kNone;
-  if (!board_->verdict.compare_exchange_strong(expected, Verdict::kBeingWritten)) return;
-  board_->kind = error.kind();
-  std::strncpy(board_->message.data(), error.what(), board_->message.size() - 1);
-  board_->verdict = Verdict::kWritten;
-  ring_bell();
+  ErrorState expected = ErrorState::kNone;
+  if (!shared_->error_state.compare_exchange_strong(expected, ErrorState::kBeingWritten)) return;
+  shared_->kind = error.kind();
+  std::strncpy(shared_->message.data(), error.what(), shared_->message.size() - 1);
+  shared_->error_state = ErrorState::kWritten;
+  wake_sleepers();
 }
 
-void Lockstep::ring_bell() {
-  ++board_->bell;
-  ::syscall(SYS_futex, &board_->bell, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+void Lockstep::wake_sleepers() {
+  ++shared_->wake_count;
+  ::syscall(SYS_futex, &shared_->wake_count, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
 }  // namespace convoy::collective

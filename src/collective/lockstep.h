@@ -56,18 +56,18 @@ class Lockstep {
   void abandon(const Error& error);
 
  private:
-  struct Seat;
-  struct Board;
+  struct MemberState;
+  struct SharedState;
 
   [[nodiscard]] bool all_arrived() const;
   void wait_for_all();
   void sleep_until_all_arrive();
   void check_peers(TimePoint deadline);
-  void ring_bell();
-  void hold_presence(std::promise<void>& seated);
+  void wake_sleepers();
+  void hold_presence(std::promise<void>& present);
 
-  Board* board_;
-  Seat* seats_;
+  SharedState* shared_;
+  MemberState* states_;
   int member_;
   std::vector<int> ranks_;
   bool crowded_;  ///< More members than CPUs: spinning would only keep a peer from running.
@@ -78,7 +78,7 @@ class Lockstep {
   std::exception_ptr failure_;
   pid_t owner_;
   std::promise<void> leave_;
-  std::unique_ptr<std::thread> keeper_;
+  std::unique_ptr<std::thread> liveness_thread_;
 };
 
 }  // namespace convoy::collective

@@ -21,13 +21,13 @@ Leadership::Leadership(const NodeRecord& self, const Policy& policy, bool may_le
 
 void Leadership::handle(const event::Answered& answered, TimePoint now) {
   // Whatever the answer, the watch shows what came of it, and that ends this wait early.
-  (answered.request == Request::kCampaign ? campaign_turn_ : propose_turn_)
-      .end(now + Turn::kRetryDelay);
+  (answered.request == Request::kCampaign ? campaign_pacer_ : propose_pacer_)
+      .end(now + RequestPacer::kRetryDelay);
 }
 
 void Leadership::handle(const event::LeaderSeen& seen) {
   leader_ = seen;
-  campaign_turn_.hurry();
+  campaign_pacer_.hurry();
 }
 
 void Leadership::handle(event::InboxSeen seen) {
@@ -46,17 +46,18 @@ void Leadership::poll(const std::optional<event::StateSeen>& seen, const Registr
     coordinator_.emplace(id_, term, terms_, policy_);
     effects.emplace_back(effect::WatchInbox{term != 0});
   }
-  if (may_lead_ && !has_leader() && registration.is_registered() && campaign_turn_.take(alarm)) {
+  if (may_lead_ && !has_leader() && registration.is_registered() && campaign_pacer_.take(alarm)) {
     effects.emplace_back(effect::Campaign{registration.lease()});
   }
   // An inbox without the leader's own record is out of date.
-  if (!inbox_ || !coordinator_ || !inbox_->nodes.contains(id_) || propose_turn_.under_way()) return;
+  if (!inbox_ || !coordinator_ || !inbox_->nodes.contains(id_) || propose_pacer_.under_way())
+    return;
 
-  if (seen->revision != proposed_on_) propose_turn_.hurry();
-  if (!propose_turn_.take(alarm)) return;
+  if (seen->revision != proposed_on_) propose_pacer_.hurry();
+  if (!propose_pacer_.take(alarm)) return;
   JobState next =
       coordinator_->decide(seen->state.get(), *inbox_, registration.trusts_absence(alarm), alarm);
-  if (seen->state && next == *seen->state && inbox_->commands.empty()) return propose_turn_.end();
+  if (seen->state && next == *seen->state && inbox_->commands.empty()) return propose_pacer_.end();
 
   proposed_on_ = seen->revision;
   effect::Propose proposal{std::make_shared<const JobState>(std::move(next)), seen->revision,

@@ -36,8 +36,8 @@ class Leadership {
   Revision term_ = 0;
   std::optional<Coordinator> coordinator_;
   std::optional<Inbox> inbox_;
-  Turn campaign_turn_;
-  Turn propose_turn_;
+  RequestPacer campaign_pacer_;
+  RequestPacer propose_pacer_;
   Revision proposed_on_ = 0;
 };
 

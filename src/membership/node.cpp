@@ -115,9 +115,9 @@ void Node::print_changes(const JobState& state) {
   if (!state.waiting.empty() && (!same_run || state.waiting != told_->waiting)) say(state.waiting);
   if (state.phase != Phase::kRunning || alone) return;
   if (rank_ >= 0 && (!same_run || state.generation != told_->generation)) {
-    const std::string last_roster =
+    const std::string text =
         concat("generation ", state.generation, ": node rank ", rank_, " of ", state.roster.size());
-    if (!state.is_live) say(last_roster, true);
+    if (!state.is_live) say(text, true);
     told_of_being_spare_ = false;
   } else if (rank_ < 0 && std::cmp_greater_equal(state.roster.size(), state.nodes.max) &&
              !std::exchange(told_of_being_spare_, true)) {
@@ -239,9 +239,9 @@ void Node::follow(const JobState& state, Alarm& alarm) {
     record_.failure.reset();
     record_.regroup_reason.reset();
     record_.prepared_late = false;
-    const bool seated = rank_ >= 0 && state.phase == Phase::kRunning &&
-                        state.roster[rank_].ports == record_.member.ports;
-    if (seated && record_.activity == Activity::kReady) {
+    const bool is_in_roster = rank_ >= 0 && state.phase == Phase::kRunning &&
+                              state.roster[rank_].ports == record_.member.ports;
+    if (is_in_roster && record_.activity == Activity::kReady) {
       remember(state);
       record_.activity = Activity::kRunning;
       workers_ = Workers::kRunning;

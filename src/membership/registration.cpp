@@ -10,18 +10,18 @@ Registration::Registration(Duration ttl, TimePoint now)
 void Registration::handle(const event::Answered& answered, TimePoint now) {
   const auto [request, answer, value] = answered;
   if (request == Request::kPublish) {
-    publish_turn_.end(answer == Answer::kUnknown ? now + Turn::kRetryDelay : now);
+    publish_pacer_.end(answer == Answer::kUnknown ? now + RequestPacer::kRetryDelay : now);
     if (published_under_ != lease_) return;
     stored_ = answer == Answer::kDone ? std::optional(sent_) : std::nullopt;
     if (answer == Answer::kDone || answer == Answer::kConflict) revision_ = value;
     if (answer == Answer::kNoLease) lose_lease(now);
     return;
   }
-  lease_turn_.end(now + (answer == Answer::kDone ? ttl_ / 3 : Turn::kRetryDelay));
+  lease_pacer_.end(now + (answer == Answer::kDone ? ttl_ / 3 : RequestPacer::kRetryDelay));
   if (answer == Answer::kNoLease) lose_lease(now);
   if (answer != Answer::kDone) return;
   if (request == Request::kGrant) lease_ = value;
-  if (lease_ == 0) lease_turn_.hurry();
+  if (lease_ == 0) lease_pacer_.hurry();
   // Refreshes are a third of a lease apart, so no outage shorter than two thirds ends a lease.
   if (now - last_contact_ > ttl_ / 2) trust_from_ = now + ttl_;
   last_contact_ = now;
@@ -32,14 +32,14 @@ void Registration::lose_lease(TimePoint now) {
   stored_.reset();
   revision_ = 0;
   trust_from_ = now + ttl_;
-  lease_turn_.hurry();
+  lease_pacer_.hurry();
 }
 
 void Registration::poll(const NodeRecord& record, Alarm& alarm, Effects& effects) {
-  if (lease_turn_.take(alarm)) {
+  if (lease_pacer_.take(alarm)) {
     effects.push_back(lease_ == 0 ? Effect(effect::Grant{}) : Effect(effect::Refresh{lease_}));
   }
-  if (lease_ != 0 && !is_stored(record) && publish_turn_.take(alarm)) {
+  if (lease_ != 0 && !is_stored(record) && publish_pacer_.take(alarm)) {
     sent_ = record;
     stored_.reset();
     published_under_ = lease_;

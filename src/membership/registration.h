@@ -6,7 +6,7 @@
 namespace convoy::membership {
 
 /// Paces one kind of request: at most one is in flight, and a failure delays the next.
-class Turn {
+class RequestPacer {
  public:
   static constexpr Duration kRetryDelay = 100ms;
 
@@ -55,8 +55,8 @@ class Registration {
 
   Duration ttl_;
   LeaseId lease_ = 0;
-  Turn lease_turn_;
-  Turn publish_turn_;
+  RequestPacer lease_pacer_;
+  RequestPacer publish_pacer_;
   LeaseId published_under_ = 0;
   NodeRecord sent_;
   std::optional<NodeRecord> stored_;

@@ -66,19 +66,19 @@ RosterPlan plan_roster(std::span<const std::string> previous,
 
   auto& roster = roster_plan.roster;
   roster.resize(survivors.size() + newcomers.size());
-  std::vector<const NodeRecord*> unseated;
+  std::vector<const NodeRecord*> unranked;
   const auto offer = [&](std::size_t rank, const NodeRecord* node) {
     if (rank < roster.size() && roster[rank] == nullptr) {
       roster[rank] = node;
     } else {
-      unseated.push_back(node);
+      unranked.push_back(node);
     }
   };
   for (const auto& [rank, node] : survivors) offer(rank, node);
   for (const NodeRecord* node : newcomers) {
     offer(by_address || node->wanted_rank < 0 ? SIZE_MAX : node->wanted_rank, node);
   }
-  auto next = unseated.begin();
+  auto next = unranked.begin();
   for (auto& last_roster : roster) {
     if (last_roster == nullptr) last_roster = *next++;
   }

@@ -7,7 +7,7 @@ else()
   set(targets HWY_DISABLED_TARGETS=HWY_SSSE3)
 endif()
 convoy_component(ps
-  SOURCES budget.cpp client.cpp client_state.cpp geo.cpp keys.cpp lineage.cpp links.cpp part.cpp
+  SOURCES budget.cpp client.cpp client_state.cpp geo.cpp keys.cpp lineage.cpp server_connections.cpp part.cpp
           protocol.cpp role.cpp router.cpp rows.cpp saves.cpp server.cpp service.cpp spec.cpp
           table.cpp table_registry.cpp trainer_sync.cpp
   USES convoy_checkpoint convoy_telemetry ${CONVOY_hwy_LIBRARY})

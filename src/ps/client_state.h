@@ -37,7 +37,7 @@ class Client::State {
   /// After a load, by any client.
   void forget_tables();
 
-  Links links;
+  ServerConnections links;
   Router router{links};
   Geo geo{router};
   ModeOptions mode;

@@ -16,7 +16,7 @@ inline constexpr int kMaxServers = 4096;
 inline constexpr int kMaxTrainers = 4096;
 
 enum class Op : std::uint8_t {
-  kReport,    ///< version, client, server, servers, rank, trainers, timeout in ms -> incarnation
+  kHello,     ///< version, client, server, servers, rank, trainers, timeout in ms -> incarnation
   kDeclare,   ///< spec, whether it only changes the rate
   kDescribe,  ///< table -> spec, rows, bytes, steps
   kPull,      ///< table, Columns, create, keys -> values

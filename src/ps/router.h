@@ -3,7 +3,7 @@
 #include <map>
 
 #include "ps/keys.h"
-#include "ps/links.h"
+#include "ps/server_connections.h"
 #include "ps/spec.h"
 
 namespace convoy::ps {
@@ -21,7 +21,7 @@ using Batches = std::map<std::string, Batch>;
 /// time.
 class Router {
  public:
-  explicit Router(Links& links) : links_(links), shares_(links.size()) {}
+  explicit Router(ServerConnections& links) : links_(links), shares_(links.size()) {}
 
   void pull(const Spec& spec, Keys keys, Columns columns, bool create, float* out);
 
@@ -32,7 +32,7 @@ class Router {
  private:
   void route(std::span<const Keys> lists);
 
-  Links& links_;
+  ServerConnections& links_;
   KeySet set_;
   std::vector<std::vector<Key>> shares_;  ///< By server.
   std::vector<std::uint32_t> owners_;     ///< The server of each unique key.

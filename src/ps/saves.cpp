@@ -14,7 +14,7 @@ constexpr Duration kStorageTimeout = 6h;
 
 }  // namespace
 
-Saves::Saves(Links& links, const std::string& url)
+Saves::Saves(ServerConnections& links, const std::string& url)
     : links_(links), directory_(url, current_environment()) {}
 
 void Saves::check_kind(const Id& id) const {

@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "ps/lineage.h"
-#include "ps/links.h"
+#include "ps/server_connections.h"
 
 namespace convoy::ps {
 
@@ -16,7 +16,7 @@ class Saves {
   /// A load reads at most this many saves, and one damaged save spoils at most this many.
   static constexpr std::size_t kMaxChain = 8;
 
-  Saves(Links& links, const std::string& url);
+  Saves(ServerConnections& links, const std::string& url);
 
   struct Saved {
     checkpoint::Id id;
@@ -46,7 +46,7 @@ class Saves {
   std::optional<checkpoint::Id> choose_parent(const checkpoint::Listing& listing);
   void prune(const checkpoint::Id& newest, const Retention& retention) const;
 
-  Links& links_;
+  ServerConnections& links_;
   checkpoint::Directory directory_;
 };
 

@@ -58,9 +58,9 @@ void Service::Caller::answer(const net::Frame& request, net::Frame& reply) {
     Reader in(request);
     const Op op = in.choice(Op::kGoodbye);
     const std::int64_t sequence = in.integer();
-    if ((op == Op::kReport) != (session_ == nullptr))
+    if ((op == Op::kHello) != (session_ == nullptr))
       fail_invalid("a message is malformed: a connection begins with one greeting");
-    if (op == Op::kReport) return gather_reports(in, out);
+    if (op == Op::kHello) return handshake(in, out);
     if (op == Op::kPull) return pull(in, out);
     if (op == Op::kGoodbye) return leave(in);
 
@@ -82,7 +82,7 @@ void Service::Caller::answer(const net::Frame& request, net::Frame& reply) {
   if (turn) session_->reply = reply.view();
 }
 
-void Service::Caller::gather_reports(Reader& in, Writer out) {
+void Service::Caller::handshake(Reader& in, Writer out) {
   if (const std::int64_t version = in.integer(); version != kProtocolVersion) {
     fail(ErrorKind::kMismatch, "the client speaks version ", version, ", and the server ",
          kProtocolVersion, ". Install the same Convoy on all nodes");

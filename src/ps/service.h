@@ -47,7 +47,7 @@ class Service {
       std::string reply;
     };
 
-    void gather_reports(Reader& in, Writer out);
+    void handshake(Reader& in, Writer out);
     void perform(Op op, Reader& in, Writer out);
     void pull(Reader& in, Writer out);
     void push(Reader& in);

@@ -17,7 +17,7 @@ using Kind = Incident::Kind;
 /// How far apart two nodes may record the same thing.
 constexpr double kSameMoment = 5;
 /// The leader's decision on a failure may come this late, since it waits for all workers to stop.
-constexpr double kLatestVerdict = 120;
+constexpr double kLatestDecision = 120;
 
 std::string pause_reason(const std::string& use) {
   if (use == "stopped") return ", stopped by a signal";
@@ -111,7 +111,7 @@ bool is_echo(const Incident& next, std::vector<Incident>& kept) {
     return false;
   for (auto earlier = kept.rbegin(); earlier != kept.rend(); ++earlier) {
     const double age = next.time - earlier->time;
-    if (age > kLatestVerdict) break;
+    if (age > kLatestDecision) break;
     if (earlier->kind == Kind::kFailure && next.kind == Kind::kNotice &&
         next.text.ends_with(earlier->text))
       return true;

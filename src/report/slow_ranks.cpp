@@ -73,7 +73,8 @@ void fill_in_usual(std::vector<std::vector<Window>>& all, int column) {
   }
 }
 
-/// The median of each step is below any rank's mean where the ranks take turns at being late.
+/// If a different rank is late in each step, every rank's mean exceeds the usual time, which is
+/// made of medians. This raises the usual time by the factor that the ranks have in common.
 void discount_jitter(std::vector<std::vector<Window>>& all, int column) {
   std::vector<double> factors;
   for (const auto& windows : all) {

@@ -11,7 +11,7 @@ namespace {
 /// Bounds the retries of `read`: a worker that is killed or stopped while writing never finishes.
 constexpr int kMostReadings = 1000;
 
-thread_local TimeAccounting* ledger_of_this_thread = nullptr;
+thread_local TimeAccounting* thread_accounting = nullptr;
 
 void bring_up_to(double now, TimeAccounting::Totals& totals) {
   if (totals.begun_at > 0) totals.open[totals.use] += std::max(now - totals.since, 0.0);
@@ -29,14 +29,14 @@ double steady_seconds() {
 class TimeAccounting::Entry {
  public:
   explicit Entry(TimeAccounting& accounting)
-      : edition_(accounting.edition_), number_(edition_.load(std::memory_order_relaxed) | 1) {
-    edition_.exchange(number_, std::memory_order_acq_rel);
+      : sequence_(accounting.sequence_), number_(sequence_.load(std::memory_order_relaxed) | 1) {
+    sequence_.exchange(number_, std::memory_order_acq_rel);
     bring_up_to(steady_seconds(), accounting.totals_);
   }
-  ~Entry() { edition_.store(number_ + 1, std::memory_order_release); }
+  ~Entry() { sequence_.store(number_ + 1, std::memory_order_release); }
 
  private:
-  std::atomic<std::uint32_t>& edition_;
+  std::atomic<std::uint32_t>& sequence_;
   std::uint32_t number_;
 };
 
@@ -57,7 +57,7 @@ void TimeAccounting::settle(bool is_step) {
 void TimeAccounting::begin_step(std::int64_t loop, std::int64_t step, bool is_counted) {
   const Entry entry(*this);
   if (totals_.begun_at == 0) totals_.begun_at = totals_.since;
-  ledger_of_this_thread = this;
+  thread_accounting = this;
   settle(false);
   totals_.loop = loop;
   totals_.step = step;
@@ -124,9 +124,9 @@ double TimeAccounting::busy() {
 TimeAccounting::Totals TimeAccounting::read() const {
   Totals totals{};
   for (int reading = 0; reading < kMostReadings; ++reading) {
-    const std::uint32_t edition = edition_.load(std::memory_order_acquire);
+    const std::uint32_t edition = sequence_.load(std::memory_order_acquire);
     totals = totals_;
-    if (edition_.fetch_add(0, std::memory_order_acq_rel) == edition && edition % 2 == 0) break;
+    if (sequence_.fetch_add(0, std::memory_order_acq_rel) == edition && edition % 2 == 0) break;
   }
   if (static_cast<std::size_t>(totals.use) >= kUses) totals.use = TimeUse::kTraining;
   bring_up_to(steady_seconds(), totals);
@@ -152,9 +152,8 @@ TimeScope::~TimeScope() {
 }
 
 CommunicationScope::CommunicationScope() {
-  if (ledger_of_this_thread == nullptr || ledger_of_this_thread->use() != TimeUse::kTraining)
-    return;
-  accounting_ = ledger_of_this_thread;
+  if (thread_accounting == nullptr || thread_accounting->use() != TimeUse::kTraining) return;
+  accounting_ = thread_accounting;
   accounting_->switch_to(TimeUse::kCommunication);
 }
 

@@ -71,7 +71,7 @@ class TimeAccounting {
   void settle(bool is_step);
 
   /// A sequence lock: odd while the worker is writing.
-  mutable std::atomic<std::uint32_t> edition_;
+  mutable std::atomic<std::uint32_t> sequence_;
   std::atomic<std::uint64_t> longest_;  ///< Microseconds times kUses, plus the use.
   Totals totals_;
   const void* counted_optimizer_;

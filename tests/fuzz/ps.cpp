@@ -29,7 +29,7 @@ void write_request(Op op, std::int64_t sequence, net::Frame& frame) {
   const std::vector<Key> keys{1, -2, 3};
   frame.resize(0);
   Writer out = Writer(frame).integer(op).integer(sequence);
-  if (op == Op::kReport) {
+  if (op == Op::kHello) {
     for (const int field : {1, 42, 0, 1, 0, 1, 0}) out.integer(field);
   } else if (op == Op::kDeclare) {
     out.text(Spec("t", 2, 0, {.optimizer = "adam", .admit_count = sequence == 1 ? 1 : 2}).encode())
@@ -73,8 +73,8 @@ void check_requests(std::string_view bytes) {
   Service::Caller caller(service);
   net::Frame request;
   net::Frame reply;
-  for (const Op op : {Op::kReport, Op::kDeclare}) {
-    write_request(op, op == Op::kReport ? 0 : ++sequence, request);
+  for (const Op op : {Op::kHello, Op::kDeclare}) {
+    write_request(op, op == Op::kHello ? 0 : ++sequence, request);
     caller.answer(request, reply);
   }
   while (bytes.size() >= 3) {

@@ -1,5 +1,5 @@
 #include "ps/cluster.h"
-#include "ps/links.h"
+#include "ps/server_connections.h"
 
 namespace convoy::ps {
 namespace {
@@ -25,7 +25,8 @@ TEST(Modes, ATrainerThatDiesHoldsNobodyUp) {
     const Client survivor = cluster.client(0, 2);
     survivor.set_mode({mode, 0, 1});
     survivor.create_table("t", 1, kCounter);
-    auto dying = std::make_unique<Links>(ClientOptions{cluster.addresses, "secret", 2min, 2, 1});
+    auto dying =
+        std::make_unique<ServerConnections>(ClientOptions{cluster.addresses, "secret", 2min, 2, 1});
     auto steps = std::async(std::launch::async, [&] {
       for (int step = 0; step < 4; ++step) push_ones(survivor, {1});
       survivor.barrier();

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "ps/cluster.h"
-#include "ps/links.h"
+#include "ps/server_connections.h"
 
 namespace convoy::ps {
 namespace {
@@ -110,7 +110,7 @@ TEST(Wire, TheServerChecksWhatAClientShouldHave) {
   const Cluster cluster(1);
   const Client client = cluster.client();
   for (const char* table : {"a", "b"}) client.create_table(table, 2, kCounter);
-  Links links({cluster.addresses, "secret"});
+  ServerConnections links({cluster.addresses, "secret"});
   const auto push = [&](const char* second, const Floats& values) {
     return error_of([&] {
       links.ask_all(Op::kPush, [&](Writer out) {

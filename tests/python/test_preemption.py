@@ -69,7 +69,7 @@ def test_job_steps_saves_its_last_step(launch, tmp_path, language, number):
     job.finish(128 + number, seconds=120)
     steps = commits(tmp_path)[-1].step + 1
     assert f"  step {steps}  " in command("checkpoint", "list", tmp_path / "saved").stdout
-    assert not re.search("Traceback|start cold|has died", job.err), job.err
+    assert not re.search("Traceback|start slowly|has died", job.err), job.err
     wait_until(lambda: not any(map(is_alive, everyone)))
 
 

@@ -37,6 +37,12 @@ def train_beside_an_optimizer():
         lambda: scaled.minimize(adaptive(KEY) + model.bias + model.weight)
     )
 
+    def both(first, second):
+        return error_of(lambda: scaled.minimize(first(KEY) + second(KEY) + model.bias))
+
+    for error in both(adaptive, rows), both(rows, adaptive):
+        assert "table 'rows' would take the scaled gradient" in str(error)
+
     unscaled = {"init_loss_scaling": 1, "use_dynamic_loss_scaling": False}
     plain = optimizer(amp=True, amp_configs=unscaled)
     assert printed_by(lambda: [plain.minimize(loss()) for _ in range(2)]) == ""

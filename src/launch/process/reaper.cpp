@@ -18,7 +18,7 @@ namespace {
        "the reaper process was killed or does not answer; its workers are ended");
 }
 
-WireWriter order(ReaperRequest kind) { return WireWriter().integer(static_cast<int>(kind)); }
+WireWriter request(ReaperRequest kind) { return WireWriter().integer(static_cast<int>(kind)); }
 
 }  // namespace
 
@@ -34,13 +34,13 @@ Reaper::Reaper(const Revoker& revoke) {
     pipe.read.reset();
     run_reaper(std::move(theirs), std::move(pipe.write), revoke);
   }
-  orders_ = std::move(ours);
+  requests_ = std::move(ours);
   exits_ = std::move(pipe.read);
   set_nonblocking(exits_.get());
 }
 
 Reaper::~Reaper() {
-  orders_.reset();
+  requests_.reset();
   exits_.reset();
   ::kill(pid_, SIGCONT);
   int status = 0;
@@ -48,11 +48,11 @@ Reaper::~Reaper() {
   if (status != 0) kill_descendants();
 }
 
-std::int64_t Reaper::ask(std::string_view order, const std::vector<int>& descriptors) {
-  if (!send_local(orders_.get(), order, descriptors) ||
-      !wait_readable(orders_.get(), Clock::now() + 60s))
+std::int64_t Reaper::ask(std::string_view request, const std::vector<int>& descriptors) {
+  if (!send_local(requests_.get(), request, descriptors) ||
+      !wait_readable(requests_.get(), Clock::now() + 60s))
     fail_gone();
-  const auto answer = receive_local(orders_.get());
+  const auto answer = receive_local(requests_.get());
   if (!answer) fail_gone();
   return WireReader(answer->bytes).integer();
 }
@@ -60,30 +60,30 @@ std::int64_t Reaper::ask(std::string_view order, const std::vector<int>& descrip
 pid_t Reaper::spawn(const protocol::ProcessSpec& spec, const Fd& out, const Fd& err) {
   const Fd file = spec.write();
   const auto pid = static_cast<pid_t>(
-      ask(order(ReaperRequest::kSpawn).bytes(), {file.get(), out.get(), err.get()}));
+      ask(request(ReaperRequest::kSpawn).bytes(), {file.get(), out.get(), err.get()}));
   if (pid < 0) fail(ErrorKind::kSystem, "cannot start a process: ", errno_text(-pid));
   return pid;
 }
 
 bool Reaper::adopt(pid_t pid) {
-  return ask(order(ReaperRequest::kAdopt).integer(pid).bytes(), {}) != 0;
+  return ask(request(ReaperRequest::kAdopt).integer(pid).bytes(), {}) != 0;
 }
 
 void Reaper::signal_workers(int signal) {
-  if (!send_local(orders_.get(), order(ReaperRequest::kSignal).integer(signal).bytes()))
+  if (!send_local(requests_.get(), request(ReaperRequest::kSignal).integer(signal).bytes()))
     fail_gone();
 }
 
 void Reaper::watch_lease(std::int64_t lease) {
-  if (!send_local(orders_.get(), order(ReaperRequest::kWatchLease).integer(lease).bytes()))
+  if (!send_local(requests_.get(), request(ReaperRequest::kWatchLease).integer(lease).bytes()))
     fail_gone();
 }
 
 void Reaper::stop_all(int signal, Duration grace, const std::vector<pid_t>& spared) {
   WireWriter message =
-      order(ReaperRequest::kStop).integer(signal).integer(grace.count()).count(spared.size());
+      request(ReaperRequest::kStop).integer(signal).integer(grace.count()).count(spared.size());
   for (const pid_t worker : spared) message.integer(worker);
-  if (!send_local(orders_.get(), message.bytes())) fail_gone();
+  if (!send_local(requests_.get(), message.bytes())) fail_gone();
 }
 
 std::optional<ExitStatus> Reaper::next_exit() {

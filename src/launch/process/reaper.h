@@ -42,10 +42,10 @@ class Reaper {
   std::optional<ExitStatus> next_exit();
 
  private:
-  std::int64_t ask(std::string_view order, const std::vector<int>& descriptors);
+  std::int64_t ask(std::string_view request, const std::vector<int>& descriptors);
 
   pid_t pid_;
-  Fd orders_;
+  Fd requests_;
   Fd exits_;
 };
 

@@ -33,14 +33,14 @@ std::vector<char*> null_terminated(std::vector<std::string>& texts) {
 
 // NOLINTNEXTLINE(bugprone-exception-escape): an error must end the child, not unwind the reaper's
 // stack.
-[[noreturn]] void become_worker(const LocalMessage& order, pid_t reaper) noexcept {
+[[noreturn]] void become_worker(const LocalMessage& request, pid_t reaper) noexcept {
   ::setsid();
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);  // For when launcher and reaper are killed together.
   if (::getppid() != reaper) ::_exit(1);
-  ::dup2(order.descriptors[1].get(), STDOUT_FILENO);
-  ::dup2(order.descriptors[2].get(), STDERR_FILENO);
+  ::dup2(request.descriptors[1].get(), STDOUT_FILENO);
+  ::dup2(request.descriptors[2].get(), STDERR_FILENO);
 
-  protocol::ProcessSpec spec = protocol::ProcessSpec::read(order.descriptors[0]);
+  protocol::ProcessSpec spec = protocol::ProcessSpec::read(request.descriptors[0]);
   std::vector<std::string> variables;
   for (const auto& [name, value] : spec.environment) variables.push_back(concat(name, '=', value));
   cpu_set_t cpus;
@@ -63,7 +63,7 @@ std::vector<char*> null_terminated(std::vector<std::string>& texts) {
 
 class ReaperProcess {
  public:
-  ReaperProcess(Fd orders, Fd exits) : orders_(std::move(orders)), exits_(std::move(exits)) {
+  ReaperProcess(Fd requests, Fd exits) : requests_(std::move(requests)), exits_(std::move(exits)) {
     sigset_t child;
     ::sigemptyset(&child);
     ::sigaddset(&child, SIGCHLD);
@@ -74,13 +74,13 @@ class ReaperProcess {
   void serve(std::int64_t& lease) {
     while (true) {
       std::array<pollfd, 2> sources{
-          {{orders_.get(), POLLIN, 0}, {child_signals_.get(), POLLIN, 0}}};
+          {{requests_.get(), POLLIN, 0}, {child_signals_.get(), POLLIN, 0}}};
       // Nothing tells a subreaper that it has adopted a process, so a stop looks again and again.
       ::poll(sources.data(), sources.size(), stop_ ? kRescanMilliseconds : -1);
       if (sources[0].revents != 0) {
-        const auto order = receive_local(orders_.get());
-        if (!order) return;
-        apply_command(*order, lease);
+        const auto request = receive_local(requests_.get());
+        if (!request) return;
+        handle(*request, lease);
       }
       const bool has_children = reap();
       if (stop_) pursue(*stop_, has_children);
@@ -96,10 +96,10 @@ class ReaperProcess {
     std::set<pid_t> spared;
   };
 
-  void apply_command(const LocalMessage& order, std::int64_t& lease) {
-    WireReader reader(order.bytes);
+  void handle(const LocalMessage& request, std::int64_t& lease) {
+    WireReader reader(request.bytes);
     const auto kind = static_cast<ReaperRequest>(reader.integer());
-    if (kind == ReaperRequest::kSpawn) return spawn(order);
+    if (kind == ReaperRequest::kSpawn) return spawn(request);
     if (kind == ReaperRequest::kAdopt) return adopt(static_cast<pid_t>(reader.integer()));
     if (kind == ReaperRequest::kWatchLease) {
       lease = reader.integer();
@@ -127,13 +127,13 @@ class ReaperProcess {
     stop_->kill_at = std::min(stop_->kill_at, kill_at);
   }
 
-  void spawn(const LocalMessage& order) {
+  void spawn(const LocalMessage& request) {
     const pid_t self = ::getpid();
     errno = EMFILE;
-    const pid_t pid = order.descriptors.size() == 3 ? ::fork() : -1;
-    if (pid == 0) become_worker(order, self);
+    const pid_t pid = request.descriptors.size() == 3 ? ::fork() : -1;
+    if (pid == 0) become_worker(request, self);
     if (pid > 0) workers_.insert(pid);
-    send_local(orders_.get(), WireWriter().integer(pid > 0 ? pid : -errno).bytes());
+    send_local(requests_.get(), WireWriter().integer(pid > 0 ? pid : -errno).bytes());
   }
 
   void adopt(pid_t pid) {
@@ -141,7 +141,7 @@ class ReaperProcess {
     const bool is_child =
         pid > 0 && ::waitid(P_PID, pid, &ignored, WEXITED | WNOHANG | WNOWAIT) == 0;
     if (is_child) workers_.insert(pid);
-    send_local(orders_.get(), WireWriter().flag(is_child).bytes());
+    send_local(requests_.get(), WireWriter().flag(is_child).bytes());
   }
 
   /// Returns whether any child is left.
@@ -189,7 +189,7 @@ class ReaperProcess {
     write_all(exits_.get(), {reinterpret_cast<const char*>(&status), sizeof status});
   }
 
-  Fd orders_;
+  Fd requests_;
   Fd exits_;
   Fd child_signals_;
   std::set<pid_t> workers_;
@@ -206,7 +206,7 @@ void whatever_fails(const std::function<void()>& action) {
 
 }  // namespace
 
-void run_reaper(Fd orders, Fd exits, const Revoker& revoke) {
+void run_reaper(Fd requests, Fd exits, const Revoker& revoke) {
   // Escape signals that are aimed at the launcher: change the process group and the name, and block
   // all signals.
   ::setsid();
@@ -216,7 +216,7 @@ void run_reaper(Fd orders, Fd exits, const Revoker& revoke) {
   ::sigprocmask(SIG_SETMASK, &all, nullptr);
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   std::int64_t lease = 0;
-  whatever_fails([&] { ReaperProcess(std::move(orders), std::move(exits)).serve(lease); });
+  whatever_fails([&] { ReaperProcess(std::move(requests), std::move(exits)).serve(lease); });
   // In this order, so that no new generation starts beside these workers.
   if (kill_descendants() && lease != 0) whatever_fails([&] { revoke(lease); });
   ::_exit(0);

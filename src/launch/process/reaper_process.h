@@ -32,8 +32,8 @@ struct ExitStatus {
 /// Ends a lease whose launcher is gone. It runs in the reaper, and must have a deadline.
 using Revoker = std::function<void(std::int64_t lease)>;
 
-/// Serves requests until the launcher's end of `orders` closes. Then it kills all descendants,
+/// Serves requests until the launcher's end of `requests` closes. Then it kills all descendants,
 /// revokes the lease from kWatchLease, and exits.
-[[noreturn]] void run_reaper(Fd orders, Fd exits, const Revoker& revoke);
+[[noreturn]] void run_reaper(Fd requests, Fd exits, const Revoker& revoke);
 
 }  // namespace convoy::launch

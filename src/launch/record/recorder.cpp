@@ -56,7 +56,7 @@ Recorder::Recorder(net::Loop& loop, Logs& logs, const JobSpec& spec, const std::
                             command_line(spec, logs.secrets())},
           path_)),
       timer_(loop) {
-  look();
+  poll();
 }
 
 Recorder::~Recorder() {
@@ -208,7 +208,7 @@ telemetry::Sample Recorder::look_at(int worker, Lane& lane) {
   return draft;
 }
 
-void Recorder::look() {
+void Recorder::poll() {
   std::vector<telemetry::Sample> drafts;
   drafts.reserve(lanes_.size());
   for (auto& [worker, lane] : lanes_) drafts.push_back(look_at(worker, lane));
@@ -224,11 +224,11 @@ void Recorder::look() {
   if (const int error = event_log_->error()) logs_.warn_once(path_, errno_text(error));
   timer_.after(
       from_seconds(std::clamp((now - began_at_) / kLooksSoFar, kShortestLook, kLongestLook)),
-      [this] { look(); });
+      [this] { poll(); });
 }
 
 void Recorder::finish(int exit_code, int signal) {
-  look();
+  poll();
   timer_.cancel();
   telemetry::Note end{note::kEnd,
                       {{"code", as_field(exit_code)}, {"of", is_job_over_ ? "job" : "node"}}};

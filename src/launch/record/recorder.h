@@ -43,7 +43,7 @@ class Recorder {
   };
 
   Lane* lane_of(const Worker& worker);
-  void look();
+  void poll();
   telemetry::Sample look_at(int worker, Lane& lane);
   void end_process(int worker, Lane& lane, bool has_succeeded);
   void add(telemetry::Note note, double seconds_ago = 0);

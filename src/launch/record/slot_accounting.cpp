@@ -18,7 +18,7 @@ TimeUse SlotAccounting::use_before_steps() const {
   return has_stepped_ && idle_use_ == TimeUse::kRecovery ? TimeUse::kRecovery : TimeUse::kStartUp;
 }
 
-void SlotAccounting::book(TimeUse use, double until) {
+void SlotAccounting::add_time(TimeUse use, double until) {
   if (until <= at_) return;
   spent_[use] += until - at_;
   if (use == TimeUse::kTraining && !has_stepped_) guessed_ += until - at_;
@@ -26,7 +26,7 @@ void SlotAccounting::book(TimeUse use, double until) {
 }
 
 void SlotAccounting::start(int rank, double now) {
-  book(idle_use_, now);
+  add_time(idle_use_, now);
   blank_.rank = rank;
   is_running_ = true;
   started_at_ = now;
@@ -34,13 +34,13 @@ void SlotAccounting::start(int rank, double now) {
 }
 
 void SlotAccounting::advance(const Totals& totals, double now) {
-  if (!is_running_) return book(idle_use_, now);
+  if (!is_running_) return add_time(idle_use_, now);
   if (totals.begun_at == 0) {
-    if (!has_stepped_ && now - started_at_ > kPatience) book(TimeUse::kTraining, now);
+    if (!has_stepped_ && now - started_at_ > kPatience) add_time(TimeUse::kTraining, now);
     return;
   }
   if (std::exchange(seen_.begun_at, totals.begun_at) == 0) {
-    book(use_before_steps(), std::min(totals.begun_at, now));
+    add_time(use_before_steps(), std::min(totals.begun_at, now));
     if (!std::exchange(has_stepped_, true)) {
       guessed_ -= spent_[TimeUse::kTraining];  // That much is not in a sample yet.
       spent_.move(TimeUse::kTraining, TimeUse::kStartUp, spent_[TimeUse::kTraining]);
@@ -65,7 +65,7 @@ void SlotAccounting::end(const Totals& totals, double now, bool has_succeeded) {
   advance(totals, now);
   if (totals.begun_at == 0) {
     const bool has_failed_early = has_library_ && !has_succeeded && now - started_at_ <= kPatience;
-    book(has_stepped_ || has_failed_early ? use_before_steps() : TimeUse::kTraining, now);
+    add_time(has_stepped_ || has_failed_early ? use_before_steps() : TimeUse::kTraining, now);
   } else if (totals.is_in_loop && has_succeeded) {
     spent_.add(totals.open);
     at_ += totals.open.total();
@@ -73,8 +73,8 @@ void SlotAccounting::end(const Totals& totals, double now, bool has_succeeded) {
     // The running step is lost. Time beyond one step's work counts as a hang.
     const double a_step =
         totals.settled.busy() / static_cast<double>(std::max<std::int64_t>(totals.steps, 1));
-    book(TimeUse::kRedone, at_ + std::min(totals.open.busy(), a_step));
-    book(TimeUse::kRecovery, now);
+    add_time(TimeUse::kRedone, at_ + std::min(totals.open.busy(), a_step));
+    add_time(TimeUse::kRecovery, now);
   }
   is_running_ = false;
   idle_use_ = has_succeeded ? TimeUse::kCommunication : TimeUse::kRecovery;

@@ -37,7 +37,7 @@ class SlotAccounting {
 
  private:
   void advance(const Totals& totals, double now);
-  void book(telemetry::TimeUse use, double until);
+  void add_time(telemetry::TimeUse use, double until);
   [[nodiscard]] telemetry::TimeUse use_before_steps() const;
 
   telemetry::Sample blank_;     ///< The worker and its position.

@@ -79,7 +79,7 @@ void ForkServer::note_end(const ExitStatus& status) {
   // A scheduler's stop signal may reach the fork server just before it reaches the launcher.
   const bool is_stopped = spec_.is_save_signal(shell_exit_code(status.wait_status) - 128);
   logs_.say(is_stopped ? LogLevel::kDebug : LogLevel::kWarning,
-            report_of(process_.failure("this node"), "replacements will start cold"));
+            report_of(process_.failure("this node"), "replacements will start slowly"));
 }
 
 }  // namespace convoy::launch

@@ -40,7 +40,7 @@ std::uint64_t work_done_by(pid_t pid) {
 
 void Watchdog::start(bool is_live) {
   is_live_ = is_live;
-  if (limit_ ? *limit_ > 0s : is_live) timer_.after(kLook, [this] { look(); });
+  if (limit_ ? *limit_ > 0s : is_live) timer_.after(kLook, [this] { poll(); });
 }
 
 void Watchdog::stop() {
@@ -48,7 +48,7 @@ void Watchdog::stop() {
   watches_.clear();
 }
 
-void Watchdog::look() {
+void Watchdog::poll() {
   std::map<pid_t, Watch> earlier = std::exchange(watches_, {});
   for (Worker& worker : workers_) {
     if (worker.plan().role == Role::kWorker && !worker.has_ended()) {
@@ -56,7 +56,7 @@ void Watchdog::look() {
     }
   }
   if (!is_live_) check_all_quiet();
-  timer_.after(kLook, [this] { look(); });
+  timer_.after(kLook, [this] { poll(); });
 }
 
 void Watchdog::observe(Worker& worker, Watch& watch) {

@@ -31,7 +31,7 @@ class Watchdog {
     std::optional<Duration> since_abort;
   };
 
-  void look();
+  void poll();
   void observe(Worker& worker, Watch& watch);
   [[nodiscard]] Duration patience_for(telemetry::WorkerPhase phase) const;
   void check_all_quiet();

@@ -122,7 +122,7 @@ void GroupMembership::regroup(const std::function<void()>& check) {
   const InterruptScope scope(check);
   while (!communicator_) {
     if (!has_update() && !wait_readable(launcher_.get(), Clock::now() + timeout_)) {
-      fail(ErrorKind::kTimeout, "no team was named within ", seconds_text(timeout_),
+      fail(ErrorKind::kTimeout, "the launcher assigned no team within ", seconds_text(timeout_),
            ". All workers must enter job.steps");
     }
     if (!has_update()) continue;

@@ -284,7 +284,7 @@ void EmbeddingSession::finish_step() {
 
   all.reserve(all.size() + dense.size());
   for (const auto& [table, gradient] : dense) all.push_back({table, {}, gradient()});
-  check_push(all[0].table);
+  for (const Sparse& each : all) check_push(each.table);
   std::vector<ps::Client::Gradient> gradients;
   gradients.reserve(all.size());
   for (const auto& [table, keys, gradient] : all) {

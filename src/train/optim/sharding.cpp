@@ -87,12 +87,13 @@ class Sharding : public UpdateStage {
       const at::Tensor& parameter = context_.parameters[index];
       const std::int64_t rows = parameter.size(0);
       const std::int64_t width = parameter.numel() / rows;
-      const std::int64_t stage = kVectorElements / std::gcd(kVectorElements, width);
+      const std::int64_t alignment = kVectorElements / std::gcd(kVectorElements, width);
       for (std::int64_t rank = 0; rank < ranks; ++rank) {
         const std::int64_t row = (total * rank / ranks - before) / width;
         bounds_[index].push_back(
-            row >= rows ? rows
-                        : std::clamp<std::int64_t>((row + stage / 2) / stage * stage, 0, rows));
+            row >= rows
+                ? rows
+                : std::clamp<std::int64_t>((row + alignment / 2) / alignment * alignment, 0, rows));
       }
       bounds_[index].push_back(rows);
       before += parameter.numel();

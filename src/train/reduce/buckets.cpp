@@ -15,9 +15,9 @@ std::size_t bytes_in(double mebibytes) {
 }
 
 std::int64_t padded_count(const at::Tensor& tensor) {
-  const std::int64_t stage =
+  const std::int64_t alignment =
       kAlignment / static_cast<std::int64_t>(c10::elementSize(gradient_type(tensor)));
-  return (tensor.numel() + stage - 1) / stage * stage;
+  return (tensor.numel() + alignment - 1) / alignment * alignment;
 }
 
 /// Autograd and fused optimizers want a gradient laid out like its parameter.
@@ -63,7 +63,7 @@ Buckets::Buckets(Exchange& exchange, const std::vector<NamedTensor>& parameters,
     }
     buckets_.push_back({.flat = flat, .members = members.size()});
     if (!lends) continue;
-    buckets_.back().lent = copies[1];
+    buckets_.back().reserved = copies[1];
     buckets_.back().reservation = std::make_unique<BucketReservation>(first, copies[1]);
   }
 }
@@ -95,7 +95,7 @@ void Buckets::put(std::size_t index, const at::Tensor& parameter) {
   at::Tensor& gradient = parameter.mutable_grad();
   Bucket& bucket = buckets_[place.bucket];
   bucket.in_lent = bucket.reservation && gradient.defined() && gradient.layout() == at::kStrided &&
-                   gradient.data_ptr() == bucket.lent.data_ptr() &&
+                   gradient.data_ptr() == bucket.reserved.data_ptr() &&
                    gradient.strides() == place.view.strides();
   if (bucket.reservation) bucket.reservation->note_arrival();
   --bucket.missing;

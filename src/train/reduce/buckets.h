@@ -54,11 +54,11 @@ class Buckets {
     at::Tensor wire;  ///< Where the reduction takes place, if it is in another type.
 
     // A large gradient has its own bucket, and a second buffer that autograd may write it into.
-    at::Tensor lent;
+    at::Tensor reserved;
     std::unique_ptr<BucketReservation> reservation;
     bool in_lent = false;
 
-    [[nodiscard]] const at::Tensor& gradients() const { return in_lent ? lent : flat; }
+    [[nodiscard]] const at::Tensor& gradients() const { return in_lent ? reserved : flat; }
   };
 
   Exchange* exchange_;

@@ -51,12 +51,12 @@ GradientSum::GradientSum(Communicator& ranks, std::int64_t shards,
     }
     const at::TensorOptions options =
         gradient_options(entries_[members[0]].parameter).requires_grad(false);
-    lanes_.push_back(SumBuffers::make(ranks, offsets.back(), options, static_cast<int>(depth)));
+    buffers_.push_back(SumBuffers::make(ranks, offsets.back(), options, static_cast<int>(depth)));
     // Iterate in reverse, the order in which backward reaches the parameters and uses the
     // reservations.
     for (std::size_t k = members.size(); k-- > 0;) {
       Entry& entry = entries_[members[k]];
-      for (const at::Tensor& slot : lanes_.back()->slots) {
+      for (const at::Tensor& slot : buffers_.back()->slots) {
         entry.views.push_back(
             slot.as_strided(entry.parameter.sizes(), strides_for(entry.parameter), offsets[k]));
       }
@@ -102,7 +102,7 @@ void GradientSum::add_shard(std::int64_t shard) {
     // filled.
     const bool is_stray =
         gradient.defined() && gradient.const_data_ptr() != entry.views[0].const_data_ptr() &&
-        std::ranges::any_of(lanes_,
+        std::ranges::any_of(buffers_,
                             [&](const auto& lane) { return lies_in(gradient, lane->slots[0]); });
     const bool is_skewed = gradient.defined() && entry.reservation &&
                            gradient.const_data_ptr() == entry.views[0].const_data_ptr() &&
@@ -128,13 +128,13 @@ void GradientSum::add_shard(std::int64_t shard) {
     }
   }
   for (int done = 1; done < additions; ++done) {
-    for (const auto& lane : lanes_) lane->slots[top - done - 1].add_(lane->slots[top - done]);
+    for (const auto& lane : buffers_) lane->slots[top - done - 1].add_(lane->slots[top - done]);
   }
 }
 
 void GradientSum::finish(const std::string& used) {
   const at::NoGradGuard no_grad;
-  for (const auto& lane : lanes_) lane->sum(moves_);
+  for (const auto& lane : buffers_) lane->sum(moves_);
   for (std::size_t i = 0; i < entries_.size(); ++i) {
     if ((used[i / 8] >> i % 8 & 1) != 0)
       entries_[i].parameter.mutable_grad() = entries_[i].views[0].alias();

@@ -41,7 +41,7 @@ class GradientSum {
 
   std::int64_t shards_;
   std::vector<SumMove> moves_;
-  std::vector<std::unique_ptr<SumBuffers>> lanes_;  ///< One for each type and device.
+  std::vector<std::unique_ptr<SumBuffers>> buffers_;  ///< One for each type and device.
   std::vector<Entry> entries_;
   std::unordered_set<const void*> members_;
   SpanStack stack_;

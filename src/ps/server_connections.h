@@ -10,9 +10,9 @@
 namespace convoy::ps {
 
 /// A client's connection to each server, for one thread at a time.
-class Links {
+class ServerConnections {
  public:
-  explicit Links(ClientOptions options);
+  explicit ServerConnections(ClientOptions options);
 
   [[nodiscard]] std::size_t size() const { return links_.size(); }
   [[nodiscard]] const ClientOptions& options() const { return options_; }
@@ -43,7 +43,7 @@ class Links {
   [[nodiscard]] bool is_closed() const { return is_closed_; }
 
  private:
-  struct Link {
+  struct ServerConnection {
     net::Endpoint endpoint;
     std::string name;
     Fd socket;
@@ -59,17 +59,17 @@ class Links {
     }
   };
 
-  void connect(Link& link, Duration patience);
-  void gather_reports(Link& link, TimePoint deadline);
-  void send(Link& link, Duration patience);
+  void connect(ServerConnection& link, Duration patience);
+  void handshake(ServerConnection& link, TimePoint deadline);
+  void send(ServerConnection& link, Duration patience);
   /// False if `action` breaks the connection, and the request is to be sent again.
   template <typename Action>
-  bool survives(Link& link, const Action& action);
+  bool survives(ServerConnection& link, const Action& action);
 
   ClientOptions options_;
   std::int64_t id_;
   pid_t owner_ = ::getpid();
-  std::vector<Link> links_;
+  std::vector<ServerConnection> links_;
   std::int64_t sequence_ = 0;
   bool is_closed_ = false;
 };

@@ -1,4 +1,4 @@
-#include "ps/links.h"
+#include "ps/server_connections.h"
 
 #include <thread>
 
@@ -23,7 +23,7 @@ constexpr int kMaxResends = 5;
 
 }  // namespace
 
-Links::Links(ClientOptions options)
+ServerConnections::ServerConnections(ClientOptions options)
     : options_(std::move(options)), id_(static_cast<std::int64_t>(checksum_of(random_hex(32)))) {
   const auto count = std::ssize(options_.servers);
   if (count < 1 || count > kMaxServers)
@@ -41,10 +41,10 @@ Links::Links(ClientOptions options)
     links_[server].endpoint = net::parse_endpoint(options_.servers[server]);
     links_[server].name = concat("server ", server, " at ", options_.servers[server]);
   }
-  for (Link& link : links_) connect(link, options_.timeout);
+  for (ServerConnection& link : links_) connect(link, options_.timeout);
 }
 
-void Links::gather_reports(Link& link, TimePoint deadline) {
+void ServerConnections::handshake(ServerConnection& link, TimePoint deadline) {
   link.socket = net::connect_tcp(link.endpoint, deadline);
   try {
     link.stream = std::make_unique<net::Stream>(link.socket.get(), net::Framing::Side::kClient,
@@ -54,7 +54,7 @@ void Links::gather_reports(Link& link, TimePoint deadline) {
     fail(error.kind(), link.name, ": ", error.what());
   }
   net::Frame frame;
-  Writer out = Writer(frame).integer(Op::kReport).integer(0).integer(kProtocolVersion).integer(id_);
+  Writer out = Writer(frame).integer(Op::kHello).integer(0).integer(kProtocolVersion).integer(id_);
   out.integer(&link - links_.data()).integer(size());
   out.integer(options_.rank).integer(options_.trainers).integer(options_.timeout.count());
   link.stream->send(frame.view(), deadline);
@@ -64,13 +64,13 @@ void Links::gather_reports(Link& link, TimePoint deadline) {
   if (incarnation != link.incarnation) fail_lost(link.name, "it has been restarted");
 }
 
-void Links::connect(Link& link, Duration patience) {
+void ServerConnections::connect(ServerConnection& link, Duration patience) {
   const TimePoint deadline = Clock::now() + patience;
   for (Duration pause = 1ms;; pause = std::min<Duration>(2 * pause, 100ms)) {
     std::string why;
     bool was_refused = false;
     try {
-      return gather_reports(link, Clock::now() + std::clamp<Duration>(patience, 1s, kOneTry));
+      return handshake(link, Clock::now() + std::clamp<Duration>(patience, 1s, kOneTry));
     } catch (const net::Broken& error) {
       why = error.what();
       was_refused = error.was_refused;
@@ -91,18 +91,18 @@ void Links::connect(Link& link, Duration patience) {
   }
 }
 
-void Links::begin() {
+void ServerConnections::begin() {
   if (!is_owner()) fail_invalid("a forked process cannot use its parent's parameter client");
   if (is_closed_) fail_invalid("the parameter client is closed");
   ++sequence_;
-  for (Link& link : links_) link.request.resize(0);
+  for (ServerConnection& link : links_) link.request.resize(0);
 }
 
-Writer Links::request(std::size_t server, Op op) {
+Writer ServerConnections::request(std::size_t server, Op op) {
   return more(server).integer(op).integer(sequence_);
 }
 
-void Links::send(Link& link, Duration patience) {
+void ServerConnections::send(ServerConnection& link, Duration patience) {
   while (true) {
     if (!link.stream) connect(link, std::min<Duration>(kReconnectTimeout, options_.timeout));
     if (survives(link, [&] { link.stream->send(link.request.view(), Clock::now() + patience); }))
@@ -111,7 +111,7 @@ void Links::send(Link& link, Duration patience) {
 }
 
 template <typename Action>
-bool Links::survives(Link& link, const Action& action) {
+bool ServerConnections::survives(ServerConnection& link, const Action& action) {
   try {
     action();
     return true;
@@ -124,14 +124,14 @@ bool Links::survives(Link& link, const Action& action) {
   }
 }
 
-void Links::exchange(std::optional<Duration> patience) {
+void ServerConnections::exchange(std::optional<Duration> patience) {
   const Duration limit = std::max<Duration>(patience.value_or(0s), options_.timeout) + kMargin;
   try {
-    for (Link& link : links_) {
+    for (ServerConnection& link : links_) {
       link.breaks = 0;
       if (link.request.size() > 0) send(link, limit);
     }
-    for (Link& link : links_) {
+    for (ServerConnection& link : links_) {
       const auto receive = [&] {
         link.stream->receive(link.reply, kMaxFrameBytes, Clock::now() + limit);
       };
@@ -139,20 +139,20 @@ void Links::exchange(std::optional<Duration> patience) {
     }
   } catch (...) {
     // A late reply would be mistaken for the reply to the next request.
-    for (Link& link : links_) link.drop();
+    for (ServerConnection& link : links_) link.drop();
     throw;
   }
-  for (const Link& link : links_) {
+  for (const ServerConnection& link : links_) {
     if (link.request.size() > 0) read_reply(link.reply, link.name);
   }
 }
 
-Reader Links::reply(std::size_t server) const {
+Reader ServerConnections::reply(std::size_t server) const {
   return read_reply(links_[server].reply, links_[server].name);
 }
 
-std::vector<Reader> Links::ask_all(Op op, const std::function<void(Writer)>& fill,
-                                   std::optional<Duration> patience) {
+std::vector<Reader> ServerConnections::ask_all(Op op, const std::function<void(Writer)>& fill,
+                                               std::optional<Duration> patience) {
   begin();
   for (std::size_t server = 0; server < size(); ++server) {
     const Writer out = request(server, op);
@@ -165,21 +165,21 @@ std::vector<Reader> Links::ask_all(Op op, const std::function<void(Writer)>& fil
   return replies;
 }
 
-void Links::abandon() {
+void ServerConnections::abandon() {
   is_closed_ = true;
-  for (Link& link : links_) link.socket.reset();
+  for (ServerConnection& link : links_) link.socket.reset();
 }
 
-void Links::close() {
+void ServerConnections::close() {
   if (is_closed_ || !is_owner()) return;
   begin();
   is_closed_ = true;
   const TimePoint deadline = Clock::now() + kOneTry;
   for (std::size_t server = 0; server < size(); ++server) {
-    Link& link = links_[server];
+    ServerConnection& link = links_[server];
     request(server, Op::kGoodbye);
     try {
-      if (!link.stream) gather_reports(link, std::min(deadline, Clock::now() + 1s));
+      if (!link.stream) handshake(link, std::min(deadline, Clock::now() + 1s));
       link.stream->send(link.request.view(), deadline);
       link.stream->receive(link.reply, kMaxFrameBytes, deadline);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it will count this trainer as lost.
