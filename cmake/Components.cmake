@@ -25,8 +25,9 @@ endfunction()
 # Compiles the files of each folder as one. The headers of torch, JSON and Asio take far longer
 # than Convoy's own code, in the compiler and in clang-tidy. So file-local names in one folder must
 # differ.
+option(CONVOY_UNITY "Compile the files of each folder as one" ON)
 function(convoy_compile_by_folder target)
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${CONVOY_UNITY} UNITY_BUILD_MODE GROUP)
   get_target_property(sources ${target} SOURCES)
   foreach(source ${sources})
     get_filename_component(folder ${source} DIRECTORY)

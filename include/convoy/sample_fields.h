@@ -14,6 +14,7 @@ using Tensors = std::vector<at::Tensor>;
 
 /// If the sample holds only tensors, its size shows how many.
 template <typename Sample>
+// NOLINTNEXTLINE(bugprone-sizeof-expression): a sample may be a single tensor.
 inline constexpr std::size_t kFieldCount = sizeof(Sample) / sizeof(at::Tensor);
 
 template <typename Sample, std::size_t... Index>

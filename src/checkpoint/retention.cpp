@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "checkpoint/finite.h"
 #include "checkpoint/reading.h"
 

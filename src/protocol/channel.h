@@ -22,6 +22,10 @@ struct Received {
   [[nodiscard]] const Type* as() const {
     return std::get_if<Type>(&message);
   }
+  template <typename Type>
+  [[nodiscard]] bool is() const {
+    return std::holds_alternative<Type>(message);
+  }
 };
 
 /// Returns false if the other side is gone.

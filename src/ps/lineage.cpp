@@ -3,6 +3,7 @@
 #include <array>
 #include <cstring>
 
+#include "base/error.h"
 #include "checkpoint/json.h"
 
 namespace convoy::ps {

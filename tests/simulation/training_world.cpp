@@ -63,8 +63,9 @@ void TrainingWorld::begin_generation(Process& node, const effect::StartWorkers& 
     rank += other < start.rank ? state.roster[other].workers : 0;
     size += state.roster[other].workers;
   }
-  Team& team = teams_.try_emplace({state.run, state.generation}, state.generation, Arrivals(size))
-                   .first->second;
+  Team& team =
+      teams_.try_emplace({state.run, state.generation}, Team{state.generation, Arrivals(size)})
+          .first->second;
   require(std::ssize(pool_of(node).offered()) == state.roster[start.rank].workers,
           "the roster has other workers than the node has offered");
   for (const int pid : pool_of(node).offered()) {

@@ -52,7 +52,8 @@ Job init(const InitOptions& options) {
     auto group = train::make_process_group(train::open_store(placement, options.timeout),
                                            placement.rank, placement.world_size, options.timeout);
     if (device.is_cuda()) train::add_nccl(*group, options.timeout);
-    auto shared = std::make_shared<Job::Shared>(train::JobCore([group] { return group; }));
+    auto shared =
+        std::make_shared<Job::Shared>(Job::Shared{train::JobCore([group] { return group; }), {}});
     shared->core.join(device, options.timeout);
     joined = true;
     return new Job(std::move(shared));

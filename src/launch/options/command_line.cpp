@@ -32,7 +32,7 @@ CommandLine split_command_line(std::span<const std::string> words, FlagsStand wh
     if (!is_long && word.size() > 2 && std::isalpha(static_cast<unsigned char>(word[2])) != 0)
       fail_invalid("there is no flag ", word, ". Did you mean -", word, '?');
     const std::size_t name_end = is_long ? std::min(word.find('='), word.size()) : 2;
-    GivenFlag& flag = line.flags.emplace_back(word.substr(0, name_end));
+    GivenFlag& flag = line.flags.emplace_back(GivenFlag{word.substr(0, name_end), {}});
     const Flag::Kind kind = kind_of(flag);
     const bool more = next != words.end();
     if (name_end < word.size()) {

@@ -77,9 +77,9 @@ void Worker::listen_to(std::list<Caller>::iterator caller) {
 }
 
 void Worker::on_message(Report& report) {
-  if (!report.as<protocol::Failing>() && !report.as<protocol::OtherVersion>())
+  if (!report.is<protocol::Failing>() && !report.is<protocol::OtherVersion>())
     logs_.say(LogLevel::kDebug, concat(plan_.label, " reports ", protocol::encode(report.message)));
-  if (report.as<protocol::HandlesSignals>() || report.as<protocol::ProgressPage>()) {
+  if (report.is<protocol::HandlesSignals>() || report.is<protocol::ProgressPage>()) {
     // The session shows that the id is that of a process under this worker.
     if (const pid_t caller = process_behind(report.socket.get()); ::getsid(caller) == pid_)
       trainer_ = caller;

@@ -114,14 +114,14 @@ void Recorder::note_start(const Worker& worker) {
 }
 
 void Recorder::on_message(const Worker& worker, const Report& report) {
-  if (const auto* stored = report.as<protocol::Stored>(); stored && stored->rank == 0) {
+  if (const auto* stored = report.as<protocol::Stored>(); stored != nullptr && stored->rank == 0) {
     add({note::kSave,
          {{"step", as_field(stored->steps)},
           {"checkpoint", as_field(stored->checkpoint)},
           {"seconds", stored->seconds},
           {"directory", stored->directory}}});
   } else if (const auto* loaded = report.as<protocol::Restored>();
-             loaded && loaded->checkpoint >= 0) {
+             loaded != nullptr && loaded->checkpoint >= 0) {
     telemetry::Note entry = about(worker, note::kRestore);
     entry.fields.insert({{"step", as_field(loaded->steps)},
                          {"checkpoint", as_field(loaded->checkpoint)},
@@ -130,8 +130,8 @@ void Recorder::on_message(const Worker& worker, const Report& report) {
     add(std::move(entry));
   }
   Lane* lane = lane_of(worker);
-  if (report.as<protocol::Joined>() && lane != nullptr) lane->accounting.note_library();
-  if (!report.as<protocol::ProgressPage>() || report.descriptors.empty() || lane == nullptr) return;
+  if (report.is<protocol::Joined>() && lane != nullptr) lane->accounting.note_library();
+  if (!report.is<protocol::ProgressPage>() || report.descriptors.empty() || lane == nullptr) return;
   if (lane->totals().begun_at > 0) {  // A shell script runs one program after another.
     end_process(worker.plan().local_index, *lane, true);
     lane->accounting.start(lane->rank, steady_seconds());

@@ -45,10 +45,10 @@ bool ForkServer::suits(const WorkerPlan& plan) {
 }
 
 void ForkServer::on_message(Report& report) {
-  if (report.as<protocol::ForkServerReady>()) {
+  if (report.is<protocol::ForkServerReady>()) {
     orders_ = std::move(report.socket);
     order_spare();
-  } else if (report.as<protocol::SpareReady>()) {
+  } else if (report.is<protocol::SpareReady>()) {
     spare_ = std::move(report.socket);
     patience_.after(0s, on_change_);
   }

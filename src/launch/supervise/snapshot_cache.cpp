@@ -11,7 +11,7 @@ namespace convoy::launch {
 using checkpoint::OrphanOutcome;
 
 void SnapshotCache::on_message(pid_t worker, Report& report) {
-  if (report.as<protocol::Snapshot>() && !report.descriptors.empty()) {
+  if (report.is<protocol::Snapshot>() && !report.descriptors.empty()) {
     std::vector<Fd>& files = in_use_[worker];
     if (files.size() >= kMaxSnapshotsOfAWorker) files.erase(files.begin());
     files.push_back(std::move(report.descriptors[0]));
@@ -23,7 +23,7 @@ void SnapshotCache::on_message(pid_t worker, Report& report) {
   } else if (const auto* tables = report.as<protocol::TablesStored>()) {
     // A node that has only servers hears of the job's progress in no other way.
     if (spec_.workers == 0) stored_step_ = std::max(stored_step_, tables->checkpoint);
-  } else if (report.as<protocol::Restored>()) {
+  } else if (report.is<protocol::Restored>()) {
     // Stored snapshots would only take the memory that the new snapshots need.
     std::erase_if(bundles_, [](const auto& entry) { return entry.second.is_stored; });
   } else if (const auto* want = report.as<protocol::WantSnapshots>()) {

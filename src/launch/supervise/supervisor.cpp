@@ -100,18 +100,18 @@ void Supervisor::start_stage() {
 
 void Supervisor::on_message(Worker& worker, Report& report) {
   recorder_.on_message(worker, report);
-  resumable_ |= report.as<protocol::Checkpointing>() || report.as<protocol::SavePolicyChosen>();
+  resumable_ |= report.is<protocol::Checkpointing>() || report.is<protocol::SavePolicyChosen>();
   unused_flags_.on_message(report);
   snapshots_.on_message(worker.pid(), report);
   if (live_workers_) {
     review_soon_.after(0s, [this] { review(); });  // Deferred: a review may remove the sender.
-  } else if (report.as<protocol::EnteredSteps>() && !spec_.parameter_server) {
+  } else if (report.is<protocol::EnteredSteps>() && !spec_.parameter_server) {
     const auto is_in = [](const Worker& other) {
       return other.plan().role != Role::kWorker || other.is_in_loop();
     };
     if (std::ranges::all_of(workers_, is_in)) tell(event::WorkersInLoop{});
   } else if (const auto* stop = report.as<protocol::Stopping>();
-             stop && stop->was_received_here && state_ == State::kRunning) {
+             stop != nullptr && stop->was_received_here && state_ == State::kRunning) {
     if (const auto signal = catchable_signal(signal_name(stop->signal))) {
       tell(event::Signalled{*signal});
     }

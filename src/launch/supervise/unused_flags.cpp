@@ -14,7 +14,7 @@ void UnusedFlags::on_message(const protocol::Received& report) {
   if (const auto* policy = report.as<protocol::SavePolicyChosen>()) {
     script_directory_ = policy->directory;
     script_sets_interval_ = policy->sets_interval;
-  } else if (report.as<protocol::HandlesSignals>() && !script_directory_.empty()) {
+  } else if (report.is<protocol::HandlesSignals>() && !script_directory_.empty()) {
     // Only a loop that will save handles the stop signals.
     note_directory_in_use(script_directory_);
     if (!script_sets_interval_) unused_.erase("save-interval");
@@ -22,7 +22,7 @@ void UnusedFlags::on_message(const protocol::Received& report) {
     note_directory_in_use(restored->directory);
   } else if (const auto* stored = report.as<protocol::Stored>()) {
     note_directory_in_use(stored->directory);
-  } else if (report.as<protocol::EnteredSteps>()) {
+  } else if (report.is<protocol::EnteredSteps>()) {
     unused_.erase("chaos");
     unused_.erase("preload");
   }

@@ -2,6 +2,8 @@
 
 #include <set>
 
+#include "base/system.h"
+#include "base/text.h"
 #include "checkpoint/layout.h"
 #include "train/embedding/embedding_session.h"
 

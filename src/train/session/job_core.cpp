@@ -91,8 +91,11 @@ std::shared_ptr<EpochLoop> JobCore::begin_epochs(std::int64_t count,
         "job.epochs and job.batches cannot follow job.steps, after which the ranks may be others");
   }
   // Reusing the last loop's Checkpoints object avoids connecting the ranks again.
-  if (saves && !(checkpoints_ && checkpoints_->url() == policy.directory &&
-                 checkpoints_->keep() == policy.options.keep))
+  const auto is_open = [&] {
+    return checkpoints_ && checkpoints_->url() == policy.directory &&
+           checkpoints_->keep() == policy.options.keep;
+  };
+  if (saves && !is_open())
     checkpoints_ = std::make_shared<Checkpoints>(policy.directory, policy.options, group());
   // A worker that joins a live job has only the set-up to run: the team is past this loop.
   const bool is_skipped = placement_.joins_as.has_value();
