@@ -227,6 +227,7 @@ class StepRun:
 
     def steps(self) -> Iterator[Step]:
         while self.core.next():
+            self.awaits_commit = False
             yield Step(self)
 
     def close(self) -> None:

@@ -1,5 +1,7 @@
 """Inside job.steps, torch.distributed's default group follows the workers."""
 
+import re
+
 import pytest
 from launching import ROOT, free_port
 
@@ -16,3 +18,13 @@ def test_the_default_group_raises_on_a_loss_and_then_reaches_the_new_team(launch
     assert out.count("the team changed, and the tensor is whole: True") == size - 1
     assert out.count(f"after the loop: {size}") == size
     assert out.count("no new process group") == size
+
+
+def test_a_step_may_be_skipped_on_a_loss_and_a_wrong_argument_is_no_loss(run):
+    script = SCRIPT.with_name("skipping.py")
+    calm, hit = (run("--nproc-per-node=2", script, mode) for mode in ("live", "die"))
+    assert len(re.findall("refused: RuntimeError .*BAND", calm.out)) == 2
+    assert "regrouping" not in calm.err
+    assert re.findall(r"skipped step (\d)", calm.out + hit.out) == ["3"]
+    assert len(re.findall("result .*", hit.out)) >= 1
+    assert len(set(re.findall("result .*", calm.out + hit.out))) == 1

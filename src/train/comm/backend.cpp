@@ -21,6 +21,16 @@ bool is_dense(const at::Tensor& tensor) {
   return tensor.is_cpu() && tensor.layout() == at::kStrided;
 }
 
+/// Gloo checks some arguments only on its own thread. It refuses them with a c10::Error, whereas a
+/// fault of the network is a std::runtime_error.
+void rethrow_if_refused(c10d::Work& work) {
+  try {
+    if (work.isCompleted()) work.wait();
+  } catch (const std::runtime_error&) {
+    return;
+  }
+}
+
 }  // namespace
 
 std::optional<ReduceOp> supported(const c10d::ReduceOp& op, at::TensorList tensors) {
@@ -92,7 +102,12 @@ WorkPtr Backend::by_gloo(const std::function<WorkPtr(c10d::Backend&)>& start) {
   WorkPtr work;
   membership->run_collective([&](Communicator& team) {
     work = start(team.torch_backend());  // An error in the arguments is no loss of a peer.
-    team.run([&] { return work; });
+    try {
+      team.run([&] { return work; });
+    } catch (const Error&) {
+      rethrow_if_refused(*work);
+      throw;
+    }
   });
   return work;
 }

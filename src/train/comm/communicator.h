@@ -30,7 +30,7 @@ class Communicator {
   /// For ranks that meet at a store.
   Communicator(const StorePtr& store, int rank, int size, std::chrono::milliseconds timeout);
   /// For one generation of a live job, which may be abandoned at any time. A Gloo wait on a stopped
-  /// peer cannot be interrupted, so Gloo gets only copies of the caller's tensors, and is destroyed
+  /// peer cannot be interrupted, so this class gives Gloo only copies of tensors, and destroys it
   /// on another thread. On one machine, Gloo is not connected until an operation needs it.
   Communicator(const protocol::Assignment& assignment, std::chrono::milliseconds timeout);
   Communicator(const Communicator&) = delete;

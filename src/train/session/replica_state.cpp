@@ -160,25 +160,25 @@ void ReplicaState::check_settings(const Position& other, const char* whose) cons
   }
 }
 
-void ReplicaState::check_conditions(const std::vector<Report>& reports, int donor) {
-  if (conditions_ == reports[donor].conditions || std::exchange(has_told_of_conditions_, true))
+void ReplicaState::check_conditions(const std::vector<Report>& reports, int source) {
+  if (conditions_ == reports[source].conditions || std::exchange(has_told_of_conditions_, true))
     return;
   notify(concat("warning: rank ", membership_.assignment().rank, " on ", host_name(), " has ",
-                conditions_, ", but rank ", donor, " has ", reports[donor].conditions,
+                conditions_, ", but rank ", source, " has ", reports[source].conditions,
                 ". The result's bits may now depend on which workers run"));
 }
 
 /// Only warns of a difference, since a script may track timings, or values that only rank 0
 /// computes.
-void ReplicaState::check_plain_values(const std::vector<Report>& reports, int donor) {
-  const std::vector<std::string> own = split(reports[donor].entries, '\n');
+void ReplicaState::check_plain_values(const std::vector<Report>& reports, int source) {
+  const std::vector<std::string> own = split(reports[source].entries, '\n');
   for (std::size_t rank = 0; rank < reports.size() && !has_told_of_values_; ++rank) {
-    if (reports[rank].step != step_ || reports[rank].checksum != reports[donor].checksum) continue;
+    if (reports[rank].step != step_ || reports[rank].checksum != reports[source].checksum) continue;
     const auto line = std::ranges::mismatch(own, split(reports[rank].entries, '\n')).in1;
     if (line == own.end()) continue;
     has_told_of_values_ = true;
     notify(concat("warning: at step ", step_, " the tracked ", line->substr(0, line->rfind(' ')),
-                  " differs between ranks ", donor, " and ", rank,
+                  " differs between ranks ", source, " and ", rank,
                   ". A checkpoint and a worker that joins get one worker's values. Change tracked "
                   "values alike on all workers, and outside the loop over the shards"));
   }

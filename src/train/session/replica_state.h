@@ -51,8 +51,8 @@ class ReplicaState {
 
   std::vector<Report> gather_reports(bool with_checksum);
   void check_settings(const Position& other, const char* whose) const;
-  void check_conditions(const std::vector<Report>& reports, int donor);
-  void check_plain_values(const std::vector<Report>& reports, int donor);
+  void check_conditions(const std::vector<Report>& reports, int source);
+  void check_plain_values(const std::vector<Report>& reports, int source);
   void set_saver(bool is_saver);
   void begin(bool can_begin);
   std::function<void()> stage(const Stored& stored);

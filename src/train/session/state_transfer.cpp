@@ -97,10 +97,10 @@ class StateServer {
   std::list<std::unique_ptr<net::Connection>> connections_;
 };
 
-void fetch_state(const net::Endpoint& donor, const std::string& token,
+void fetch_state(const net::Endpoint& source, const std::string& token,
                  const SerializedState& state) {
   net::Loop loop;
-  net::Connection connection(loop, donor, {.token = token});
+  net::Connection connection(loop, source, {.token = token});
   std::uint64_t asked = 0;
   std::uint64_t got = 0;
   std::string trouble;
@@ -129,30 +129,30 @@ void fetch_state(const net::Endpoint& donor, const std::string& token,
                         }});
   run_watched(loop, last_activity);
   if (got < state.size)
-    fail(ErrorKind::kPeerLost, "lost a peer while pulling the state from ", net::to_string(donor),
+    fail(ErrorKind::kPeerLost, "lost a peer while pulling the state from ", net::to_string(source),
          ": ", trouble);
 }
 
-void broadcast_state(Communicator& ranks, int donor, const SerializedState& state) {
+void broadcast_state(Communicator& ranks, int source, const SerializedState& state) {
   std::vector<std::byte> unwanted(state.data ? 0 : kChunk);
   for (std::uint64_t at = 0; at < state.size; at += kChunk) {
     std::byte* chunk = state.data ? state.data.get() + at : unwanted.data();
     const auto bytes = static_cast<std::int64_t>(std::min(kChunk, state.size - at));
-    ranks.broadcast(at::from_blob(chunk, bytes, at::kByte), donor);
+    ranks.broadcast(at::from_blob(chunk, bytes, at::kByte), source);
     telemetry::own_progress().tick();
   }
 }
 
 }  // namespace
 
-std::optional<checkpoint::Image> transfer_state(GroupMembership& membership, int donor,
+std::optional<checkpoint::Image> transfer_state(GroupMembership& membership, int source,
                                                 const std::vector<bool>& receivers,
                                                 const std::function<void(Captured*)>& pack) {
   const protocol::Assignment& place = membership.assignment();
   const bool by_connection = place.workers_by_node.size() > 1 && place.port != 0;
   SerializedState state;
   std::optional<StateServer> server;
-  if (place.rank == donor) {
+  if (place.rank == source) {
     state = serialize_state(pack);
     if (by_connection) server.emplace(place, state, std::ranges::count(receivers, true));
   }
@@ -162,13 +162,13 @@ std::optional<checkpoint::Image> transfer_state(GroupMembership& membership, int
                                           .count(state.size)
                                           .text(place.host)
                                           .integer(place.port)
-                                          .bytes())[donor];
+                                          .bytes())[source];
   WireReader in(offer);
   state.part_size = in.integer();
   state.size = in.integer();
   if (receivers[place.rank]) state.data = map_anonymous(state.size);
   if (!by_connection) {
-    broadcast_state(membership.communicator(), donor, state);
+    broadcast_state(membership.communicator(), source, state);
   } else if (server) {
     server->serve();
   } else if (receivers[place.rank]) {

@@ -7,10 +7,10 @@
 
 namespace convoy::train {
 
-/// All ranks call it together. `pack` runs on the donor. Returns the state on the ranks that
+/// All ranks call it together. `pack` runs on the source. Returns the state on the ranks that
 /// `receivers` names. Between machines it travels on a connection that the job's token
 /// authenticates.
-std::optional<checkpoint::Image> transfer_state(GroupMembership& membership, int donor,
+std::optional<checkpoint::Image> transfer_state(GroupMembership& membership, int source,
                                                 const std::vector<bool>& receivers,
                                                 const std::function<void(Captured*)>& pack);
 

@@ -105,6 +105,8 @@ void StepLoop::close() {
 
 bool StepLoop::next() {
   if (stage_ == Stage::kClosed) return false;
+  // A script that has caught TeamChanged may skip the rest of the step. This drops it.
+  if (stage_ == Stage::kInStep && !membership_->is_connected()) reduce();
   if (stage_ == Stage::kInStep)
     fail_invalid("step ", index_,
                  " was not committed. To make no update, call step.commit() with no optimizer");
