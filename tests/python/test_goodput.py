@@ -136,7 +136,8 @@ def test_the_scripts_own_waits_optimizers_and_saves_are_counted_as_they_were(run
     run("--nproc=2", "train.py")
     report = figures(tmp_path / "log")
     waiter, sleeper = (rank["seconds"] for rank in report["ranks"])
-    assert waiter["communication"] > sleeper["training"] / 2
+    slept = 80 * 0.05  # A busy machine adds any amount to the rest of the training time.
+    assert min(waiter["communication"], sleeper["training"]) > slept / 2
     assert report["step"] == 80
     assert [save["step"] for save in incidents(report, "save")] == [40, 80]
 
