@@ -30,12 +30,12 @@ void bind_job_core(py::module_& module) {
       .def(
           "begin_steps",
           [](JobCore& self, const DataPlan& plan, std::int64_t epochs, int threads,
-             std::optional<double> interval, const StateAdapter& adapter, const Tensors& parameters,
-             const std::function<Tensors()>& buffers,
+             bool deterministic, std::optional<double> interval, const StateAdapter& adapter,
+             const Tensors& parameters, const std::function<Tensors()>& buffers,
              const std::function<void(std::uint64_t)>& seed) {
             return released_without_gil(
-                self.begin_steps({plan.settings(), epochs, threads, interval}, adapter,
-                                 {parameters, buffers, seed}));
+                self.begin_steps({plan.settings(), epochs, threads, deterministic, interval},
+                                 adapter, {parameters, buffers, seed}));
           },
           NoGil())
       .def_property_readonly("active_range", [](const JobCore& self) {

@@ -5,6 +5,7 @@
 #include "protocol/channel.h"
 #include "protocol/process_spec.h"
 #include "train/data/loader_signals.h"
+#include "train/optim/update_pipeline.h"
 #include "train/session/step_loop.h"
 #include "train/state/random.h"
 

@@ -70,7 +70,7 @@ void bind_pipeline(py::module_& module) {
       .def("update", &UpdatePipeline::update, NoGil())
       .def("forget_batch", &UpdatePipeline::forget_batch)
       .def("flush", &UpdatePipeline::flush, NoGil())
-      .def("inspect", &UpdatePipeline::inspect, NoGil())
+      .def("finish_inspection", &UpdatePipeline::finish_inspection, NoGil())
       .def("accept_gradients", &UpdatePipeline::accept_gradients)
       .def("state",
            [](UpdatePipeline& self) {

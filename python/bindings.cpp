@@ -12,6 +12,7 @@
 #include "checkpoint/piece.h"
 #include "telemetry/cause.h"
 #include "telemetry/progress.h"
+#include "train/comm/device_backends.h"
 #include "train/comm/join.h"
 #include "train/reduce/optimizer_reduction.h"
 #include "train/reduce/reducer.h"
@@ -47,12 +48,37 @@ void translate(std::exception_ptr thrown) {
   }
 }
 
+using MakeInPython = std::function<BackendPtr(StorePtr, int, int, std::chrono::milliseconds)>;
+
+void register_python_backend(at::Device device, MakeInPython make) {
+  // Shared, since to copy or free the function itself takes Python's lock.
+  const auto shared = std::make_shared<MakeInPython>(std::move(make));
+  register_device_backend(device.type(), [shared](const BackendRequest& request) {
+    try {
+      return (*shared)(request.store, request.rank, request.size, request.timeout);
+    } catch (const py::error_already_set& error) {
+      const py::gil_scoped_acquire acquire;
+      // A backend that connects at once fails so if a peer dies.
+      if (error.matches(PyExc_RuntimeError)) fail(ErrorKind::kPeerLost, error.what());
+      fail_invalid(std::string(py::str(error.value())));
+    }
+  });
+}
+
 void bind_job(py::module_& module) {
   py::class_<Placement>(module, "Placement")
       .def(py::init([] { return read_placement(current_environment()); }))
       .def_readonly("rank", &Placement::rank)
       .def_readonly("world_size", &Placement::world_size);
   module.def("take_device", take_device);
+  module.def("disable_nccl_monitor", disable_nccl_monitor);
+  module.def("is_nccl_monitor_on", is_nccl_monitor_on);
+  module.def("register_device_backend", register_python_backend);
+  module.def("add_device", [](const GroupPtr& group, at::Device device,
+                              const std::optional<BackendPtr>& backend) {
+    dynamic_cast<ElasticProcessGroup&>(*group).add_device(device.type(),
+                                                          backend.value_or(BackendPtr()));
+  });
   module.def("open_store", open_store, NoGil());
   module.def("make_process_group", make_process_group, NoGil());
   module.def("remake_default_group", remake_default_group, NoGil());

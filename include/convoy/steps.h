@@ -37,6 +37,8 @@ struct StepsOptions {
   int loader_workers = 0;  ///< Processes that load ahead.
   int threads = 1;         ///< Of each worker, inside the loop.
   std::optional<std::chrono::duration<double>> save_interval = std::nullopt;
+  /// False lets an accelerator use its fastest kernels, whose bits differ from run to run.
+  bool deterministic = true;
 };
 
 /// A reference to a LibTorch optimizer, or to a DistributedOptimizer.

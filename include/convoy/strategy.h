@@ -15,6 +15,9 @@ struct AmpConfigs {
   std::int64_t decr_every_n_nan_or_inf = 2;
   double incr_ratio = 2;
   double decr_ratio = 0.8;
+  /// False, for bfloat16: no scale and no check for overflows, so the host never waits for the
+  /// device.
+  bool use_loss_scaling = true;
 };
 
 struct RecomputeConfigs {

@@ -7,32 +7,32 @@ import torch
 import torch.distributed as dist
 
 from . import _native
-from ._compat import PrefixStore, Store, add_device_backend, last_backend_name, set_backend_timeout
+from ._compat import PrefixStore, Store, last_backend_name
+from ._device_backends import backend_name, make_backend
 
 NAME = "convoy"
 
 
-def _accelerator() -> str | None:
-    accelerator = torch.accelerator.current_accelerator()
-    return accelerator.type if accelerator and accelerator.type in ("cuda", "xpu") else None
-
-
-def _add_accelerator(group: dist.ProcessGroup, store: Store, request: Any, tuning: Any) -> None:
-    """Gives the group torch's own NCCL or XCCL, if this machine has devices for it."""
-    device = _accelerator()
-    name = "NCCL" if device == "cuda" else "XCCL"
-    backend_class = getattr(dist, f"ProcessGroup{name}", None)
-    if device is None or backend_class is None or not torch.accelerator.is_available():
+def _add_accelerator(group: dist.ProcessGroup, store: Store, request: Any, options: Any) -> None:
+    """Gives the group torch's own backend for the accelerator, if this machine has one."""
+    device = torch.accelerator.current_accelerator(check_available=True)
+    if device is None:
         return
-    options = tuning or backend_class.Options()
-    set_backend_timeout(options, request.timeout)
-    options.global_ranks_in_group = request.global_ranks_in_group
-    options.group_name = request.group_id
-    backend = backend_class(
-        PrefixStore(f"{device}/", store), request.group_rank, request.group_size, options
-    )
-    kind = getattr(dist.ProcessGroup.BackendType, name)
-    add_device_backend(group, device, kind, backend)
+    backend = None
+    if name := backend_name(device.type):
+        _native.disable_nccl_monitor()
+        backend = make_backend(
+            device.type,
+            name,
+            PrefixStore(f"{device.type}/", store),
+            request.group_rank,
+            request.group_size,
+            request.timeout,
+            group_name=request.group_id,
+            global_ranks=request.global_ranks_in_group,
+            options=options,
+        )
+    _native.add_device(group, device, backend)
 
 
 def had_default_group() -> bool:
@@ -54,5 +54,10 @@ def _create(request: Any, tuning: Any) -> dist.ProcessGroup:
 
 
 def register() -> None:
-    devices = ["cpu", *filter(None, [_accelerator()])]
+    accelerator = torch.accelerator.current_accelerator()
+    devices = ["cpu", *([accelerator.type] if accelerator else [])]
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)
+    # Torch makes the first backend that names a device its default. That is for the vendor's.
+    defaults = dist.Backend.default_device_backend_map
+    for device in [device for device, name in defaults.items() if name == NAME]:
+        del defaults[device]

@@ -4,7 +4,7 @@ tests/python/test_compat.py holds torch to what these comments say.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter, methodcaller
 from typing import Any, TypeVar
 
@@ -78,9 +78,31 @@ def norm_partial_class() -> Any:
     return _NormPartial
 
 
-def add_device_backend(group: Any, device: str, kind: Any, backend: Any) -> None:
-    """A backend that makes its own process group has no public way to give it a second one."""
-    group._register_backend(torch.device(device), kind, backend)
+def backend_plugin(name: str) -> tuple[Callable[..., Any], bool] | None:
+    """Returns the creator that a backend has registered, and whether it takes a request.
+
+    Torch has no public way to make a backend without also making it a group that it knows.
+    """
+    backends: Any = torch.distributed.Backend
+    if hasattr(backends, "_ensure_backend_registered"):  # From 2.14 on it loads entry points.
+        backends._ensure_backend_registered(name)
+    plugin = backends._plugins.get(name.upper())
+    return None if plugin is None else (plugin.creator_fn, plugin.extended_api)
+
+
+def backend_request(
+    store: Store, rank: int, size: int, timeout: Any, name: Any, global_ranks: Sequence[int]
+) -> Any:
+    request = torch._C._distributed_c10d._DistributedBackendOptions()
+    request.store, request.group_rank, request.group_size = store, rank, size
+    request.timeout, request.group_id = timeout, name
+    request.global_ranks_in_group = list(global_ranks)
+    return request
+
+
+def backend_inside(group: Any, device: str) -> Any:
+    """A plug-in may return a whole process group."""
+    return group._get_backend(torch.device(device))
 
 
 def set_backend_timeout(options: Any, timeout: Any) -> None:

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from . import _backend, _native
+from ._device_backends import register_for_steps
 from ._epochs import ActiveRange, EpochRun, Loop
 from ._loader_signals import protect_loaders
 from ._loop_rules import LeftoverWatch, OptimizerWatch, warn_of_untracked_parameters
@@ -43,6 +44,7 @@ class Job:
         self._tracked = Tracked()
         self._passes = Passes()
         self._epochs: EpochRun | None = None
+        self._has_set_determinism = False
 
     @property
     def rank(self) -> int:
@@ -175,6 +177,7 @@ class Job:
         loader_workers: int = 0,
         threads: int = 1,
         save_interval: float | None = None,
+        deterministic: bool = True,
     ) -> Iterable[Step]:
         """A loop that survives failures, with bit-identical results on any number of workers.
 
@@ -189,6 +192,8 @@ class Job:
             loader_workers: Processes that load ahead.
             threads: Of each worker, inside the loop.
             save_interval: The seconds between saves; by default the job's.
+            deterministic: False lets an accelerator use its fastest kernels, whose bits differ
+                from run to run.
         """
         if not hasattr(dataset, "__len__") or isinstance(dataset, torch.utils.data.IterableDataset):
             raise ValueError(
@@ -200,9 +205,10 @@ class Job:
 
         def start(parameters: list[torch.Tensor], buffers: Any) -> _native.StepLoop:
             adapter = adapter_of(self._tracked, self._tracked.baseline, is_tracked=True)
-            return self._core.begin_steps(
-                plan, epochs, threads, save_interval, adapter, parameters, buffers, seed_python
-            )
+            register_for_steps(self.device)
+            self._has_set_determinism = deterministic and self.device.type != "cpu"
+            options = plan, epochs, threads, deterministic, save_interval
+            return self._core.begin_steps(*options, adapter, parameters, buffers, seed_python)
 
         def generate() -> Iterator[Step]:
             loader = ShardLoader(dataset, plan, collate_fn, loader_workers)
@@ -317,6 +323,17 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
+def _advice_on(error: BaseException) -> str:
+    """Torch's own message blames the script for turning determinism on."""
+    operator, found, _ = str(error).partition(" does not have a deterministic implementation")
+    if not found or _job is None or not _job._has_set_determinism:
+        return ""
+    return (
+        f"job.steps cannot keep the same bits, because of {operator}. Replace that operator, or "
+        "give job.steps deterministic=False"
+    )
+
+
 def _report_uncaught_exceptions() -> None:
     """Tells the launcher of a failure before the peers can notice it."""
     previous = sys.excepthook
@@ -325,7 +342,10 @@ def _report_uncaught_exceptions() -> None:
         kind: type[BaseException], error: BaseException, stack: TracebackType | None
     ) -> None:
         text = "".join(traceback.format_exception(kind, error, stack))
-        _native.report_failing(text.encode(errors="replace"))
+        advice = _advice_on(error)
+        _native.report_failing((text + advice).encode(errors="replace"))
         previous(kind, error, stack)
+        if advice:
+            _native.notify(advice)
 
     sys.excepthook = report

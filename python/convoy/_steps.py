@@ -87,11 +87,11 @@ class Step:
         core = self._core()
         self._run.follow_optimizers()
         self._run.awaits_commit = False
-        if not core.reduce():
+        if not core.reduce(self._run.scaler):
             return False
         if not self._has_loss and math.isnan(core.loss or 0):  # No worker has given a weight.
             _warn_of_plain_backward(self._run.parameters)
-        is_finite = self._run.scaler is None or self._run.scaler.inspect(self._run.parameters)
+        is_finite = self._run.scaler is None or self._run.scaler.finish_inspection()
         if is_finite:
             self._run.update(optimizers, clip_norm)
         self._loss = core.loss
@@ -123,8 +123,8 @@ def _check_own_collectives(module: torch.nn.Module) -> None:
             )
         if isinstance(part, torch.nn.SyncBatchNorm) and part.training:
             warn_once(
-                "torch's SyncBatchNorm uses a process group, which on a GPU does not follow the "
-                "team of job.steps. "
+                "torch's SyncBatchNorm communicates inside a shard, so the bits depend on the "
+                "number of workers. "
                 "Use plain batch norm with fewer, larger shards, or group norm"
             )
 

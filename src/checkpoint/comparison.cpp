@@ -96,16 +96,20 @@ std::vector<std::string> RankComparison::run(Peers& peers, Contents& contents,
 
   std::vector<std::uint64_t> checksums;
   const std::vector<std::string> reports = peers.together([&] {
+    const auto is_apart = [&](std::size_t index) {
+      return tensors[index].comparison == Comparison::kAlwaysDiffers ||
+             differing_.contains(tensors[index].name);
+    };
+    std::vector<std::size_t> hashed = compared;
+    std::erase_if(hashed, is_apart);
+    const std::vector<std::uint64_t> sums =
+        contents.checksums(hashed, is_full ? std::nullopt : std::optional(number));
+    auto next = sums.begin();
     WireWriter out;
     out.count(checksum_of(contents.values.state)).count(compared.size());
     for (const std::size_t index : compared) {
-      const TensorInfo& tensor = tensors[index];
-      const bool is_apart =
-          tensor.comparison == Comparison::kAlwaysDiffers || differing_.contains(tensor.name);
-      checksums.push_back(is_apart  ? peers.rank()
-                          : is_full ? contents.checksum(index)
-                                    : contents.sample_checksum(index, number));
-      out.count(key_of(tensor)).count(checksums.back());
+      checksums.push_back(is_apart(index) ? peers.rank() : *next++);
+      out.count(key_of(tensors[index])).count(checksums.back());
     }
     return out.bytes();
   });

@@ -36,6 +36,7 @@ class LiveSource : public fs::Source {
     block_.resize(rows * row_bytes);
     contents_->copy(origin.tensor, origin.first_row + row, rows,
                     reinterpret_cast<std::byte*>(block_.data()));
+    contents_->finish_copies();
     if (*moved_on_) fail(ErrorKind::kSystem, "the save was interrupted");
     return std::string_view(block_).substr(inside % row_bytes);
   }
@@ -49,7 +50,15 @@ class LiveSource : public fs::Source {
 
 }  // namespace
 
-std::uint64_t Contents::checksum(std::size_t tensor) {
+std::vector<std::uint64_t> Contents::checksums(const std::vector<std::size_t>& indices,
+                                               std::optional<std::uint64_t> /*sample_seed*/) {
+  std::vector<std::uint64_t> sums;
+  sums.reserve(indices.size());
+  for (const std::size_t index : indices) sums.push_back(checksum_by_rows(index));
+  return sums;
+}
+
+std::uint64_t Contents::checksum_by_rows(std::size_t tensor) {
   const Box& box = tensors[tensor].box;
   const std::uint64_t bytes = volume_of(box.shape) * size_of(tensors[tensor].dtype);
   Checksum sum;
@@ -59,6 +68,7 @@ std::uint64_t Contents::checksum(std::size_t tensor) {
     const auto rows = std::clamp<std::int64_t>(kBlock / row_bytes, 1, rows_of(box) - row);
     block.resize(rows * row_bytes);
     copy(tensor, row, rows, reinterpret_cast<std::byte*>(block.data()));
+    finish_copies();
     sum.add(block);
     row += rows;
   }
@@ -74,6 +84,7 @@ void copy_part(const Layout& layout, Contents& contents, std::byte* out) {
     if (piece.bytes() > 0)
       contents.copy(tensor, first_row, rows_of(piece.box), out + header.size + piece.begin);
   }
+  contents.finish_copies();
 }
 
 std::unique_ptr<fs::Source> live_source(std::shared_ptr<const Layout> layout,

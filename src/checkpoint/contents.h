@@ -14,22 +14,26 @@ class Contents {
  public:
   virtual ~Contents() = default;
 
-  /// Copies rows of a tensor to `out`, in row-major order. A scalar has one row.
+  /// Copies rows of a tensor to `out`, in row-major order. A scalar has one row. The bytes may
+  /// arrive as late as `finish_copies`.
   virtual void copy(std::size_t tensor, std::int64_t first_row, std::int64_t rows,
                     std::byte* out) = 0;
+  virtual void finish_copies() {}
 
-  /// Returns the checksum of the elements that `copy` would write.
-  virtual std::uint64_t checksum(std::size_t tensor);
-  /// Returns the checksum of a few elements, chosen only by the tensor's shape and `seed`.
-  virtual std::uint64_t sample_checksum(std::size_t tensor, std::uint64_t /*seed*/) {
-    return checksum(tensor);
-  }
+  /// Returns a checksum of each tensor's elements, for comparing ranks. With a seed it may read
+  /// only a few elements, chosen by the tensor's shape and that seed alone.
+  virtual std::vector<std::uint64_t> checksums(const std::vector<std::size_t>& indices,
+                                               std::optional<std::uint64_t> sample_seed);
 
   Values values;
   std::vector<TensorInfo> tensors;
   /// Stores a part of the state that lives elsewhere. A save calls it with its step, on all ranks,
   /// before anything is copied.
   std::function<void(std::int64_t)> before_save;
+
+ protected:
+  /// Returns the checksum of the bytes that `copy` writes.
+  std::uint64_t checksum_by_rows(std::size_t tensor);
 };
 
 /// Fills `out` with the bytes of a part's file.

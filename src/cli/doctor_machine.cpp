@@ -170,16 +170,15 @@ Finding check_logs(const launch::JobSpec& spec) {
 Finding check_descriptors(const launch::JobSpec& spec) {
   rlimit limit{};
   if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) fail_errno("cannot read the limit");
-  // A worker has a connection to each other worker. The launcher, which raises its limit to the
-  // hard limit, needs some descriptors for each of its processes and one for each node.
+  // Rank 0 needs the most, since it hosts the stores. The launcher needs some descriptors for each
+  // of its processes and one for each node. Both raise their limit to the hard limit.
   const rlim_t processes = spec.workers + spec.servers;
-  const rlim_t of_a_worker = 512 + 2 * processes * spec.terms.nodes.max;
+  const rlim_t of_a_worker = 512 + (4 * processes + 4) * spec.terms.nodes.max;
   const rlim_t of_the_launcher = 256 + 16 * processes + spec.terms.nodes.max;
-  const std::string text =
-      concat("a worker may open ", limit.rlim_cur, ", and the launcher ", limit.rlim_max);
-  if (limit.rlim_cur >= of_a_worker && limit.rlim_max >= of_the_launcher) return fine(text);
+  const std::string text = concat("a process may open ", limit.rlim_max);
+  if (limit.rlim_max >= std::max(of_a_worker, of_the_launcher)) return fine(text);
   return failed(text, concat("This job may need ", std::max(of_a_worker, of_the_launcher),
-                             ". Raise `ulimit -n`, or the container's nofile limit"));
+                             ". Raise `ulimit -Hn`, or the container's nofile limit"));
 }
 
 }  // namespace convoy::doctor

@@ -34,7 +34,8 @@ void replace_batch_norm_operator() {
     auto* made = new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
     // Register each dispatch key, since torch's composite kernel would override the alias Autograd.
     using Key = c10::DispatchKey;
-    for (const Key key : {Key::AutogradCPU, Key::AutogradCUDA, Key::AutogradXPU})
+    for (const Key key :
+         {Key::AutogradCPU, Key::AutogradCUDA, Key::AutogradXPU, Key::AutogradPrivateUse1})
       made->impl("batch_norm", torch::dispatch(key, &batch_norm_operator));
     return made;
   }();

@@ -2,18 +2,32 @@
 #include <convoy/job.h>
 
 #include <atomic>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "base/error.h"
 #include "frontend/libtorch/job_state.h"
 #include "telemetry/progress.h"
+#include "train/comm/device_backends.h"
 #include "train/comm/join.h"
 #include "train/embedding/embedding_session.h"
 #include "train/state/launcher_reports.h"
 
 namespace convoy {
 namespace {
+
 std::atomic<bool> joined = false;
+
+void add_accelerator(c10d::ProcessGroup& group, at::DeviceType type,
+                     std::chrono::milliseconds timeout) {
+  train::disable_nccl_monitor();
+  train::register_native_backends();
+  const train::MakeBackend make = train::device_backend_for(type);
+  const auto store = c10::make_intrusive<c10d::PrefixStore>("device", group.getStore());
+  dynamic_cast<train::ElasticProcessGroup&>(group).add_device(
+      type, make ? make({store, group.getRank(), group.getSize(), timeout}) : train::BackendPtr());
 }
+
+}  // namespace
 
 bool train::has_joined() { return joined; }
 
@@ -51,7 +65,7 @@ Job init(const InitOptions& options) {
     const at::Device device = train::take_device(placement, options.device);
     auto group = train::make_process_group(train::open_store(placement, options.timeout),
                                            placement.rank, placement.world_size, options.timeout);
-    if (device.is_cuda()) train::add_nccl(*group, options.timeout);
+    if (!device.is_cpu()) add_accelerator(*group, device.type(), options.timeout);
     auto shared =
         std::make_shared<Job::Shared>(Job::Shared{train::JobCore([group] { return group; }), {}});
     shared->core.join(device, options.timeout);

@@ -93,6 +93,7 @@ std::shared_ptr<detail::StepsCore> Job::start_steps(std::int64_t samples,
       {samples, options.batch, options.shards, options.seed, options.shuffle},
       options.epochs,
       options.threads,
+      options.deterministic,
       train::save_seconds_in(options)};
   print_stack_on_abort();
   auto loop = job.core.begin_steps(
@@ -161,8 +162,8 @@ bool detail::StepBase::commit(const std::vector<AnyOptimizer>& optimizers,
     std::ranges::copy(train::parameters_of(*plain), std::back_inserter(parameters));
   }
   core_->follow_optimizers();
-  if (!core_->loop->reduce()) return false;
-  if (core_->scaler != nullptr && !core_->scaler->inspect(train::parameters_in(core_->tracked))) {
+  if (!core_->loop->reduce(core_->scaler)) return false;
+  if (core_->scaler != nullptr && !core_->scaler->finish_inspection()) {
     core_->loop->finish_commit();
     return false;
   }

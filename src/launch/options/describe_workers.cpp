@@ -153,8 +153,9 @@ void describe_workers(const Settings& settings, JobSpec& spec) {
   }
   if (!spec.selected_devices.empty() &&
       std::cmp_greater(spec.workers, spec.selected_devices.size())) {
-    spec.notes.push_back(concat(spec.workers, " workers share ",
-                                counted(std::ssize(spec.selected_devices), "device")));
+    spec.notes.push_back(concat(
+        spec.workers, " workers share ", counted(std::ssize(spec.selected_devices), "device"),
+        ". NCCL refuses that: in a script that uses Convoy, set CONVOY_DEVICE_BACKEND=gloo"));
   }
 }
 

@@ -110,6 +110,10 @@ class Planner {
                            {"CONVOY_LOCAL_RANK", concat(index)},
                            {"CONVOY_WORLD_SIZE", concat(workers_.places.size())},
                            {"PADDLE_TRAINER_ID", concat(rank)}});
+    if (spec_.hang_timeout) {
+      plan.variables["CONVOY_HANG_TIMEOUT"] =
+          std::to_string(std::chrono::duration<double>(*spec_.hang_timeout).count());
+    }
     add_torchrun(plan, rank);
     if (spec_.parameter_server) {
       add_parameter_server(plan, "TRAINER", workers_.places[rank]);

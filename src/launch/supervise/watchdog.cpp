@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <filesystem>
 
 #include "base/text.h"
 #include "launch/process/descendants.h"
@@ -14,6 +15,8 @@ namespace {
 using telemetry::WorkerPhase;
 
 constexpr Duration kLook = 100ms;
+/// Reading the counters of all threads is too slow for every look.
+constexpr Duration kLookAtThreads = 500ms;
 constexpr Duration kTimeForStacks = 1s;
 constexpr Duration kPatienceWhenStopped = 5s;
 constexpr Duration kPatienceInAStep = 60s;
@@ -22,11 +25,21 @@ constexpr Duration kPatienceElsewhere = 30min;
 constexpr Duration kStartUp = 2min;
 constexpr int kTimesTheLongest = 10;
 
-/// Counts output, and also what Gloo sends.
+/// Counts output, and also what Gloo sends. Torch's store answers NCCL's monitor every second even
+/// while the job hangs, so the threads of those two are left out.
 std::uint64_t bytes_written_by(pid_t pid) {
-  const std::vector<std::string> lines =
-      split(read_file(concat("/proc/", pid, "/io")).value_or(""), '\n');
-  return lines.size() > 1 ? parse_integer(lines[1].substr(lines[1].find(':') + 1)).value_or(0) : 0;
+  namespace fs = std::filesystem;
+  std::uint64_t bytes = 0;
+  std::error_code gone;
+  for (fs::directory_iterator thread(concat("/proc/", pid, "/task"), gone);
+       !gone && thread != fs::directory_iterator(); thread.increment(gone)) {
+    const std::string name = read_file(thread->path() / "comm").value_or("");
+    if (name.starts_with("pt_tcpstore") || name.starts_with("pt_nccl")) continue;
+    const auto lines = split(read_file(thread->path() / "io").value_or(""), '\n');
+    if (lines.size() > 1)
+      bytes += parse_integer(lines[1].substr(lines[1].find(':') + 1)).value_or(0);
+  }
+  return bytes;
 }
 
 /// Coarse, so that the few wake-ups of a wait do not count.
@@ -70,8 +83,10 @@ void Watchdog::observe(Worker& worker, Watch& watch) {
   watch.age += kLook;
   if (!is_live_ && watch.age < kStartUp) mark += work_done_by(worker.trainer());
   if (!is_live_) {
-    mark += worker.output_bytes() + bytes_written_by(worker.trainer()) +
-            (progress != nullptr ? progress->collectives.load() : 0);
+    if (watch.age % kLookAtThreads == 0s || *limit_ < 2 * kLookAtThreads)
+      watch.written = bytes_written_by(worker.trainer());
+    mark += worker.output_bytes() + watch.written;
+    if (progress != nullptr) mark += progress->collectives + progress->accounting.read().steps;
   }
   if (std::exchange(watch.mark, mark) != mark) {
     longest_[watch.phase] = std::max(longest_[watch.phase], std::exchange(watch.quiet, {}));

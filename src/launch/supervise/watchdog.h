@@ -24,6 +24,7 @@ class Watchdog {
  private:
   struct Watch {
     std::uint64_t mark = 0;
+    std::uint64_t written = 0;
     telemetry::WorkerPhase phase = telemetry::WorkerPhase::kSettingUp;
     Duration age{};
     Duration quiet{};

@@ -8,6 +8,7 @@
 #include "base/warn_once.h"
 #include "telemetry/progress.h"
 #include "train/comm/group_membership.h"
+#include "train/comm/streams.h"
 
 namespace convoy::train {
 namespace {
@@ -63,7 +64,8 @@ std::optional<ReduceOp> supported(const c10d::ReduceOp& op, at::TensorList tenso
 Backend::Backend(const StorePtr& store, int rank, int size, std::chrono::milliseconds timeout)
     : c10d::Backend(rank, size),
       options_(c10::make_intrusive<Options>("convoy", timeout)),
-      communicator_(std::make_shared<Communicator>(store, rank, size, timeout)),
+      communicator_(
+          std::make_shared<Communicator>(store, rank, size, timeout, Communicator::Gloo::kAtOnce)),
       one_machine_(communicator_->on_one_machine()) {}
 
 Backend::~Backend() { Backend::shutdown(); }
@@ -96,12 +98,17 @@ int Backend::size() const {
   return membership ? membership->assignment().size : size_;
 }
 
-WorkPtr Backend::by_gloo(const std::function<WorkPtr(c10d::Backend&)>& start) {
-  const std::shared_ptr<GroupMembership> membership = followed();
-  if (!membership) return start(gloo());
+WorkPtr Backend::run_on_team(GroupMembership& membership, at::Device device,
+                             const StartCollective& start) {
+  // This wait comes first, so that the launcher can tell a device that hangs from its peers.
+  if (!device.is_cpu()) wait_for_event(record_event(device), membership.timeout());
   WorkPtr work;
-  membership->run_collective([&](Communicator& team) {
-    work = start(team.torch_backend());  // An error in the arguments is no loss of a peer.
+  membership.run_collective([&](Communicator& team) {
+    if (!team.route(device).is_cpu()) {
+      work = team.enqueue(start, device);
+      return team.finish_enqueued();
+    }
+    work = start(team.gloo());  // An error in the arguments is no loss of a peer.
     try {
       team.run([&] { return work; });
     } catch (const Error&) {
@@ -193,7 +200,9 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
 
 WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
   if (tensors.size() != 1 || !is_dense(tensors[0]))
-    return by_gloo([&](auto& gloo) { return gloo.broadcast(tensors, options); });
+    return by_torch(tensors, options, [&](auto& backend, const auto& chosen) {
+      return backend.broadcast(tensors, chosen);
+    });
   if (options.rootRank < 0 || options.rootRank >= size()) {
     fail_invalid("cannot broadcast from rank ", options.rootRank, " of ", size());
   }
@@ -205,7 +214,9 @@ WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& optio
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   const auto op = supported(options.reduceOp, tensors);
   if (!op || tensors.size() != 1)
-    return by_gloo([&](auto& gloo) { return gloo.allreduce(tensors, options); });
+    return by_torch(tensors, options, [&](auto& backend, const auto& chosen) {
+      return backend.allreduce(tensors, chosen);
+    });
   return submit(OpType::ALLREDUCE, options.asyncOp, tensors,
                 [tensor = tensors[0], op = *op](Communicator& communicator) {
                   communicator.all_reduce(tensor, op);
@@ -224,7 +235,10 @@ bool Backend::all_reduce_now(const at::Tensor& tensor, const c10d::ReduceOp& op)
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                      const c10d::AllreduceCoalescedOptions& options) {
   const auto op = supported(options.reduceOp, tensors);
-  if (!op) return by_gloo([&](auto& gloo) { return gloo.allreduce_coalesced(tensors, options); });
+  if (!op)
+    return by_torch(tensors, options, [&](auto& backend, const auto& chosen) {
+      return backend.allreduce_coalesced(tensors, chosen);
+    });
   return submit(OpType::ALLREDUCE_COALESCED, options.asyncOp, tensors,
                 [tensors, op = *op](Communicator& communicator) {
                   for (const auto& tensor : tensors) communicator.all_reduce(tensor, op);
@@ -233,8 +247,10 @@ WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
 
 WorkPtr Backend::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                            const c10d::AllgatherOptions& options) {
-  if (inputs.size() != 1 || outputs.size() != 1)
-    return by_gloo([&](auto& gloo) { return gloo.allgather(outputs, inputs, options); });
+  if (inputs.size() != 1 || outputs.size() != 1 || !inputs[0].is_cpu())
+    return by_torch(inputs, options, [&](auto& backend, const auto& chosen) {
+      return backend.allgather(outputs, inputs, chosen);
+    });
   check_parts(outputs[0], inputs[0]);
   return submit(OpType::ALLGATHER, options.asyncOp, outputs[0],
                 [parts = outputs[0], input = inputs[0]](Communicator& communicator) {
@@ -251,6 +267,11 @@ WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
 
 WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::AllgatherOptions& options) {
+  if (!std::ranges::all_of(inputs, &at::Tensor::is_cpu)) {
+    return by_torch(inputs, options, [&](auto& backend, const auto& chosen) {
+      return backend.allgather_into_tensor_coalesced(outputs, inputs, chosen);
+    });
+  }
   std::vector<Tensors> parts;
   parts.reserve(inputs.size());
   for (std::size_t i = 0; i < inputs.size(); ++i)
@@ -270,7 +291,9 @@ WorkPtr Backend::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
   };
   if (!op || outputs.size() != 1 || inputs.size() != 1 ||
       !std::ranges::all_of(inputs[0], like_output)) {
-    return by_gloo([&](auto& gloo) { return gloo.reduce_scatter(outputs, inputs, options); });
+    return by_torch(outputs, options, [&](auto& backend, const auto& chosen) {
+      return backend.reduce_scatter(outputs, inputs, chosen);
+    });
   }
   check_parts(inputs[0], outputs[0]);
   return submit(OpType::REDUCE_SCATTER, options.asyncOp, outputs,
@@ -290,8 +313,9 @@ WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inpu
                                                  const c10d::ReduceScatterOptions& options) {
   const auto op = supported(options.reduceOp, outputs);
   if (!op)
-    return by_gloo(
-        [&](auto& gloo) { return gloo.reduce_scatter_tensor_coalesced(outputs, inputs, options); });
+    return by_torch(inputs, options, [&](auto& backend, const auto& chosen) {
+      return backend.reduce_scatter_tensor_coalesced(outputs, inputs, chosen);
+    });
   std::vector<Tensors> parts;
   parts.reserve(outputs.size());
   for (std::size_t i = 0; i < outputs.size(); ++i) {

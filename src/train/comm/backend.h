@@ -11,9 +11,10 @@ namespace convoy::train {
 /// Converts `op` to Convoy's ReduceOp. Returns nothing unless Convoy can apply it to all `tensors`.
 std::optional<collective::ReduceOp> supported(const c10d::ReduceOp& op, at::TensorList tensors);
 
-/// The c10d backend "convoy", for CPU tensors. It checks arguments, queues the collectives that its
+/// The c10d backend "convoy". It checks arguments, queues the collectives that its
 /// Communicator supports, and passes the rest to Gloo. As the default group's backend it follows
-/// `job.steps`: its collectives then run at once on the present generation's Communicator.
+/// `job.steps`: its collectives then run at once on the present generation's Communicator,
+/// those on an accelerator's tensors too.
 ///
 /// Where torch has two names for an operation, the older is overridden: the newer forwards to it.
 class Backend : public c10d::Backend {
@@ -63,40 +64,54 @@ class Backend : public c10d::Backend {
                                           const c10d::ReduceScatterOptions& options) override;
 
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    return by_gloo([&](auto& gloo) { return gloo.allreduce_sparse(tensors, options); });
+    return by_torch(tensors, options, [&](auto& backend, const auto& chosen) {
+      return backend.allreduce_sparse(tensors, chosen);
+    });
   }
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
-    return by_gloo([&](auto& gloo) { return gloo.reduce(tensors, options); });
+    return by_torch(tensors, options, [&](auto& backend, const auto& chosen) {
+      return backend.reduce(tensors, chosen);
+    });
   }
   WorkPtr allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
                               const c10d::AllgatherOptions& options) override {
-    return by_gloo([&](auto& gloo) { return gloo.allgather_coalesced(outputs, inputs, options); });
+    return by_torch(inputs, options, [&](auto& backend, const auto& chosen) {
+      return backend.allgather_coalesced(outputs, inputs, chosen);
+    });
   }
   WorkPtr gather(std::vector<Tensors>& outputs, Tensors& inputs,
                  const c10d::GatherOptions& options) override {
-    return by_gloo([&](auto& gloo) { return gloo.gather(outputs, inputs, options); });
+    return by_torch(inputs, options, [&](auto& backend, const auto& chosen) {
+      return backend.gather(outputs, inputs, chosen);
+    });
   }
 #if CONVOY_HAS_GATHER_SINGLE
   WorkPtr gather_single(at::Tensor& output, at::Tensor& input,
                         const c10d::GatherOptions& options) override {
-    return by_gloo([&](auto& gloo) { return gloo.gather_single(output, input, options); });
+    return by_torch(input, options, [&](auto& backend, const auto& chosen) {
+      return backend.gather_single(output, input, chosen);
+    });
   }
 #endif
   WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                   const c10d::ScatterOptions& options) override {
-    return by_gloo([&](auto& gloo) { return gloo.scatter(outputs, inputs, options); });
+    return by_torch(outputs, options, [&](auto& backend, const auto& chosen) {
+      return backend.scatter(outputs, inputs, chosen);
+    });
   }
   WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input,
                         std::vector<std::int64_t>& output_sizes,
                         std::vector<std::int64_t>& input_sizes,
                         const c10d::AllToAllOptions& options) override {
-    return by_gloo([&](auto& gloo) {
-      return gloo.alltoall_base(output, input, output_sizes, input_sizes, options);
+    return by_torch(input, options, [&](auto& backend, const auto& chosen) {
+      return backend.alltoall_base(output, input, output_sizes, input_sizes, chosen);
     });
   }
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
                    const c10d::AllToAllOptions& options) override {
-    return by_gloo([&](auto& gloo) { return gloo.alltoall(outputs, inputs, options); });
+    return by_torch(inputs, options, [&](auto& backend, const auto& chosen) {
+      return backend.alltoall(outputs, inputs, chosen);
+    });
   }
   WorkPtr send(Tensors& tensors, int to, int tag) override { return gloo().send(tensors, to, tag); }
   WorkPtr recv(Tensors& tensors, int from, int tag) override {
@@ -111,10 +126,20 @@ class Backend : public c10d::Backend {
 
  private:
   [[nodiscard]] std::shared_ptr<Communicator> communicator() const;
-  [[nodiscard]] c10d::Backend& gloo() const { return communicator()->torch_backend(); }
+  [[nodiscard]] c10d::Backend& gloo() const { return communicator()->gloo(); }
   /// Null unless this backend follows a team at present.
   [[nodiscard]] std::shared_ptr<GroupMembership> followed() const;
-  WorkPtr by_gloo(const std::function<WorkPtr(c10d::Backend&)>& start);
+  /// Calls `start` with Gloo, or with the team's backend for the device of `tensors`.
+  template <typename Choices, typename Start>
+  WorkPtr by_torch(at::TensorList tensors, Choices options, const Start& start) {
+    const std::shared_ptr<GroupMembership> membership = followed();
+    if (!membership) return start(gloo(), options);
+    options.asyncOp = true;  // Otherwise NCCL returns no Work to poll.
+    return run_on_team(*membership, tensors.empty() ? at::kCPU : tensors[0].device(),
+                       [&](c10d::Backend& backend) { return start(backend, options); });
+  }
+  static WorkPtr run_on_team(GroupMembership& membership, at::Device device,
+                             const StartCollective& start);
   [[nodiscard]] Tensors parts_of(const at::Tensor& whole, const at::Tensor& part) const;
   void check_parts(const Tensors& parts, const at::Tensor& part) const;
 

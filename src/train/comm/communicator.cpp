@@ -2,10 +2,7 @@
 
 #include <algorithm>
 
-#include "base/check.h"
 #include "base/error.h"
-#include "base/interrupt.h"
-#include "base/system.h"
 #include "train/comm/gather_text.h"
 #include "train/compat/distributed.h"
 #include "train/compat/tensors.h"
@@ -17,10 +14,6 @@ using collective::Call;
 using collective::DataType;
 using collective::Operation;
 using collective::ReduceOp;
-
-int index_of(const auto& items, const auto& item) {
-  return static_cast<int>(std::ranges::find(items, item) - items.begin());
-}
 
 std::byte* bytes_of(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
 
@@ -63,6 +56,13 @@ at::ScalarType accumulator_for(at::ScalarType type) {
 
 at::Tensor as_bytes(const at::Tensor& data) { return data.view(-1).view(at::kByte); }
 
+void gather_locally(collective::Group& group, const std::string& own, std::byte* all, int members) {
+  std::vector<std::byte*> outputs(members);
+  for (int member = 0; member < members; ++member) outputs[member] = all + member * own.size();
+  group.all_gather(reinterpret_cast<const std::byte*>(own.data()), outputs, own.size(),
+                   DataType::kUInt8);
+}
+
 }  // namespace
 
 std::optional<DataType> data_type_of(const at::Tensor& tensor) {
@@ -99,91 +99,10 @@ std::optional<DataType> data_type_of(const at::Tensor& tensor) {
   }
 }
 
-Communicator::Communicator(const StorePtr& store, int rank, int size,
-                           std::chrono::milliseconds timeout)
-    : rank_(rank), timeout_(timeout), connections_{store} {
-  // A store may outlive its workers, as torchrun's does across restarts. Each rank counts its own
-  // visits, so that no group reads the keys of an earlier one.
-  const auto visit = store->add(concat("convoy/visits/", rank), 1);
-  const std::string prefix = concat("convoy/", visit);
-  const std::string here = machine_identity();
-  store->set(concat(prefix, "/machine/", rank), concat(random_hex(24), ' ', here));
-
-  std::vector<std::string> machines;
-  std::string name;
-  for (int other = 0; other < size; ++other) {
-    const std::string key = concat(prefix, "/machine/", other);
-    try {
-      store->wait({key}, timeout);
-    } catch (const c10::Error& error) {
-      fail(ErrorKind::kTimeout, "rank ", other, " did not join the group within ",
-           seconds_text(timeout), ": ", error.what_without_backtrace());
-    }
-    const std::string entry = store->get_to_str(key);
-    const std::string machine = entry.substr(entry.find(' ') + 1);
-    machine_of_.push_back(index_of(machines, machine));
-    if (std::cmp_equal(machine_of_.back(), machines.size())) {
-      machines.push_back(machine);
-      leaders_.push_back(other);
-    }
-    if (machine != here) continue;
-    if (neighbours_.empty()) name = "convoy-group-" + entry.substr(0, entry.find(' '));
-    neighbours_.push_back(other);
-  }
-
-  connections_.everyone =
-      make_gloo(store, prefix + "/everyone", rank, size, timeout, on_one_machine());
-  if (!on_one_machine() && neighbours_[0] == rank) {
-    connections_.leaders = make_gloo(store, prefix + "/leaders", machine_of_[rank],
-                                     static_cast<int>(leaders_.size()), timeout, false);
-  }
-  local_.emplace(collective::GroupOptions{.name = name,
-                                          .member = index_of(neighbours_, rank),
-                                          .ranks = neighbours_,
-                                          .timeout = timeout});
-  barrier();  // Rank 0 may host the store, and must stay until all are done with it.
-}
-
-Communicator::Communicator(const protocol::Assignment& assignment,
-                           std::chrono::milliseconds timeout)
-    : rank_(assignment.rank), timeout_(timeout), assignment_(assignment) {
-  for (const int workers : assignment.workers_by_node) {
-    leaders_.push_back(size());
-    machine_of_.resize(size() + workers, static_cast<int>(leaders_.size()) - 1);
-  }
-  CONVOY_CHECK(size() == assignment.size);
-  for (int other = 0; other < size(); ++other) {
-    if (machine_of_[other] == machine_of_[rank_]) neighbours_.push_back(other);
-  }
-  if (!on_one_machine()) torch_backend();
-  local_.emplace(collective::GroupOptions{"convoy-team-" + assignment.name,
-                                          index_of(neighbours_, rank_), neighbours_, timeout});
-}
-
-Communicator::~Communicator() {
-  if (!assignment_ || !connections_.store) return;
-  std::thread([connections = std::move(connections_)] {
-    if (connections.on_device) connections.on_device->abort();
-  }).detach();
-}
-
-c10d::Backend& Communicator::torch_backend(at::Device device) {
-  if (!connections_.store) connections_ = connect_generation(*assignment_, timeout_);
-  if (!device.is_cuda()) return *connections_.everyone;
-  if (!connections_.on_device) {
-    // NCCL's watchdog would end this process for a peer's death.
-    ::setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0", 1);
-    connections_.on_device =
-        c10::make_intrusive<c10d::ProcessGroup>(connections_.store, rank_, size());
-    add_nccl(*connections_.on_device, timeout_);
-  }
-  return *connections_.on_device->getBackend(device.type());
-}
-
 void Communicator::set_timeout(std::chrono::milliseconds timeout) {
   timeout_ = timeout;
   local_->set_timeout(timeout);
-  connections_.everyone->setTimeout(timeout);
+  if (connections_.everyone) connections_.everyone->setTimeout(timeout);
   if (connections_.leaders) connections_.leaders->setTimeout(timeout);
 }
 
@@ -192,47 +111,67 @@ void Communicator::abandon(const Error& error) {
   abandoned_ = true;
 }
 
-void Communicator::run(const std::function<WorkPtr()>& start, at::Device device) {
+void Communicator::run(const std::function<WorkPtr()>& start) {
   WorkPtr work;
   translate_network_errors([&] { work = start(); });
-  if (device.is_cpu()) {
-    await_completion(work, [this] {
-      if (abandoned_) fail(ErrorKind::kPeerLost, "the group was closed during a collective");
-    });
-  }
-  // On a device the host waits too, since no update may follow a reduction that has failed.
-  const TimePoint deadline = Clock::now() + timeout_;
-  for (bool is_over = device.is_cpu(); !is_over; std::this_thread::sleep_for(50us)) {
-    if (Clock::now() > deadline)
-      fail(ErrorKind::kTimeout, "a worker is later than ", seconds_text(timeout_));
-    check_interrupt();
-    translate_network_errors([&] { is_over = work->isCompleted(); });
-  }
+  await_completion(work, [this] {
+    if (abandoned_) fail(ErrorKind::kPeerLost, "the group was closed during a collective");
+  });
   translate_network_errors([&] { work->wait(); });
+}
+
+WorkPtr Communicator::enqueue(const StartCollective& start, at::Device via) {
+  if (!via.is_cpu()) return connections_.on_device->enqueue(start);
+  WorkPtr work;
+  c10d::Backend& backend = gloo();
+  run([&] { return work = start(backend); });
+  return work;
+}
+
+void Communicator::finish_enqueued() {
+  if (!connections_.on_device) return;
+  connections_.on_device->wait();
+  // The kernels of a rank that aborts run on, and can pass garbage to a peer that sees no error.
+  // Such a rank never comes to this barrier.
+  barrier();
+}
+
+void Communicator::abort_enqueued() {
+  const auto& on_device = connections_.on_device;
+  if (on_device && on_device->has_pending()) on_device->abort();
 }
 
 at::Tensor Communicator::gather_flat(at::Tensor own) {
   at::Tensor all = at::empty({own.numel() * size()}, own.options());
-  c10d::Backend& backend = torch_backend(own.device());
-  run([&] { return all_gather_flat(backend, all, own); }, own.device());
+  enqueue([&](auto& backend) { return all_gather_flat(backend, all, own); }, own.device());
   return all;
 }
 
 std::vector<std::string> Communicator::gather(const std::string& text, std::size_t usual) {
   const auto gather_equal = [this](std::string& all, const std::string& own) {
-    if (!on_one_machine()) {
-      const at::Tensor bytes =
-          at::from_blob(const_cast<char*>(own.data()), std::ssize(own), at::kByte);
-      std::memcpy(all.data(), gather_flat(bytes.clone()).data_ptr(), all.size());
-      return;
-    }
-    std::vector<std::byte*> outputs;
-    for (std::size_t at = 0; at < all.size(); at += own.size())
-      outputs.push_back(reinterpret_cast<std::byte*>(&all[at]));
-    local_->all_gather(reinterpret_cast<const std::byte*>(own.data()), outputs, own.size(),
-                       DataType::kUInt8);
+    if (!on_one_machine()) return gather_across_machines(all, own);
+    gather_locally(*local_, own, reinterpret_cast<std::byte*>(all.data()), neighbours());
   };
   return gather_text(text, size(), gather_equal, usual);
+}
+
+/// Each leader sends one block with the texts of its machine, so only leaders need connections.
+void Communicator::gather_across_machines(std::string& all, const std::string& own) {
+  std::vector<std::int64_t> counts(leaders_.size());
+  for (const int machine : machine_of_) ++counts[machine];
+  const std::int64_t block_bytes = std::ranges::max(counts) * std::ssize(own);
+  at::Tensor block = at::zeros({block_bytes}, at::kByte);
+  at::Tensor blocks = at::empty({std::ssize(leaders_) * block_bytes}, at::kByte);
+  gather_locally(*local_, own, bytes_of(block), neighbours());
+  as_leader([&] { run([&] { return all_gather_flat(*connections_.leaders, blocks, block); }); });
+  local_->broadcast(bytes_of(blocks), blocks.nbytes(), DataType::kUInt8, 0);
+  std::ranges::fill(counts, 0);
+  for (int rank = 0; rank < size(); ++rank) {
+    const int machine = machine_of_[rank];
+    std::memcpy(&all[rank * own.size()],
+                bytes_of(blocks) + machine * block_bytes + counts[machine]++ * own.size(),
+                own.size());
+  }
 }
 
 /// The other ranks of the machine wait for their leader, so they must hear of its failure.
@@ -314,7 +253,7 @@ void Communicator::broadcast(const at::Tensor& tensor, int root) {
   const bool from_here = machine_of_[root] == machine_of_[rank_];
   if (!on_one_machine()) agree_across_machines(call);
   if (from_here) {
-    local_->broadcast(bytes_of(data), call.count, call.type, index_of(neighbours_, root));
+    local_->broadcast(bytes_of(data), call.count, call.type, member_of(root));
   }
   as_leader([&] {
     std::vector tensors{assignment_ ? as_bytes(data).clone() : as_bytes(data)};

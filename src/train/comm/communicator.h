@@ -9,7 +9,6 @@
 #include "collective/group.h"
 #include "protocol/messages.h"
 #include "train/comm/connections.h"
-#include "train/comm/work_queue.h"
 
 namespace convoy::train {
 
@@ -27,11 +26,16 @@ std::optional<collective::DataType> data_type_of(const at::Tensor& tensor);
 /// kPeerLost or kTimeout, and the communicator is of no more use after either.
 class Communicator {
  public:
+  /// When the Gloo group of all ranks is connected. A process group needs it from the start, since
+  /// `send` and `recv` involve only two ranks.
+  enum class Gloo : std::uint8_t { kAtOnce, kAtFirstUse };
+
   /// For ranks that meet at a store.
-  Communicator(const StorePtr& store, int rank, int size, std::chrono::milliseconds timeout);
+  Communicator(const StorePtr& store, int rank, int size, std::chrono::milliseconds timeout,
+               Gloo gloo = Gloo::kAtFirstUse);
   /// For one generation of a live job, which may be abandoned at any time. A Gloo wait on a stopped
   /// peer cannot be interrupted, so this class gives Gloo only copies of tensors, and destroys it
-  /// on another thread. On one machine, Gloo is not connected until an operation needs it.
+  /// on another thread.
   Communicator(const protocol::Assignment& assignment, std::chrono::milliseconds timeout);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
@@ -43,19 +47,31 @@ class Communicator {
   /// How many ranks share this machine.
   [[nodiscard]] int neighbours() const { return static_cast<int>(neighbours_.size()); }
   collective::Group& shared_memory() { return *local_; }
-  /// Whether CUDA tensors travel by NCCL, and not through the CPU.
-  bool uses_nccl = false;
 
-  /// Torch's backend among all ranks, for the operations that this class lacks: NCCL for a CUDA
-  /// device, and otherwise Gloo. All ranks make their first call for a kind of device together.
-  c10d::Backend& torch_backend(at::Device device = at::kCPU);
-  /// Starts an operation of that backend, and waits for its end, also on an accelerator.
-  void run(const std::function<WorkPtr()>& start, at::Device device = at::kCPU);
+  /// Gloo among all ranks, for the operations that this class lacks. All ranks make their first
+  /// call together.
+  c10d::Backend& gloo();
+  /// Starts an operation of Gloo, and waits for its end.
+  void run(const std::function<WorkPtr()>& start);
+
+  /// Names the worker's accelerator. Its backend is connected by the first `route`.
+  void set_accelerator(at::Device device) { accelerator_ = device; }
+  /// Returns where tensors of `device` must lie to travel: there, if that is the worker's
+  /// accelerator and has a backend, and otherwise on the CPU. All ranks call it together.
+  at::Device route(at::Device device);
+  /// Runs a collective on tensors that lie on `via`, which `route` has returned. On an accelerator
+  /// it is only queued, and its result may not be trusted before `finish_enqueued` has returned.
+  WorkPtr enqueue(const StartCollective& start, at::Device via);
+  /// All ranks call it together, once they know that every rank's device has done its own work.
+  void finish_enqueued();
+  /// Frees the accelerator from collectives that will never end.
+  void abort_enqueued();
 
   /// Returns every rank's text. If no text is longer than `usual` bytes, one round of communication
   /// is enough. All ranks must pass the same `usual`.
   std::vector<std::string> gather(const std::string& text, std::size_t usual = 56);
   /// Returns every rank's flat tensor, one after another. It does not compare the ranks' calls.
+  /// On an accelerator it is only enqueued.
   at::Tensor gather_flat(at::Tensor own);
   void barrier();
   void all_reduce(const at::Tensor& tensor, collective::ReduceOp op);
@@ -81,6 +97,11 @@ class Communicator {
     std::uint8_t copy = 0;
   };
 
+  /// The place of a rank of this machine among its neighbours.
+  [[nodiscard]] int member_of(int rank) const;
+  std::string find_machines(int size);
+  void connect_gloo(BackendPtr Connections::* group, const char* name, int rank, int size);
+  void gather_across_machines(std::string& all, const std::string& own);
   void agree_across_machines(const collective::Call& call);
   void reduce_across_machines(const at::Tensor& data, collective::ReduceOp op);
   void as_leader(const std::function<void()>& action);
@@ -91,6 +112,7 @@ class Communicator {
   std::vector<int> neighbours_;  ///< The ranks on this machine.
   std::chrono::milliseconds timeout_;
   std::optional<protocol::Assignment> assignment_;
+  std::optional<at::Device> accelerator_;
   Connections connections_;
   std::optional<collective::Group> local_;
   std::map<const void*, Shared> shared_;

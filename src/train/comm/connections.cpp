@@ -10,53 +10,41 @@
 namespace convoy::train {
 namespace {
 
-/// Once all ranks have come, connecting takes no longer than this.
-constexpr std::chrono::milliseconds kTimeToConnect = 30s;
-
-Connections connect_here(const protocol::Assignment& place, std::chrono::milliseconds timeout) {
-  const StorePtr store = open_tcp_store({place.store_host, place.store_port}, place.rank,
-                                        place.rank == 0, timeout, kTimeToConnect);
-  // A peer may be long in its own code, so the ranks wait for each other before Gloo does.
-  const TimePoint deadline = Clock::now() + timeout;
-  for (std::int64_t come = store->add("come", 1); come < place.size; come = store->add("come", 0)) {
+/// A peer may be long in its own code, so the ranks wait for each other before the backend does.
+void wait_for_all(c10d::Store& store, const Meeting& meeting) {
+  const std::string key = "come/" + meeting.name;
+  const TimePoint deadline = Clock::now() + meeting.timeout;
+  for (std::int64_t come = store.add(key, 1); come < meeting.size; come = store.add(key, 0)) {
     if (Clock::now() > deadline)
-      fail(ErrorKind::kTimeout, "only ", come, " of ", place.size, " workers came within ",
-           seconds_text(timeout));
+      fail(ErrorKind::kTimeout, "only ", come, " of ", meeting.size, " workers came within ",
+           seconds_text(meeting.timeout));
     check_interrupt();
-    std::this_thread::sleep_for(std::min<Duration>(200us * place.size, 50ms));
+    std::this_thread::sleep_for(std::min<Duration>(200us * meeting.size, 50ms));
   }
-  const int nodes = static_cast<int>(place.workers_by_node.size());
-  const auto connect = [&](const char* name, int rank, int size) {
-    BackendPtr gloo = make_gloo(store, name, rank, size, kTimeToConnect, nodes == 1, place.host);
-    gloo->setTimeout(timeout);
-    return gloo;
-  };
-  Connections connections{store, connect("everyone", place.rank, place.size)};
-  for (int node = 0, first = 0; nodes > 1 && node < nodes; first += place.workers_by_node[node++]) {
-    if (first == place.rank)
-      connections.leaders =
-          nodes == place.size ? connections.everyone : connect("leaders", node, nodes);
-  }
-  return connections;
 }
 
 }  // namespace
 
-Connections connect_generation(const protocol::Assignment& assignment,
-                               std::chrono::milliseconds timeout) {
+void connect_interruptibly(Connections& connections, const Meeting& meeting,
+                           std::function<void(Connections&)> connect) {
   const auto is_wanted = std::make_shared<bool>();
-  std::packaged_task<Connections()> task([=, wanted = std::weak_ptr(is_wanted)] {
+  std::packaged_task<Connections()> task([made = connections, meeting, connect = std::move(connect),
+                                          wanted = std::weak_ptr(is_wanted)]() mutable {
     const InterruptScope scope([&] {
       if (wanted.expired()) fail(ErrorKind::kPeerLost, "the team was given up");
     });
-    return connect_here(assignment, timeout);
+    if (const auto& place = meeting.assignment; !made.store && place) {
+      made.store = open_tcp_store({place->store_host, place->store_port}, place->rank,
+                                  place->rank == 0, meeting.timeout, kTimeToConnect);
+    }
+    wait_for_all(*made.store, meeting);
+    connect(made);
+    return std::move(made);
   });
   std::future<Connections> connected = task.get_future();
   std::thread(std::move(task)).detach();
   while (connected.wait_for(kWaitSlice) != std::future_status::ready) check_interrupt();
-  Connections connections;
   translate_network_errors([&] { connections = connected.get(); });
-  return connections;
 }
 
 void translate_network_errors(const std::function<void()>& action) {

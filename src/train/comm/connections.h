@@ -1,22 +1,36 @@
 #pragma once
 
 #include "protocol/messages.h"
-#include "train/comm/gloo.h"
-#include "train/comm/process_group.h"
+#include "train/comm/device_collectives.h"
 
 namespace convoy::train {
 
-/// The torch.distributed objects that a Communicator holds.
+/// The torch.distributed objects that a Communicator holds. Each is null until it is needed, since
+/// a Gloo group costs a descriptor for every member.
 struct Connections {
   StorePtr store;
   BackendPtr everyone;
   BackendPtr leaders;  ///< On the first rank of each machine, if there are several machines.
-  GroupPtr on_device;  ///< Null until a CUDA tensor has to travel.
+  std::shared_ptr<DeviceCollectives> on_device;
 };
 
-/// Connects a generation's workers by Gloo. Unlike Gloo's own set-up, this wait can be interrupted.
-Connections connect_generation(const protocol::Assignment& assignment,
-                               std::chrono::milliseconds timeout);
+/// Once all ranks have come, connecting takes no longer than this.
+inline constexpr std::chrono::milliseconds kTimeToConnect = 30s;
+
+/// The ranks that make one connection together.
+struct Meeting {
+  std::string name;
+  int size = 1;
+  std::chrono::milliseconds timeout{};
+  /// Says where the store is, if `Connections::store` is still null.
+  std::optional<protocol::Assignment> assignment;
+};
+
+/// Waits until all ranks of the meeting have come, and lets `connect` add to the connections.
+/// Gloo's and NCCL's set-up cannot be interrupted, so it runs on a thread that an interrupt leaves
+/// behind. `connect` must therefore capture by value.
+void connect_interruptibly(Connections& connections, const Meeting& meeting,
+                           std::function<void(Connections&)> connect);
 
 /// Runs `action`, and turns an error of torch or Gloo into one of the kind kPeerLost or kTimeout.
 void translate_network_errors(const std::function<void()>& action);

@@ -1,5 +1,6 @@
 #include "train/comm/group_membership.h"
 
+#include <c10/util/ScopeExit.h>
 #include <convoy/steps.h>
 
 #include <thread>
@@ -61,10 +62,16 @@ GroupMembership::~GroupMembership() { current_membership = nullptr; }
 
 GroupMembership* GroupMembership::current() { return current_membership; }
 
+void GroupMembership::enter_loop() {
+  status_ = GroupStatus::kInSteps;
+  after_status_change(true);
+}
+
 void GroupMembership::leave_loop() {
   status_ = is_catching_up || assignment_.size == 1 ? GroupStatus::kAlone
             : has_changed_                          ? GroupStatus::kOutdated
                                                     : GroupStatus::kUsable;
+  after_status_change(leads_default_group());
 }
 
 bool GroupMembership::has_update() {
@@ -90,8 +97,11 @@ bool GroupMembership::attempt(const std::function<void()>& action, bool is_patie
         Clock::now() - std::max(start, update_since_) > kGraceAfterUpdate)
       throw Superseded();
   });
+  // Until it is aborted, an unfinished collective would block the script's next use of the device.
+  auto unless_completed = c10::make_scope_exit([this] { communicator_->abort_enqueued(); });
   try {
     action();
+    unless_completed.release();
     return true;
   } catch (const Superseded&) {
     is_broken_ = true;
@@ -99,6 +109,9 @@ bool GroupMembership::attempt(const std::function<void()>& action, bool is_patie
     if (!can_regroup() ||
         (error.kind() != ErrorKind::kPeerLost && error.kind() != ErrorKind::kTimeout))
       throw;
+    // The launcher reports a lost worker itself, but knows nothing of a hang.
+    if (error.kind() == ErrorKind::kTimeout)
+      notify(concat("warning: ", error.what(), ". The workers regroup"));
     note_break(error.what());
   }
   return false;
@@ -134,7 +147,7 @@ void GroupMembership::regroup(const std::function<void()>& check) {
     });
     try {
       communicator_ = std::make_unique<Communicator>(assignment_, timeout_);
-      communicator_->uses_nccl = device_.is_cuda();
+      communicator_->set_accelerator(device_);
     } catch (const Superseded&) {
       continue;
     } catch (const Error& error) {
@@ -150,7 +163,7 @@ void GroupMembership::connect_fixed_team() {
       concat("convoy_steps/", ++assignment_.generation), store_);
   communicator_ =
       std::make_unique<Communicator>(store, assignment_.rank, assignment_.size, timeout_);
-  communicator_->uses_nccl = device_.is_cuda();
+  communicator_->set_accelerator(device_);
 }
 
 void GroupMembership::run_collective(const std::function<void(Communicator&)>& action) {

@@ -5,6 +5,7 @@
 #include "base/fd.h"
 #include "train/comm/communicator.h"
 #include "train/comm/placement.h"
+#include "train/comm/process_group.h"
 
 namespace convoy::train {
 
@@ -37,6 +38,7 @@ class GroupMembership {
   [[nodiscard]] bool can_regroup() const { return static_cast<bool>(launcher_); }
   [[nodiscard]] bool is_connected() const { return communicator_ && !is_broken_; }
   [[nodiscard]] Communicator& communicator() const { return *communicator_; }
+  [[nodiscard]] Duration timeout() const { return timeout_; }
   [[nodiscard]] GroupStatus status() const { return status_; }
   /// Whether the set of workers has changed since the job started.
   [[nodiscard]] bool has_changed() const { return has_changed_; }
@@ -45,7 +47,7 @@ class GroupMembership {
     return !is_catching_up && (status_ == GroupStatus::kInSteps || has_changed_);
   }
 
-  void enter_loop() { status_ = GroupStatus::kInSteps; }
+  void enter_loop();
   void leave_loop();
 
   /// Whether the launcher has sent an assignment for a later generation.
@@ -73,6 +75,8 @@ class GroupMembership {
   std::int64_t last_loop_held = INT64_MAX;
   /// Called before the communicator is closed, to release whatever depends on it.
   std::function<void()> before_closing;
+  /// Called when a loop begins or ends, with whether the default group must follow the team.
+  std::function<void(bool)> after_status_change = [](bool) {};
 
  private:
   friend bool try_on_groups(const std::function<void()>& action);

@@ -1,6 +1,7 @@
 #include "train/comm/join.h"
 
 #include <ATen/DeviceAccelerator.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <netdb.h>
 #include <sys/socket.h>
 
@@ -11,6 +12,7 @@
 
 #include "base/error.h"
 #include "base/interrupt.h"
+#include "base/system.h"
 #include "protocol/channel.h"
 #include "train/compat/distributed.h"
 
@@ -48,6 +50,20 @@ void wait_for_host(const net::Endpoint& endpoint, int rank, Duration timeout) {
   }
 }
 
+/// A job that was meant for GPUs would otherwise train on the CPU without a word.
+void refuse_unusable_gpus(bool is_built_for_accelerators) {
+  const Environment environment = current_environment();
+  // Many processors have AMD's graphics built in, so those count only for a torch that is for them.
+  const bool for_rocm = at::detail::getCUDAHooks().hasROCM();
+  const std::optional<std::string> variable = visible_gpus(environment, for_rocm);
+  if (!variable) return;
+  fail(ErrorKind::kSystem, "this machine has a GPU, but torch cannot use it: ",
+       is_built_for_accelerators ? "its driver is missing, broken or too old for this torch"
+                                 : "this torch is built for the CPU alone",
+       ". Run `convoy doctor`. To train on the CPU, give `init` the device \"cpu\", or set ",
+       *variable, " to an empty value");
+}
+
 bool has_lost_its_server(c10d::TCPStore& client) {
   try {
     client.getNumKeys();
@@ -81,7 +97,10 @@ c10::Device take_device(const Placement& placement, std::optional<c10::Device> w
   if (wanted && wanted->is_cpu()) return *wanted;
   const auto type = at::accelerator::getAccelerator(false);
   const int count = type ? at::accelerator::deviceCount() : 0;
-  if (!wanted && count == 0) return c10::kCPU;
+  if (!wanted && count == 0) {
+    refuse_unusable_gpus(type.has_value());
+    return c10::kCPU;
+  }
   if (count == 0 || (wanted && wanted->type() != type)) {
     fail_invalid("the device ", wanted->str(), " was asked for, but torch sees none of that kind");
   }
@@ -96,6 +115,7 @@ c10::Device take_device(const Placement& placement, std::optional<c10::Device> w
 
 StorePtr open_tcp_store(const net::Endpoint& endpoint, int rank, bool hosts, Duration wait,
                         std::chrono::milliseconds timeout, bool may_be_open) {
+  allow_all_descriptors();  // The usual soft limit of 1,024 is too low for 500 ranks.
   if (!hosts) wait_for_host(endpoint, rank, wait);
   const c10d::TCPStoreOptions options{
       .port = static_cast<std::uint16_t>(endpoint.port),

@@ -1,13 +1,12 @@
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
-#include "train/comm/process_group.h"
+#include "train/comm/device_backends.h"
 
-void convoy_add_nccl(c10d::ProcessGroup& group, std::chrono::milliseconds timeout) {
+void convoy_make_nccl(const convoy::train::BackendRequest& request,
+                      convoy::train::BackendPtr& backend) {
   auto options = c10d::ProcessGroupNCCL::Options::create();
-  options->timeout = timeout;
-  const auto store = c10::make_intrusive<c10d::PrefixStore>("cuda/", group.getStore());
-  group.setBackend(c10::kCUDA, c10d::ProcessGroup::NCCL,
-                   c10::make_intrusive<c10d::ProcessGroupNCCL>(store, group.getRank(),
-                                                               group.getSize(), options));
+  options->timeout = request.timeout;
+  if (request.is_abortable) options->config.blocking = 0;
+  backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(request.store, request.rank, request.size,
+                                                        options);
 }

@@ -1,5 +1,7 @@
 #include "train/comm/placement.h"
 
+#include <glob.h>
+
 #include <algorithm>
 
 #include "base/error.h"
@@ -58,6 +60,22 @@ Placement read_placement(const Environment& environment) {
   }
   placement.launcher_hosts_store = lookup(environment, "TORCHELASTIC_USE_AGENT_STORE") == "True";
   return placement;
+}
+
+std::optional<std::string> visible_gpus(const Environment& environment, bool is_amd) {
+  for (const char* name : {"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"}) {
+    const auto list = environment.find(name);
+    if (list != environment.end() &&
+        (list->second.empty() || list->second[0] == '-' || list->second == "NoDevFiles")) {
+      return std::nullopt;
+    }
+    if (!is_amd) break;
+  }
+  glob_t found{};
+  const bool is_there = ::glob(is_amd ? "/dev/kfd" : "/dev/nvidia[0-9]*", 0, nullptr, &found) == 0;
+  ::globfree(&found);
+  if (!is_there) return std::nullopt;
+  return is_amd ? "HIP_VISIBLE_DEVICES" : "CUDA_VISIBLE_DEVICES";
 }
 
 SpawnPlan::SpawnPlan(int count, const std::vector<int>& devices, const Environment& parent) {

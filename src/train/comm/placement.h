@@ -28,6 +28,10 @@ struct Placement {
 /// Reads torchrun's variables, which `convoy run` sets too, or else Paddle's.
 Placement read_placement(const Environment& environment);
 
+/// If this process has an NVIDIA GPU, or with `is_amd` one of AMD's, and no variable hides it,
+/// returns the name of the variable that would. It does not ask torch or the driver.
+std::optional<std::string> visible_gpus(const Environment& environment, bool is_amd);
+
 /// The environment variables of the workers that `spawn` starts, and the ports reserved for them.
 class SpawnPlan {
  public:

@@ -1,8 +1,5 @@
 #include "train/comm/process_group.h"
 
-#include <dlfcn.h>
-
-#include "base/error.h"
 #include "train/comm/backend.h"
 
 namespace convoy::train {
@@ -20,6 +17,29 @@ int ElasticProcessGroup::getRank() const { return backend_->rank(); }
 
 int ElasticProcessGroup::getSize() const { return backend_->size(); }
 
+void ElasticProcessGroup::add_device(at::DeviceType type, const BackendPtr& backend) {
+  device_ = {type, backend};
+  follow_on_device(false);
+}
+
+void ElasticProcessGroup::follow_on_device(bool follows) {
+  if (!device_) return;
+  const auto& [type, backend] = *device_;
+  if (follows || !backend) return setBackend(type, CUSTOM, getBackend(at::kCPU));
+  // Torch keeps one backend for each BackendType, and a plug-in's would be CUSTOM like ours.
+  const BackendType kind = strToBackendType(backend->getBackendName());
+  setBackend(type, kind == CUSTOM ? UNDEFINED : kind, backend);
+}
+
+void ElasticProcessGroup::follow(const std::shared_ptr<GroupMembership>& membership) {
+  backend_->follow(membership);
+  const auto self = c10::intrusive_ptr<ElasticProcessGroup>::reclaim_copy(this);
+  membership->after_status_change =
+      [weak = c10::weak_intrusive_ptr<ElasticProcessGroup>(self)](bool follows) {
+        if (const auto group = weak.lock()) group->follow_on_device(follows);
+      };
+}
+
 Backend* ElasticProcessGroup::backend_of(const GroupPtr& group) {
   const auto* own = dynamic_cast<const ElasticProcessGroup*>(group.get());
   return own != nullptr ? own->backend_ : nullptr;
@@ -29,16 +49,6 @@ GroupPtr make_process_group(const StorePtr& store, int rank, int size,
                             std::chrono::milliseconds timeout) {
   if (size > 1) refuse_new_groups();
   return c10::make_intrusive<ElasticProcessGroup>(store, rank, size, timeout);
-}
-
-void add_nccl(c10d::ProcessGroup& group, std::chrono::milliseconds timeout) {
-  void* library = ::dlopen("libconvoy_nccl.so", RTLD_NOW);
-  void* entry = library != nullptr ? ::dlsym(library, "convoy_add_nccl") : nullptr;
-  if (entry == nullptr) {
-    fail(ErrorKind::kSystem, "cannot use NCCL: ", ::dlerror(),
-         ". Build Convoy against a CUDA build of torch, where CUDA's headers are installed");
-  }
-  reinterpret_cast<decltype(&convoy_add_nccl)>(entry)(group, timeout);
 }
 
 }  // namespace convoy::train

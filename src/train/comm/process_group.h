@@ -9,10 +9,11 @@ namespace convoy::train {
 using GroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
 
 class Backend;
+class GroupMembership;
 
 /// Every process group of the backend "convoy". As the default group, it follows the team of
-/// `job.steps`: its rank and size are those of the present generation, and a collective on CPU
-/// tensors throws TeamChanged if a worker is lost.
+/// `job.steps`: its rank and size are those of the present generation, and a collective
+/// throws TeamChanged if a worker is lost.
 class ElasticProcessGroup : public c10d::ProcessGroup {
  public:
   ElasticProcessGroup(const StorePtr& store, int rank, int size, std::chrono::milliseconds timeout);
@@ -20,23 +21,23 @@ class ElasticProcessGroup : public c10d::ProcessGroup {
   int getRank() const override;
   int getSize() const override;
 
+  /// Sends an accelerator's tensors straight to `backend`, or to Gloo if that is null.
+  void add_device(at::DeviceType type, const BackendPtr& backend);
+  void follow(const std::shared_ptr<GroupMembership>& membership);
+
   /// Returns null for a group of another backend.
   static Backend* backend_of(const GroupPtr& group);
 
  private:
+  /// While the group follows a team, the accelerator's tensors go through Convoy's Backend too.
+  void follow_on_device(bool follows);
+
   Backend* backend_;
+  std::optional<std::pair<at::DeviceType, BackendPtr>> device_;
 };
 
-/// A process group whose CPU tensors go through the backend "convoy". An accelerator's backend is
-/// registered beside it, so that its tensors reach NCCL or XCCL with nothing in between.
+/// Returns an ElasticProcessGroup, which carries only CPU tensors so far.
 GroupPtr make_process_group(const StorePtr& store, int rank, int size,
                             std::chrono::milliseconds timeout);
 
-/// Gives the group NCCL for CUDA tensors. The code lies in a library of its own, loaded here, so
-/// that one build of Convoy runs with CUDA and CPU builds of torch.
-void add_nccl(c10d::ProcessGroup& group, std::chrono::milliseconds timeout);
-
 }  // namespace convoy::train
-
-/// The only entry point of the NCCL library that `add_nccl` loads.
-extern "C" void convoy_add_nccl(c10d::ProcessGroup& group, std::chrono::milliseconds timeout);

@@ -14,8 +14,11 @@ namespace convoy::train {
 
 /// An all-gather into one flat tensor. This is the one name for it that all supported versions
 /// have.
-inline auto all_gather_flat(c10d::Backend& backend, at::Tensor& all, at::Tensor& own) {
+inline auto all_gather_flat(auto& backend, at::Tensor& all, at::Tensor& own) {
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
   return backend._allgather_base(all, own);
+#pragma GCC diagnostic pop
 }
 
 /// Torch hands the same PrefixStore to every later subgroup, so a new connection must replace the

@@ -34,10 +34,11 @@ EmbeddingSession& open_session(const ps::ClientOptions& options) {
 }
 
 bool is_under_float16_autocast() {
-  return std::ranges::any_of(std::array{at::kCPU, at::kCUDA, at::kXPU}, [](at::DeviceType device) {
-    return at::autocast::is_autocast_enabled(device) &&
-           at::autocast::get_autocast_dtype(device) == at::kHalf;
-  });
+  return std::ranges::any_of(std::array{at::kCPU, at::kCUDA, at::kXPU, at::kPrivateUse1},
+                             [](at::DeviceType device) {
+                               return at::autocast::is_autocast_enabled(device) &&
+                                      at::autocast::get_autocast_dtype(device) == at::kHalf;
+                             });
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include "base/system.h"
 #include "base/text.h"
+#include "train/comm/streams.h"
 #include "train/compat/tensors.h"
 #include "train/optim/tensors.h"
 
@@ -12,13 +13,21 @@ class LossScaling : public UpdateStage {
  public:
   using UpdateStage::UpdateStage;
 
-  [[nodiscard]] bool needs_loss() const override {
-    return configs_.use_dynamic_loss_scaling || scale_ != 1;
-  }
+  [[nodiscard]] bool needs_loss() const override { return is_dynamic_ || scale_ != 1; }
   [[nodiscard]] double loss_scale() const override { return scale_; }
 
-  bool inspect(const TensorList& parameters) override {
-    bool has_overflown = unscale(parameters);
+  void begin_inspection(const TensorList& parameters) override {
+    overflows_.clear();
+    if (configs_.use_loss_scaling) unscale(parameters);
+  }
+
+  bool finish_inspection() override {
+    if (!configs_.use_loss_scaling) return true;
+    bool has_overflown = false;
+    for (const auto& [found, arrived] : std::exchange(overflows_, {})) {
+      if (arrived) arrived->synchronize();
+      has_overflown |= found.item<float>() != 0;
+    }
     // A reduction spreads an infinity to every rank. Without a reduction the ranks must share the
     // flag.
     if (gradients_under(context_.strategy) == Gradients::kLocal && context_.exchange.size() > 1)
@@ -28,7 +37,7 @@ class LossScaling : public UpdateStage {
       notify(concat("warning: amp has skipped ", skipped_,
                     " updates in a row, since the gradients are not finite"));
     }
-    if (configs_.use_dynamic_loss_scaling) adapt(has_overflown);
+    if (is_dynamic_) adapt(has_overflown);
     return !has_overflown;
   }
 
@@ -37,7 +46,7 @@ class LossScaling : public UpdateStage {
   }
 
   void load(const StageState& state) override {
-    if (!configs_.use_dynamic_loss_scaling) return;
+    if (!is_dynamic_) return;
     scale_ = static_cast<float>(number_in(state, "loss_scale", configs_.init_loss_scaling));
     good_ = static_cast<std::int64_t>(number_in(state, "good_steps"));
     bad_ = static_cast<std::int64_t>(number_in(state, "bad_steps"));
@@ -46,8 +55,13 @@ class LossScaling : public UpdateStage {
  private:
   static constexpr std::int64_t kSkipsWorthTelling = 100;
 
-  /// Returns whether any gradient is not finite.
-  [[nodiscard]] bool unscale(const TensorList& parameters) const {
+  /// Whether a gradient of one type and device is not finite, on its way to the host.
+  struct Overflow {
+    at::Tensor found;
+    std::optional<c10::Event> arrived;
+  };
+
+  void unscale(const TensorList& parameters) {
     std::map<std::pair<std::string, at::ScalarType>, TensorList> kinds;
     for (const at::Tensor& parameter : parameters) {
       const at::Tensor& gradient = parameter.grad();
@@ -56,13 +70,12 @@ class LossScaling : public UpdateStage {
       if (values.is_complex()) values = at::view_as_real(values);
       kinds[{values.device().str(), values.scalar_type()}].push_back(values);
     }
-    bool has_overflown = false;
     for (const auto& [kind, gradients] : kinds) {
       at::Tensor found = at::zeros({1}, gradients[0].options().dtype(at::kFloat));
       unscale_and_check(gradients, found, at::full_like(found, 1.0 / scale_));
-      has_overflown |= found.item<float>() != 0;
+      overflows_.push_back({start_copy_to_host(found)});
+      if (!found.is_cpu()) overflows_.back().arrived = record_event(found.device());
     }
-    return has_overflown;
   }
 
   void adapt(bool has_overflown) {
@@ -80,7 +93,9 @@ class LossScaling : public UpdateStage {
   }
 
   const AmpConfigs& configs_ = context_.strategy.amp_configs;
-  float scale_ = static_cast<float>(configs_.init_loss_scaling);
+  bool is_dynamic_ = configs_.use_loss_scaling && configs_.use_dynamic_loss_scaling;
+  float scale_ = configs_.use_loss_scaling ? static_cast<float>(configs_.init_loss_scaling) : 1;
+  std::vector<Overflow> overflows_;
   std::int64_t good_ = 0;
   std::int64_t bad_ = 0;
   std::int64_t skipped_ = 0;

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "train/optim/tensors.h"
+#include "train/reduce/all_gather.h"
 #include "train/state/save_overrides.h"
 
 namespace convoy::train {
@@ -45,14 +46,14 @@ class Sharding : public UpdateStage {
       }
       next();
     }
+    std::vector<TensorList> pieces(context_.exchange.size());
     for (int rank = 0; rank < context_.exchange.size(); ++rank) {
-      TensorList pieces;
       for (const std::size_t index : updated) {
         const auto [first, count, whole] = rows_of(index, rank);
-        if (count > 0) pieces.push_back(context_.parameters[index].narrow(0, first, count));
+        if (count > 0) pieces[rank].push_back(context_.parameters[index].narrow(0, first, count));
       }
-      in_buckets(pieces, [&](const at::Tensor& flat) { context_.exchange.broadcast(flat, rank); });
     }
+    all_gather_in_place(context_.exchange, pieces);
   }
 
   StageState state() override {

@@ -196,7 +196,8 @@ bool UpdatePipeline::prepare() {
 void UpdatePipeline::reduce_and_inspect() {
   batch_ = Batch::kOpen;  // If the reduction fails, so does the next attempt.
   reduce();
-  batch_ = inspect(context_.parameters) ? Batch::kDue : Batch::kWithoutUpdate;
+  begin_inspection(context_.parameters);
+  batch_ = finish_inspection() ? Batch::kDue : Batch::kWithoutUpdate;
   is_reduced_ = true;
   const std::int64_t pushes = EmbeddingSession::pushes_so_far();
   pushes_in_update_ = pushes - std::exchange(pushes_before_, pushes);
@@ -214,10 +215,14 @@ void UpdatePipeline::broadcast_buffers() {
     reduction_.broadcast_buffers();
 }
 
-bool UpdatePipeline::inspect(const TensorList& parameters) {
+void UpdatePipeline::begin_inspection(const TensorList& parameters) {
   const at::NoGradGuard no_grad;
+  for (const auto& [name, stage] : stages_) stage->begin_inspection(parameters);
+}
+
+bool UpdatePipeline::finish_inspection() {
   return std::ranges::all_of(stages_,
-                             [&](auto& entry) { return entry.second->inspect(parameters); });
+                             [](auto& entry) { return entry.second->finish_inspection(); });
 }
 
 void UpdatePipeline::accept_gradients() {

@@ -51,9 +51,10 @@ class UpdatePipeline {
   /// those and calls `step`, through which the front end calls `update`.
   void flush(const std::function<void()>& step);
 
-  /// Runs the stages' `inspect` for `job.steps`, which reduces the gradients itself and scales
-  /// those of all `parameters`. Returns false if the update must be skipped.
-  bool inspect(const TensorList& parameters);
+  /// These run the stages' inspection for `job.steps`, which reduces the gradients itself and
+  /// scales those of all `parameters`. The second returns false if the update must be skipped.
+  void begin_inspection(const TensorList& parameters);
+  bool finish_inspection();
   void accept_gradients();
 
   [[nodiscard]] State state();

@@ -65,8 +65,11 @@ class UpdateStage {
 
   /// Before the reduction. False if this batch brings no update.
   virtual bool collect() { return true; }
-  /// After the reduction. False skips the update.
-  virtual bool inspect(const TensorList& /*parameters*/) { return true; }
+  /// After the reduction. It must not wait for an accelerator, nor change the stage's state, since
+  /// `job.steps` may still drop the step.
+  virtual void begin_inspection(const TensorList& /*parameters*/) {}
+  /// False skips the update.
+  virtual bool finish_inspection() { return true; }
   /// The factor by which a limit on the gradient norm is multiplied for this rank's gradients.
   [[nodiscard]] virtual double share_of_norm() const { return 1; }
   /// `next` runs the later stages' `update`, and finally the wrapped optimizer's step.

@@ -31,12 +31,8 @@ Exchange::Exchange(GroupPtr group, at::Device device)
   convoy_ = ElasticProcessGroup::backend_of(group_);
 }
 
-bool Exchange::compares_calls(at::Device device) const {
-  return convoy_ != nullptr && device.is_cpu();
-}
-
 bool Exchange::shares_memory(at::Device device) const {
-  return compares_calls(device) && convoy_->on_one_machine();
+  return compares_calls() && device.is_cpu() && convoy_->on_one_machine();
 }
 
 std::vector<at::Tensor> Exchange::make_bucket(std::int64_t count, const at::TensorOptions& options,
@@ -101,6 +97,12 @@ std::vector<at::Tensor> Exchange::gather(const at::Tensor& tensor) {
   if (tensor.numel() != 0)
     finish(group_->allgather(all, mine, {.asyncOp = false}), tensor.device());
   return all[0];
+}
+
+at::Tensor Exchange::gather_flat(at::Tensor own) {
+  at::Tensor all = at::empty({size_ * own.numel()}, own.options());
+  finish(all_gather_flat(*group_, all, own), own.device());
+  return all.view({size_, own.numel()});
 }
 
 std::vector<at::Tensor> Exchange::gather_rows(const at::Tensor& rows) {

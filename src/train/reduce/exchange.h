@@ -20,8 +20,8 @@ class Exchange {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
 
-  /// Whether the group itself notices ranks that call different collectives on `device`.
-  [[nodiscard]] bool compares_calls(at::Device device) const;
+  /// Whether the group itself notices ranks that call different collectives on the CPU.
+  [[nodiscard]] bool compares_calls() const { return convoy_ != nullptr; }
 
   /// Whether buckets on `device` lie in shared memory, and are reduced there.
   [[nodiscard]] bool shares_memory(at::Device device) const;
@@ -43,6 +43,8 @@ class Exchange {
   void broadcast(const at::Tensor& tensor, int from);
   /// Every rank's tensor. They must have one shape.
   std::vector<at::Tensor> gather(const at::Tensor& tensor);
+  /// The same for a flat tensor, as the rows of one new tensor.
+  at::Tensor gather_flat(at::Tensor own);
   std::vector<std::int32_t> maximum(const std::vector<std::int32_t>& values);
   std::vector<std::string> gather_text(const std::string& text);
 

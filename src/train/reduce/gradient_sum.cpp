@@ -36,9 +36,9 @@ GradientSum::GradientSum(Communicator& ranks, std::int64_t shards,
   std::size_t depth = 1;
   for (int rank = 0; rank < ranks.size(); ++rank)
     depth = std::max(depth, SpanStack::of_worker(rank, ranks.size(), shards).deepest());
-  std::map<std::pair<at::ScalarType, bool>, std::vector<std::size_t>> by_kind;
+  std::map<std::pair<at::ScalarType, std::string>, std::vector<std::size_t>> by_kind;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    by_kind[{gradient_type(parameters[i]), parameters[i].is_cpu()}].push_back(i);
+    by_kind[{gradient_type(parameters[i]), parameters[i].device().str()}].push_back(i);
     members_.insert(identity_of(parameters[i]));
     entries_[i].parameter = std::move(parameters[i]);
   }

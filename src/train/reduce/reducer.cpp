@@ -263,10 +263,9 @@ void Reducer::open_buckets() {
   guarded([&] {
     const auto traffic = traffic_.lock();
     buckets_->begin(traffic ? traffic->wire_type : std::nullopt);
-    const auto checked = [&](std::size_t i) {
-      return exchange_.compares_calls(tensor_at(i).device());
-    };
-    if (!std::ranges::all_of(trained_, checked)) exchange_.confirm_all_in_backward();
+    // On Convoy's backend, the collective that ends the pass finds a rank that is elsewhere, before
+    // any update uses the gradients.
+    if (!exchange_.compares_calls()) exchange_.confirm_all_in_backward();
     for (const std::size_t i : trained_) {
       slots_[i].is_put = false;
       if (!tensor_at(i).requires_grad()) put(i);

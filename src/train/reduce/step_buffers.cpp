@@ -3,14 +3,21 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty.h>
 
+#include <cstring>
+#include <map>
+
 #include "base/error.h"
 
 namespace convoy::train {
 namespace {
 
-std::string_view packed_bytes(const at::Tensor& tensor, at::Tensor& holder) {
-  holder = tensor.cpu().contiguous();
-  return {static_cast<const char*>(holder.const_data_ptr()), holder.nbytes()};
+constexpr std::int64_t kAlignBytes = 16;
+
+bool has_same_bytes(const at::Tensor& a, const at::Tensor& b) {
+  const at::Tensor first = a.contiguous();
+  const at::Tensor second = b.contiguous();
+  return a.nbytes() == 0 ||
+         std::memcmp(first.const_data_ptr(), second.const_data_ptr(), a.nbytes()) == 0;
 }
 
 }  // namespace
@@ -20,7 +27,8 @@ void StepBuffers::begin_step(const Tensors& buffers) {
   start_.clear();
   for (const at::Tensor& buffer : buffers) start_.push_back(buffer.clone());
   changed_.assign(buffers.size(), '0');
-  new_values_.clear();
+  new_values_.assign(buffers.size(), {});
+  messages_.clear();
 }
 
 void StepBuffers::after_shard(const Tensors& buffers, bool is_first) {
@@ -32,40 +40,63 @@ void StepBuffers::after_shard(const Tensors& buffers, bool is_first) {
         "job.steps: a module's buffer changed its shape or type in a step. Run one forward pass "
         "before the loop");
   }
-  for (std::size_t i = 0; is_first && i < buffers.size(); ++i) {
-    at::Tensor now;
-    at::Tensor before;
-    const std::string_view bytes = packed_bytes(buffers[i], now);
-    if (bytes == packed_bytes(start_[i], before)) continue;
-    changed_[i] = '1';
-    new_values_ += bytes;
-  }
   const at::NoGradGuard no_grad;
-  for (std::size_t i = 0; i < start_.size(); ++i) buffers.at(i).copy_(start_[i]);
+  for (std::size_t i = 0; is_first && i < buffers.size(); ++i) {
+    const bool is_on_cpu = buffers[i].is_cpu() && start_[i].is_cpu();
+    if (!is_on_cpu || !has_same_bytes(buffers[i], start_[i])) changed_[i] = '1';
+  }
+  if (is_first) make_room();
+  for (std::size_t i = 0; i < start_.size(); ++i) {
+    if (is_first && changed_[i] == '1') new_values_[i].copy_(buffers[i]);
+    buffers[i].copy_(start_[i]);
+  }
+}
+
+void StepBuffers::make_room() {
+  const auto room_for = [this](std::size_t i) {
+    const auto bytes = static_cast<std::int64_t>(start_[i].nbytes());
+    return (bytes + kAlignBytes - 1) / kAlignBytes * kAlignBytes;
+  };
+  std::map<std::string, std::vector<std::size_t>> by_device;
+  for (std::size_t i = 0; i < start_.size(); ++i) {
+    if (changed_.at(i) == '1') by_device[start_[i].device().str()].push_back(i);
+  }
+  for (const auto& [device, members] : by_device) {
+    std::int64_t offset = 0;
+    for (const std::size_t i : members) offset += room_for(i);
+    messages_.push_back(at::empty({offset}, start_[members[0]].options().dtype(at::kByte)));
+    for (const std::size_t i : members) {
+      offset -= room_for(i);
+      new_values_[i] = messages_.back()
+                           .narrow(0, offset, static_cast<std::int64_t>(start_[i].nbytes()))
+                           .view(start_[i].scalar_type())
+                           .view(start_[i].sizes());
+    }
+  }
 }
 
 void StepBuffers::share(Communicator& ranks, const std::string& changed) {
-  std::size_t bytes = 0;
-  for (std::size_t i = 0; i < start_.size(); ++i)
-    bytes += changed.at(i) == '1' ? start_[i].nbytes() : 0;
   if (ranks.rank() != 0) {
     changed_ = changed;
-    new_values_.resize(bytes);
+    make_room();
   }
-  if (bytes > 0)
-    ranks.broadcast(at::from_blob(new_values_.data(), static_cast<std::int64_t>(bytes), at::kByte),
-                    0);
+  for (const at::Tensor& message : messages_) {
+    if (ranks.size() == 1 || message.numel() == 0) continue;
+    Tensors sent{message.to(ranks.route(message.device()))};
+    if (sent[0].is_cpu()) {
+      ranks.broadcast(sent[0], 0);
+      message.copy_(sent[0]);
+    } else {
+      ranks.enqueue([&](c10d::Backend& backend) { return backend.broadcast(sent); },
+                    message.device());
+    }
+  }
 }
 
 void StepBuffers::apply(const Tensors& buffers) const {
   const at::NoGradGuard no_grad;
-  const char* next = new_values_.data();
   for (std::size_t i = 0; i < start_.size(); ++i) {
-    if (changed_[i] != '1') continue;
-    const at::Tensor value = at::empty(start_[i].sizes(), start_[i].scalar_type());
-    std::memcpy(value.data_ptr(), next, value.nbytes());
-    next += value.nbytes();
-    buffers.at(i).copy_(value);
+    if (changed_[i] == '1') buffers.at(i).copy_(new_values_[i]);
   }
 }
 

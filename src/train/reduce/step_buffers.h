@@ -7,6 +7,9 @@ namespace convoy::train {
 /// Keeps modules' buffers, such as batch norm's statistics, independent of who ran which shard.
 /// Every shard starts from the values that the step began with, and shard 0's new values win.
 ///
+/// A CPU buffer is sent only if it has changed. One on an accelerator is always sent, since the
+/// host would have to wait for the device to learn that.
+///
 /// Each call takes the buffers anew, since a module may replace one in its forward pass.
 class StepBuffers {
  public:
@@ -16,15 +19,19 @@ class StepBuffers {
   /// Goes back to the values at the step's start, and keeps the first shard's for `apply`.
   void after_shard(const Tensors& buffers, bool is_first);
 
-  /// On the rank that ran shard 0, one character per buffer: '1' if that shard changed the buffer.
+  /// On the rank that ran shard 0, one character per buffer: '1' if the buffer is to be sent.
   [[nodiscard]] const std::string& changed() const { return changed_; }
+  /// Sends rank 0's new values. For an accelerator's buffers that is only enqueued.
   void share(Communicator& ranks, const std::string& changed);
   void apply(const Tensors& buffers) const;
 
  private:
+  void make_room();
+
   Tensors start_;
   std::string changed_;
-  std::string new_values_;
+  Tensors new_values_;  ///< By buffer: a view into one of `messages_`, or undefined.
+  Tensors messages_;    ///< Bytes, one tensor for each device.
 };
 
 }  // namespace convoy::train

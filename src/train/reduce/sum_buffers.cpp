@@ -98,8 +98,7 @@ class NetworkSumBuffers : public SumBuffers {
 
   void sum(const std::vector<SumMove>& moves) override {
     if (ranks_.size() == 1) return;
-    const bool by_nccl = slots[0].is_cuda() && ranks_.uses_nccl;
-    const at::Device via = by_nccl ? slots[0].device() : at::Device(at::kCPU);
+    const at::Device via = ranks_.route(slots[0].device());
     const std::int64_t stretch = slots[0].numel() / ranks_.size();
     const auto bytes = static_cast<std::int64_t>(stretch * slots[0].element_size());
     std::vector<std::int64_t> arriving(ranks_.size(), 0);
@@ -115,8 +114,9 @@ class NetworkSumBuffers : public SumBuffers {
                                          : at::empty({0}, packed.options().dtype(at::kByte));
     const at::Tensor spans = at::empty({std::ssize(moves), stretch}, packed.options());
     at::Tensor received = spans.view(-1).view(at::kByte);
-    c10d::Backend& backend = ranks_.torch_backend(via);
-    ranks_.run([&] { return backend.alltoall_base(received, sent, arriving, leaving); }, via);
+    ranks_.enqueue(
+        [&](auto& backend) { return backend.alltoall_base(received, sent, arriving, leaving); },
+        via);
 
     std::vector<at::Tensor> stack;
     for (const SumMove& move : moves) {

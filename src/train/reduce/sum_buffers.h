@@ -14,7 +14,8 @@ class SumBuffers {
   virtual ~SumBuffers() = default;
 
   /// Carries out `moves`, and leaves the total in every worker's first slot. All workers must first
-  /// fill their slots and then run some collective, which acts as a barrier.
+  /// fill their slots and then run some collective, which acts as a barrier. On an accelerator the
+  /// sum is only enqueued.
   virtual void sum(const std::vector<SumMove>& moves) = 0;
 
   std::vector<at::Tensor> slots;

@@ -111,8 +111,8 @@ std::shared_ptr<StepLoop> JobCore::begin_steps(const StepLoop::Options& options,
   std::unique_ptr<TrainingSession> session = next_session(options.save_interval);
   if (!membership_)
     membership_ = std::make_shared<GroupMembership>(placement_, group(), device_, timeout_);
-  if (Backend* backend = ElasticProcessGroup::backend_of(default_group_()))
-    backend->follow(membership_);
+  if (auto* own = dynamic_cast<ElasticProcessGroup*>(default_group_().get()))
+    own->follow(membership_);
   auto loop = std::make_shared<StepLoop>(std::move(session), options, membership_,
                                          std::move(adapter), std::move(model));
   steps_ = loop;

@@ -1,10 +1,7 @@
 #include "train/session/step_loop.h"
 
-#include <ATen/Context.h>
-#include <ATen/Parallel.h>
 #include <unistd.h>
 
-#include <bit>
 #include <cmath>
 #include <set>
 
@@ -14,7 +11,9 @@
 #include "base/wire.h"
 #include "telemetry/progress.h"
 #include "train/comm/group_membership.h"
+#include "train/comm/streams.h"
 #include "train/compat/tensors.h"
+#include "train/optim/update_pipeline.h"
 #include "train/reduce/reducer.h"
 #include "train/state/random.h"
 
@@ -45,10 +44,14 @@ Position run_of(std::int64_t loop, const StepLoop::Options& options) {
           {"shuffle", data.shuffle ? 1 : 0}};
 }
 
-double lower_median(std::vector<double> values) {
-  const auto middle = values.begin() + (std::ssize(values) - 1) / 2;
-  std::ranges::nth_element(values, middle);
-  return *middle;
+/// The accelerators that hold the tensors.
+std::vector<at::Device> accelerators_of(const std::vector<at::Tensor>& tensors) {
+  std::vector<at::Device> devices;
+  for (const at::Tensor& tensor : tensors) {
+    if (!tensor.is_cpu() && std::ranges::count(devices, tensor.device()) == 0)
+      devices.push_back(tensor.device());
+  }
+  return devices;
 }
 
 }  // namespace
@@ -61,7 +64,6 @@ StepLoop::StepLoop(std::unique_ptr<TrainingSession> session, const Options& opti
       membership_(std::move(membership)),
       model_(std::move(model)),
       state_(*session_, *membership_, std::move(adapter), run_of(session_->loop(), options)),
-      threads_before_(at::get_num_threads()),
       steps_before_(session_->loop() * telemetry::kStepsOfALoop),
       busy_before_(telemetry::own_time_accounting().busy()) {
   if (options.threads < 1)
@@ -69,13 +71,9 @@ StepLoop::StepLoop(std::unique_ptr<TrainingSession> session, const Options& opti
   if (model_.parameters.empty())
     fail_invalid(
         "job.steps has no model to train. Call job.track with the model and the optimizer first");
-  // Kernels round differently with the number of threads, and on CUDA from run to run.
-  at::set_num_threads(options.threads);
-  if (session_->device().is_cuda()) {
-    ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
-    at::globalContext().setDeterministicAlgorithms(true, true);
-    at::globalContext().setBenchmarkCuDNN(false);
-  }
+  const bool has_accelerator =
+      !session_->device().is_cpu() || !accelerators_of(model_.parameters).empty();
+  kernels_.emplace(options.threads, options.deterministic && has_accelerator);
   session_->begin();
   membership_->enter_loop();
   Reducer::pause_all();
@@ -94,7 +92,7 @@ void StepLoop::close() {
   state_.close();
   model_ = {};
   membership_->leave_loop();
-  at::set_num_threads(threads_before_);
+  kernels_.reset();
   telemetry::own_time_accounting().leave_loop();
   telemetry::own_progress().is_ending = true;
   telemetry::own_progress().begin(membership_->is_catching_up ? WorkerPhase::kSettingUp
@@ -106,7 +104,7 @@ void StepLoop::close() {
 bool StepLoop::next() {
   if (stage_ == Stage::kClosed) return false;
   // A script that has caught TeamChanged may skip the rest of the step. This drops it.
-  if (stage_ == Stage::kInStep && !membership_->is_connected()) reduce();
+  if (stage_ == Stage::kInStep && !membership_->is_connected()) reduce(nullptr);
   if (stage_ == Stage::kInStep)
     fail_invalid("step ", index_,
                  " was not committed. To make no update, call step.commit() with no optimizer");
@@ -302,14 +300,13 @@ void StepLoop::end_shard() {
   ++shard_;
 }
 
-bool StepLoop::reduce() {
+bool StepLoop::reduce(UpdatePipeline* scaler) {
   if (stage_ != Stage::kInStep) fail_invalid("step ", index_, " has been committed already");
   if (next_shard())
     fail_invalid("step.commit came before the end of the loop over the step's shards");
   if (own_.begin == own_.end) ensure_sum();
-  const std::string report = membership_->is_connected() ? own_report() : "";
   std::vector<recovery::StepVote> votes;
-  membership_->attempt([&] { votes = exchange(report); });
+  if (!membership_->is_connected() || !exchange(scaler, votes)) votes.clear();
   decision_ = decide_step(votes, membership_->assignment().rank, membership_->can_regroup());
   stage_ = Stage::kBetweenSteps;
   if (!decision_.commit) {
@@ -320,6 +317,103 @@ bool StepLoop::reduce() {
     return false;
   }
   buffers_.apply(model_.buffers());
+  seed(options_.data.shards);
+  return true;
+}
+
+/// Returns false if a worker was lost.
+///
+/// On the CPU one gather carries both the reports and the results. With an accelerator the sum is
+/// queued behind the backward passes first, and the host then waits for the device only once.
+bool StepLoop::exchange(UpdatePipeline* scaler, std::vector<recovery::StepVote>& votes) {
+  const std::vector<at::Device> devices = accelerators_of(model_.parameters);
+  for (ShardResult& result : results_) {
+    if (result.loss.defined() && std::ranges::count(devices, result.loss.device()) > 0)
+      result.loss = start_copy_to_host(result.loss);
+  }
+  std::vector<c10::Event> computed;
+  computed.reserve(devices.size());
+  for (const at::Device device : devices) computed.push_back(record_event(device));
+
+  Communicator& ranks = membership_->communicator();
+  std::vector<StepResult> results;
+  const auto start_sum = [&] {
+    WireWriter out;
+    own_report().write(out);
+    if (computed.empty()) own_result().write(out);
+    std::vector<StepReport> reports;
+    for (const std::string& text : gather_at(ranks, SyncPoint::kCommit, out.bytes())) {
+      WireReader in(text);
+      votes.push_back(reports.emplace_back(StepReport::read(in)).vote);
+      if (computed.empty()) results.push_back(StepResult::read(in));
+    }
+    sum_gradients(reports);
+    if (scaler != nullptr) scaler->begin_inspection(model_.parameters);
+  };
+  const auto finish_sum = [&] {
+    WireWriter out;
+    own_result().write(out);
+    for (const std::string& text : gather_at(ranks, SyncPoint::kCommit, out.bytes())) {
+      WireReader in(text);
+      results.push_back(StepResult::read(in));
+    }
+    ranks.finish_enqueued();
+    // The scaler's result comes behind the sum, and belongs to the same wait.
+    for (const at::Device device : scaler != nullptr ? devices : std::vector<at::Device>())
+      wait_for_event(record_event(device), membership_->timeout());
+  };
+  if (!membership_->attempt(start_sum)) return false;
+  if (!computed.empty()) {
+    // This wait shows no progress, so the launcher replaces a worker whose own device hangs.
+    for (const c10::Event& event : computed) wait_for_event(event, membership_->timeout());
+    if (!membership_->attempt(finish_sum)) return false;
+  }
+
+  double total_loss = 0;
+  for (const StepResult& result : results) {
+    for (const double loss : result.weighted_losses) total_loss += loss;
+  }
+  loss_ = total_loss / total_weight_;
+  telemetry::own_time_accounting().add_usual(usual_busy_seconds(results, results_.size()));
+  return true;
+}
+
+StepReport StepLoop::own_report() {
+  const protocol::Assignment& place = membership_->assignment();
+  const bool is_comparison_due = place.rank == 0 && place.size > 1 && Clock::now() >= compare_at_;
+  StepReport report{
+      {StopSignals::received(), state_.is_save_due(), is_comparison_due, membership_->has_update()},
+      summed_parameters_,
+      sum_->used(),
+      place.rank == 0 ? buffers_.changed() : ""};
+  for (const ShardResult& result : results_) report.weights.push_back(result.weight);
+  return report;
+}
+
+StepResult StepLoop::own_result() {
+  StepResult own;
+  for (const auto& [weight, loss] : results_)
+    own.weighted_losses.push_back(weight > 0 ? weight * loss.item<double>() : 0);
+  const double busy = telemetry::own_time_accounting().busy();
+  own.busy_seconds = std::max(busy - std::exchange(busy_before_, busy), 0.0);
+  return own;
+}
+
+void StepLoop::sum_gradients(const std::vector<StepReport>& reports) {
+  std::string used(sum_->used().size(), '\0');
+  total_weight_ = 0;
+  for (const StepReport& report : reports) {
+    if (report.summed_parameters != summed_parameters_) {
+      fail(ErrorKind::kMismatch, kOtherParameters, ". Rank ", &report - reports.data(),
+           " trains another number of parameters than rank ", membership_->assignment().rank,
+           ", or others");
+    }
+    std::ranges::transform(used, report.used, used.begin(),
+                           [](char a, char b) { return static_cast<char>(a | b); });
+    for (const double weight : report.weights) total_weight_ += weight;
+  }
+  buffers_.share(membership_->communicator(), reports[0].changed_buffers);
+  sum_->finish(used);
   // Backward assumed that the weights add up to the number of samples, so correct for their real
   // sum.
   const double factor = static_cast<double>(plan_.samples_in(index_)) / total_weight_;
@@ -327,65 +421,6 @@ bool StepLoop::reduce() {
     if (total_weight_ > 0 && factor != 1 && parameter.grad().defined())
       parameter.mutable_grad().mul_(factor);
   }
-  seed(options_.data.shards);
-  return true;
-}
-
-std::string StepLoop::own_report() {
-  const bool is_first = membership_->assignment().rank == 0;
-  WireWriter out;
-  out.integer(StopSignals::received()).flag(state_.is_save_due());
-  out.flag(is_first && membership_->assignment().size > 1 && Clock::now() >= compare_at_);
-  out.flag(membership_->has_update()).count(summed_parameters_);
-  out.text(sum_->used()).text(is_first ? buffers_.changed() : "").count(results_.size());
-  for (const ShardResult& result : results_) {
-    const double weighted = result.weight > 0 ? result.weight * result.loss.item<double>() : 0;
-    out.integer(std::bit_cast<std::int64_t>(result.weight))
-        .integer(std::bit_cast<std::int64_t>(weighted));
-  }
-  const double busy = telemetry::own_time_accounting().busy();
-  out.integer(std::bit_cast<std::int64_t>(std::max(busy - std::exchange(busy_before_, busy), 0.0)));
-  return out.bytes();
-}
-
-std::vector<recovery::StepVote> StepLoop::exchange(const std::string& report) {
-  const std::vector<std::string> reports =
-      gather_at(membership_->communicator(), SyncPoint::kCommit, report);
-  std::vector<recovery::StepVote> votes;
-  std::string used(sum_->used().size(), '\0');
-  std::string changed;
-  double total_loss = 0;
-  std::vector<double> busy;
-  std::vector<double> busy_a_shard;
-  total_weight_ = 0;
-  for (std::size_t rank = 0; rank < reports.size(); ++rank) {
-    WireReader in(reports[rank]);
-    votes.push_back({static_cast<int>(in.integer()), in.flag(), in.flag(), in.flag()});
-    if (static_cast<std::uint64_t>(in.integer()) != summed_parameters_) {
-      fail(ErrorKind::kMismatch, kOtherParameters, ". Rank ", rank,
-           " trains another number of parameters than rank ", membership_->assignment().rank,
-           ", or others");
-    }
-    const std::string theirs = in.text();
-    std::ranges::transform(used, theirs, used.begin(),
-                           [](char a, char b) { return static_cast<char>(a | b); });
-    changed += in.text();
-    const std::size_t shards = in.count();
-    for (std::size_t left = shards; left > 0; --left) {
-      total_weight_ += std::bit_cast<double>(in.integer());
-      total_loss += std::bit_cast<double>(in.integer());
-    }
-    if (shards == 0) continue;
-    busy.push_back(std::bit_cast<double>(in.integer()));
-    busy_a_shard.push_back(busy.back() / static_cast<double>(shards));
-  }
-  buffers_.share(membership_->communicator(), changed);
-  sum_->finish(used);
-  loss_ = total_loss / total_weight_;
-  // This lets a node detect a slow worker. A worker does not count as slow for having more shards.
-  telemetry::own_time_accounting().add_usual(std::max(
-      lower_median(busy), lower_median(busy_a_shard) * static_cast<double>(results_.size())));
-  return votes;
 }
 
 void StepLoop::finish_commit() {

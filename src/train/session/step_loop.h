@@ -4,9 +4,13 @@
 #include "train/reduce/gradient_sum.h"
 #include "train/reduce/step_buffers.h"
 #include "train/session/replica_state.h"
+#include "train/session/reproducible_kernels.h"
+#include "train/session/step_report.h"
 #include "train/state/stop_signals.h"
 
 namespace convoy::train {
+
+class UpdatePipeline;
 
 /// The core of `job.steps`, in both languages.
 ///
@@ -20,6 +24,7 @@ class StepLoop {
     DataPlan::Settings data;
     std::int64_t epochs = 1;  ///< Below 0: no end.
     int threads = 1;
+    bool deterministic = true;
     std::optional<double> save_interval;
   };
   /// How the core reaches the tracked modules and optimizers.
@@ -51,8 +56,9 @@ class StepLoop {
   double weigh(const at::Tensor& loss, std::optional<double> weight);
 
   /// The first half of a commit, before the optimizer's update. Returns true if the parameters now
-  /// have the step's gradients, and false if the step was dropped.
-  bool reduce();
+  /// have the step's gradients, and false if the step was dropped. It begins the inspection of
+  /// `scaler`, which is null without `amp`.
+  bool reduce(UpdatePipeline* scaler);
   /// The second half of a commit, after the optimizer's update.
   void finish_commit();
 
@@ -81,8 +87,10 @@ class StepLoop {
   void begin_step();
   void end_shard();
   void ensure_sum();
-  [[nodiscard]] std::string own_report();
-  std::vector<recovery::StepVote> exchange(const std::string& report);
+  bool exchange(UpdatePipeline* scaler, std::vector<recovery::StepVote>& votes);
+  StepReport own_report();
+  StepResult own_result();
+  void sum_gradients(const std::vector<StepReport>& reports);
   void seed(std::int64_t shard) const;
   void clear_gradients();
 
@@ -95,7 +103,7 @@ class StepLoop {
   std::optional<GradientSum> sum_;
   std::uint64_t summed_parameters_ = 0;  ///< A checksum of which parameters `sum_` has.
   StepBuffers buffers_;
-  int threads_before_;
+  std::optional<ReproducibleKernels> kernels_;
 
   Stage stage_ = Stage::kBetweenSteps;
   bool is_synchronized_ = false;

@@ -2,10 +2,8 @@
 
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/core/grad_mode.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
-#include <c10/core/Event.h>
-#include <c10/core/StreamGuard.h>
+#include <ATen/ops/stack.h>
 
 #include "base/checksum.h"
 #include "base/error.h"
@@ -28,8 +26,19 @@ at::Tensor as_copyable(const at::Tensor& tensor) {
 }
 
 std::uint64_t checksum_of_elements(const at::Tensor& tensor) {
-  const at::Tensor packed = tensor.resolve_conj().resolve_neg().contiguous().cpu();
+  const at::Tensor packed = tensor.resolve_conj().resolve_neg().contiguous();
   return checksum_of({static_cast<const char*>(packed.const_data_ptr()), packed.nbytes()});
+}
+
+/// Takes every n-th index along each dimension, from a start that moves with the seed.
+at::Tensor sample_of(at::Tensor sample, std::uint64_t seed) {
+  while (sample.numel() > kSampleElements) {
+    const auto longest = std::ranges::max_element(sample.sizes()) - sample.sizes().begin();
+    const std::int64_t step = std::clamp<std::int64_t>(sample.numel() / kSampleElements, 2, 17);
+    const auto start = static_cast<std::int64_t>(seed % std::min(step, sample.size(longest)));
+    sample = sample.slice(longest, start, std::nullopt, step);
+  }
+  return sample;
 }
 
 }  // namespace
@@ -97,61 +106,51 @@ void Captured::copy(std::size_t tensor, std::int64_t first_row, std::int64_t row
   const at::NoGradGuard no_grad;
   at::Tensor source = sources_[tensor];
   if (source.dim() > 0 && rows < source.size(0)) source = source.narrow(0, first_row, rows);
-  if (!source.is_cpu()) return copy_from_accelerator(source, out);
-  at::from_blob(out, source.sizes(), source.scalar_type()).copy_(source);
-}
-
-/// Through two pinned buffers: the device fills one while the host empties the other.
-void Captured::copy_from_accelerator(const at::Tensor& source, std::byte* out) {
-  constexpr std::int64_t kStagingBytes = std::int64_t{32} << 20;
-  const c10::Stream stream = streams_.at(source.device().index());
-  const c10::StreamGuard guard(stream);
-  const at::Tensor bytes =
-      source.resolve_conj().resolve_neg().contiguous().view(-1).view(at::kByte);
-  at::Tensor staged;
-  std::optional<c10::Event> arrived;
-  for (std::int64_t at = 0; at < bytes.numel() || staged.defined(); at += kStagingBytes) {
-    at::Tensor next;
-    c10::Event next_arrived(source.device().type());
-    if (at < bytes.numel()) {
-      const at::Tensor chunk = bytes.slice(0, at, at + kStagingBytes);
-      next = at::empty(chunk.sizes(), at::TensorOptions(at::kByte).pinned_memory(true))
-                 .copy_(chunk, true);
-      next_arrived.record(stream);
-    }
-    if (staged.defined()) {
-      arrived->synchronize();
-      at::from_blob(out + at - kStagingBytes, staged.sizes(), at::kByte).copy_(staged);
-    }
-    staged = next;
-    arrived = std::move(next_arrived);
+  if (source.is_cpu()) {
+    at::from_blob(out, source.sizes(), source.scalar_type()).copy_(source);
+    return;
   }
+  const c10::DeviceIndex device = source.device().index();
+  readers_.try_emplace(device, streams_.at(device)).first->second.read(source, out);
 }
 
-std::uint64_t Captured::checksum(std::size_t tensor) {
-  const at::Tensor& source = sources_[tensor];
-  const bool is_packed = source.is_cpu() && source.is_contiguous();
-  return is_packed ? checksum_of_elements(source) : Contents::checksum(tensor);
+void Captured::finish_copies() {
+  for (auto& [device, reader] : readers_) reader.finish();
 }
 
-/// Takes every n-th index along each dimension, from a start that moves with the seed.
-std::uint64_t Captured::sample_checksum(std::size_t tensor, std::uint64_t seed) {
-  at::Tensor sample = sources_[tensor];
-  while (sample.numel() > kSampleElements) {
-    const auto longest = std::ranges::max_element(sample.sizes()) - sample.sizes().begin();
-    const std::int64_t step = std::clamp<std::int64_t>(sample.numel() / kSampleElements, 2, 17);
-    const auto start = static_cast<std::int64_t>(seed % std::min(step, sample.size(longest)));
-    sample = sample.slice(longest, start, std::nullopt, step);
+std::vector<std::uint64_t> Captured::checksums(const std::vector<std::size_t>& indices,
+                                               std::optional<std::uint64_t> sample_seed) {
+  const at::NoGradGuard no_grad;
+  std::vector<std::uint64_t> sums(indices.size());
+  std::map<c10::DeviceIndex, std::pair<std::vector<std::size_t>, std::vector<at::Tensor>>> hashes;
+  for (std::size_t i = 0; i < indices.size(); ++i) {
+    const at::Tensor& source = sources_[indices[i]];
+    const at::Tensor elements = sample_seed ? sample_of(source, *sample_seed) : source;
+    if (!source.is_cpu()) {
+      auto& [places, results] = hashes[source.device().index()];
+      places.push_back(i);
+      results.push_back(hash_on_device(elements));
+    } else {
+      sums[i] = sample_seed || source.is_contiguous() ? checksum_of_elements(elements)
+                                                      : checksum_by_rows(indices[i]);
+    }
   }
-  return checksum_of_elements(sample);
+  for (const auto& [device, of_device] : hashes) {
+    const at::Tensor results = at::stack(of_device.second).cpu();
+    const auto* next = results.const_data_ptr<std::int64_t>();
+    for (const std::size_t place : of_device.first) sums[place] = *next++;
+  }
+  return sums;
 }
 
 std::uint64_t Captured::checksum() {
-  Checksum sum;
+  std::vector<std::size_t> shared;
   for (std::size_t index = 0; index < sources_.size(); ++index) {
     if (tensors[index].sharing != Sharing::kOwn && tensors[index].tied_to.empty())
-      sum.add(checksum_text(checksum(index)));
+      shared.push_back(index);
   }
+  Checksum sum;
+  for (const std::uint64_t each : checksums(shared, std::nullopt)) sum.add(checksum_text(each));
   return sum.value();
 }
 

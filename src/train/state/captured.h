@@ -7,6 +7,7 @@
 
 #include "checkpoint/loader.h"
 #include "checkpoint/saver.h"
+#include "train/state/device_reader.h"
 #include "train/state/stored.h"
 
 namespace convoy::train {
@@ -15,6 +16,8 @@ namespace convoy::train {
 class Captured : public checkpoint::Contents {
  public:
   explicit Captured(int rank) : rank_(rank) {}
+  Captured(const Captured&) = delete;
+  Captured& operator=(const Captured&) = delete;
 
   /// One box of a sharded tensor, and where it begins in the rank's local tensor.
   struct LocalBox {
@@ -32,8 +35,10 @@ class Captured : public checkpoint::Contents {
                         const checkpoint::Shape& whole, const std::vector<LocalBox>& boxes);
 
   void copy(std::size_t tensor, std::int64_t first_row, std::int64_t rows, std::byte* out) override;
-  std::uint64_t checksum(std::size_t tensor) override;
-  std::uint64_t sample_checksum(std::size_t tensor, std::uint64_t seed) override;
+  void finish_copies() override;
+  /// An accelerator hashes its own tensors, and only the results cross to the host.
+  std::vector<std::uint64_t> checksums(const std::vector<std::size_t>& indices,
+                                       std::optional<std::uint64_t> sample_seed) override;
 
   /// Returns one checksum over the tensors that should be equal on all ranks.
   std::uint64_t checksum();
@@ -44,13 +49,12 @@ class Captured : public checkpoint::Contents {
   using Identity = std::tuple<const void*, std::int64_t, at::ScalarType, checkpoint::Shape,
                               checkpoint::Shape, int>;
 
-  void copy_from_accelerator(const at::Tensor& source, std::byte* out);
-
   int rank_;
   std::vector<at::Tensor> sources_;
   std::set<std::string> names_{"__metadata__"};
   std::map<Identity, std::string> known_;
   std::map<c10::DeviceIndex, c10::Stream> streams_;  ///< Those on which the tensors were made.
+  std::map<c10::DeviceIndex, DeviceReader> readers_;
 };
 
 /// Callbacks through which the core saves and restores a state that a front end holds.

@@ -57,6 +57,7 @@ std::vector<Field> fields_of(Strategy& s) {
           CONVOY_FIELD(amp_configs.decr_every_n_nan_or_inf, kFromOne),
           CONVOY_FIELD(amp_configs.incr_ratio, kAboveOne),
           CONVOY_FIELD(amp_configs.decr_ratio, kFraction),
+          CONVOY_FIELD(amp_configs.use_loss_scaling, {}),
           CONVOY_FIELD(recompute, {}),
           CONVOY_FIELD(recompute_configs.checkpoints, kName),
           CONVOY_FIELD(gradient_merge, {}),

@@ -216,6 +216,12 @@ void check_strategy(const Strategy& strategy, const TrainingSetup& around) {
     check_exclusions("lars", strategy.lars_configs.exclude_from_weight_decay, around, has_part);
   if (strategy.lamb)
     check_exclusions("lamb", strategy.lamb_configs.exclude_from_weight_decay, around, has_end);
+  if (strategy.amp && !strategy.amp_configs.use_loss_scaling &&
+      strategy.amp_configs.dtype != "bfloat16") {
+    fail_invalid(
+        "amp without use_loss_scaling needs the dtype \"bfloat16\", since small gradients would "
+        "become 0 in float16");
+  }
   if (strategy.amp && !around.half_parameter.empty())
     fail_invalid("amp needs float32 weights, but '", around.half_parameter, "' has a half type");
   if (strategy.amp && !around.float16_gradient.empty()) {
