@@ -7,6 +7,7 @@ option(CONVOY_DEVELOP "Build tests, examples and benchmarks" OFF)
 option(CONVOY_WERROR "Make warnings errors" ${CONVOY_DEVELOP})
 option(CONVOY_FUZZ "Build the fuzz targets; needs Clang" OFF)
 option(CONVOY_PORTABLE "Link the launcher so that it needs only the C library" OFF)
+option(CONVOY_STATIC_OPENSSL "Link OpenSSL in, for a machine that lacks it" OFF)
 set(CONVOY_SANITIZE "" CACHE STRING "Value for -fsanitize=")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -40,6 +41,10 @@ endif()
 
 if(CONVOY_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)
+endif()
+if(CONVOY_STATIC_OPENSSL)
+  # Hidden, since Python loads an OpenSSL of its own.
+  add_link_options(-Wl,--exclude-libs,libssl.a:libcrypto.a)
 endif()
 if(CONVOY_PORTABLE)
   set(CMAKE_FIND_LIBRARY_SUFFIXES .a)

@@ -57,6 +57,7 @@ if(CONVOY_TORCH)
             train/steps_test.cpp train/strategy_test.cpp
     USES Convoy::convoy mnist_idx)
   convoy_tests(compat_tests LABEL train SOURCES train/compat_test.cpp USES convoy_train_compat)
+  add_subdirectory(accelerator)
   add_executable(plain_client plain_client.cpp)
   target_link_libraries(plain_client PRIVATE Convoy::ps)
   # The C++ twin of tests/python/steady.py.

@@ -14,7 +14,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 SCRIPTS = Path(__file__).with_name("scripts")
-CONVOY = str(Path(sys.executable).with_name("convoy"))
+# The GPU kit has its programs elsewhere.
+KIT = os.environ.get("CONVOY_KIT")
+PROGRAMS_FOLDER = Path(KIT, "bin") if KIT else ROOT / "build/dev/bin"
+CONVOY = str(PROGRAMS_FOLDER / "convoy" if KIT else Path(sys.executable).with_name("convoy"))
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 # A worker that writes its environment to env.<role>.<pid>, whole or not at all.
@@ -37,7 +40,7 @@ def clean_environment(extra=None):
         "TORCHELASTIC_",
     )
     kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-    helpers = f"{SCRIPTS.parent}:{ROOT / 'examples' / 'mnist'}"
+    helpers = f"{SCRIPTS.parent}:{Path(KIT, 'site') if KIT else ROOT / 'examples/mnist'}"
     return {**kept, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": helpers, **(extra or {})}
 
 

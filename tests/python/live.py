@@ -5,26 +5,19 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections import namedtuple
 from pathlib import Path
 
 import pytest
 import steady
-from launching import ROOT, clean_environment, is_alive, wait_until
+from commit_log import commits
+from launching import PROGRAMS_FOLDER, clean_environment
 from ranks import on_ranks
 
-PROGRAMS = {"python": Path(steady.__file__), "c++": ROOT / "build/dev/bin/steady"}
+PROGRAMS = {"python": Path(steady.__file__), "c++": PROGRAMS_FOLDER / "steady"}
 each_language = pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
 STEPS_PER_EPOCH = 5
 
-Commit = namedtuple("Commit", "step digest rank size pid")
 _undisturbed = {}
-
-
-def commits(folder):
-    path = Path(folder) / "commits"
-    lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [Commit(int(s), d, int(r), int(n), int(p)) for s, d, r, n, p in map(str.split, lines)]
 
 
 def train_in(folder, *words):
@@ -59,30 +52,5 @@ def assert_same_bits(folder, program, *words):
     assert len({(commit.step, commit.pid) for commit in done}) == len(done)
 
 
-def assert_no_step_lost(folder):
-    """The team never went back: a worker that is one step behind may still finish that one."""
-    highest = 0
-    for commit in commits(folder):
-        assert commit.step >= highest - 1, f"{commit} came after step {highest}"
-        highest = max(highest, commit.step)
-
-
 def final_digests(*launchers):
     return set(re.findall(r"\] digest (\w+)", "".join(launcher.out for launcher in launchers)))
-
-
-def team_of(folder, size, *launchers):
-    """Waits for a new step that `size` living workers have committed. Returns their ids by rank."""
-    seen = len(commits(folder))
-
-    def find():
-        recent = commits(folder)[seen:]
-        for step in sorted({commit.step for commit in recent}, reverse=True):
-            team = {c.rank: c.pid for c in recent if (c.step, c.size) == (step, size)}
-            if len(team) == size and all(map(is_alive, team.values())):
-                return [team[rank] for rank in range(size)]
-        return None
-
-    return wait_until(
-        find, lambda: f"a team of {size}:\n" + "\n".join(each.err for each in launchers)
-    )

@@ -250,12 +250,3 @@ def test_counters_and_ordered_dicts_keep_their_class(tmp_path):
     state = {"c": Counter("z"), "o": None}
     convoy.Checkpointer(tmp_path).load(state)
     assert_same(state, {"c": Counter("aab"), "o": OrderedDict(b=1, a=2)})
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_tensors_on_a_gpu_are_staged_and_come_back(tmp_path):
-    saved = torch.randn(5000, 5000, device="cuda").t()
-    store(tmp_path, 1, {"x": saved})
-    state = {"x": torch.zeros_like(saved)}
-    convoy.Checkpointer(tmp_path).load(state)
-    assert torch.equal(state["x"], saved)

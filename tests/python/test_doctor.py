@@ -54,7 +54,7 @@ def test_limits_that_are_too_low():
     def lower():
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 
-    assert "Raise `ulimit -n`" in check("descriptors", preexec_fn=lower)[1]
+    assert "Raise `ulimit -Hn`" in check("descriptors", preexec_fn=lower)[1]
 
 
 @pytest.mark.slow

@@ -4,8 +4,9 @@ import re
 import time
 
 import pytest
+from commit_log import team_of
 from launching import SCRIPTS, events, wait_until
-from live import PROGRAMS, team_of
+from live import PROGRAMS
 from observing import Dashboard, figures, incidents
 
 SLOWNESS = 0.1

@@ -11,8 +11,9 @@ import termios
 
 import parity
 import pytest
+from commit_log import commits
 from launching import CONVOY, DUMP, ROOT, SCRIPTS, column, dumps, free_port, wait_until
-from live import PROGRAMS, commits
+from live import PROGRAMS
 from test_example import EXAMPLES, digest_in
 
 pytestmark = pytest.mark.slow

@@ -4,9 +4,10 @@ import signal
 import subprocess
 
 import pytest
+from commit_log import assert_no_step_lost, commits, team_of
 from etcd import Etcd
 from launching import CONVOY
-from live import PROGRAMS, assert_no_step_lost, assert_same_bits, commits, each_language, team_of
+from live import PROGRAMS, assert_same_bits, each_language
 
 pytestmark = pytest.mark.slow
 

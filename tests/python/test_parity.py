@@ -12,20 +12,17 @@ from ranks import join, on_ranks
 import convoy
 
 
-def train(batch, variant=None, device="cpu"):
-    job = convoy.init(device=device)
+def train(batch, variant=None):
+    job = join()
     model = parity.make_net(job.rank, job.device, with_unused=variant == "unused")
     if variant == "compiled inside":
         model = torch.compile(model, backend="aot_eager")
     if variant != "optimizer only":
-        backend = {"gloo": "gloo", "native": dist.get_default_backend_for_device(job.device)}.get(
-            variant
-        )
         model = convoy.DataParallel(
             model,
             find_unused_parameters=variant == "unused",
             last_comm_buffer_size=0.01,
-            process_group=dist.new_group(backend=backend) if backend else None,
+            process_group=dist.new_group(backend="gloo") if variant == "gloo" else None,
         )
     if variant == "compiled outside":
         model = torch.compile(model)
@@ -55,14 +52,6 @@ def train(batch, variant=None, device="cpu"):
 def test_the_mean_loss_is_that_of_one_process(size, batch, variant):
     losses = on_ranks(size, train, batch, variant)
     parity.assert_parity(losses, batch, clear=variant != "never cleared")
-
-
-@pytest.mark.parametrize("variant", [None, "native"])
-@pytest.mark.parametrize(("device", "tolerance"), [("cuda", 1e-5), ("xpu", 1e-4)])
-def test_parity_on_accelerators(device, tolerance, variant):
-    if getattr(torch, device).device_count() < 2:
-        pytest.skip(f"needs 2 {device} devices")
-    parity.assert_parity(convoy.spawn(train, (2, variant, device), 2), 2, tolerance)
 
 
 @pytest.mark.parametrize("launcher", [None, TORCHRUN], ids=["convoy run", "torchrun"])

@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from commit_log import commits, team_of
 from launching import SCRIPTS, is_alive, wait_until
-from live import PROGRAMS, commits, team_of
+from live import PROGRAMS
 from observing import command
 
 # If a process outstays its worker, the test fails and does not merely take 30 s longer.

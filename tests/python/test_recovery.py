@@ -9,17 +9,9 @@ import time
 from pathlib import Path
 
 import pytest
+from commit_log import assert_no_step_lost, commits, team_of
 from launching import SCRIPTS, is_alive, repeats, wait_until
-from live import (
-    PROGRAMS,
-    assert_no_step_lost,
-    assert_same_bits,
-    commits,
-    each_language,
-    final_digests,
-    team_of,
-    undisturbed,
-)
+from live import PROGRAMS, assert_same_bits, each_language, final_digests, undisturbed
 
 
 def stop(job):
@@ -248,3 +240,24 @@ def test_a_slow_and_silent_start_is_no_hang(run, tmp_path):
 def test_a_quiet_rank_of_an_unchanged_script_is_left_alone_while_another_prints(run):
     script = 'for i in $(seq 30); do test "$RANK" = 0 && echo $i; sleep 0.1; done'
     assert "30" in run("--nproc-per-node=2", "--hang-timeout=2", "/bin/sh", "-c", script).out
+
+
+def test_the_stores_replies_are_no_progress(run):
+    job = run("--hang-timeout=3", SCRIPTS / "polls_the_store.py", code=134)
+    assert "hanging" in job.out
+    assert "made no progress for 3 s" in job.err
+
+
+SILENT_UPDATES = """
+import time, torch, convoy
+convoy.init(device="cpu")
+optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+for _ in range(30):
+    optimizer.step()
+    time.sleep(0.2)
+"""
+
+
+def test_an_optimizers_updates_are_progress(run, tmp_path):
+    (tmp_path / "silent.py").write_text(SILENT_UPDATES)
+    assert "no progress" not in run("--hang-timeout=3", "silent.py").err

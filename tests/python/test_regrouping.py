@@ -5,9 +5,10 @@ import re
 import signal
 
 import pytest
+from commit_log import assert_no_step_lost, team_of
 from etcd import Etcd
 from launching import events, free_port
-from live import PROGRAMS, assert_no_step_lost, assert_same_bits, team_of
+from live import PROGRAMS, assert_same_bits
 
 
 @pytest.fixture(params=["embedded", "etcd"])

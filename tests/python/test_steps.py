@@ -5,15 +5,8 @@ import subprocess
 import pytest
 import torch
 import torch.nn.functional as F
-from live import (
-    PROGRAMS,
-    assert_same_bits,
-    commits,
-    each_language,
-    final_digests,
-    train_in,
-    undisturbed,
-)
+from commit_log import commits
+from live import PROGRAMS, assert_same_bits, each_language, final_digests, train_in, undisturbed
 from ranks import error_of, join, on_ranks
 from states import assert_same, digest
 from torch import nn
@@ -190,19 +183,3 @@ def test_weights_pass_between_python_and_cpp(tmp_path):
     assert convoy.Checkpointer(tmp_path).load(state) == 2
     assert_same([parameter.data for parameter in model.parameters()], doubled)
     assert state["history"] == [0.5, -float("inf")]
-
-
-def train_on_gpu():
-    job, model = convoy.init(), make_model()
-    optimizer = torch.optim.Adam(model.to(job.device).parameters())
-    job.track(model=model, optimizer=optimizer)
-    for step in job.steps(make_rows(), batch=12, shards=4, collate_fn=torch.cat):
-        for tokens in step:
-            step.backward(loss_of(model, tokens.to(job.device)), len(tokens))
-        step.commit(optimizer)
-    return digest(model.cpu())
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 cuda devices")
-def test_two_gpus_give_the_bits_of_one():
-    assert on_ranks(2, train_on_gpu) == on_ranks(1, train_on_gpu) * 2

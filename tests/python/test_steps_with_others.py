@@ -196,7 +196,7 @@ def break_the_rules():
     job.track(other=torch.optim.SGD([nn.Parameter(torch.ones(()))]))
     assert "'other' trains a parameter that is not tracked" in output()
     job.track(norm=nn.SyncBatchNorm(1))
-    assert "SyncBatchNorm uses a process group" in output()
+    assert "SyncBatchNorm communicates inside a shard" in output()
     job.track(inner=nn.Sequential(nn.parallel.DistributedDataParallel(one_weight())))
     assert "torch's DDP" in str(error_of(output))
 

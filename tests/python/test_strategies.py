@@ -413,25 +413,3 @@ def a_group_that_is_added_later_is_followed():
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 def test(case):
     on_ranks(2, case)
-
-
-def on_a_gpu():
-    job = convoy.init(device="cuda")
-    models = []
-    for switches in ((), ("recompute", "sharding")):
-        net = new_net().to(job.device)
-        model, optimizer = wrapped("amp", "sync_batch_norm", "fp16_allreduce", *switches, net=net)
-        for step in STEPS:
-            x, y = (tensor.to(job.device) for tensor in batch(step))
-            with optimizer.autocast():
-                loss = F.cross_entropy(model(x), y)
-            optimizer.minimize(loss)
-        models.append(model)
-    assert_same(*models, 1e-5)
-    return model.gain.item()
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 cuda devices")
-def test_strategies_train_on_cuda():
-    first, second = convoy.spawn(on_a_gpu, nprocs=2)
-    assert first == second != 1

@@ -1,6 +1,7 @@
 // The twin of tests/python/steady.py, which describes the arguments. Two more first words try the
 // other fronts: `epochs` trains through job.epochs and job.batches, and `double` loads a
-// checkpoint's model, doubles it and saves it as the next step.
+// checkpoint's model, doubles it and saves it as the next step. The word `cuda` runs the steps on
+// the first GPU.
 
 #include <convoy/convoy.h>
 #include <sys/time.h>
@@ -46,7 +47,7 @@ struct Net : torch::nn::Module {
     std::string bytes;
     for (const auto& tensors : {parameters(), buffers()}) {
       for (const at::Tensor& tensor : tensors)
-        bytes.append(static_cast<const char*>(tensor.data_ptr()), tensor.nbytes());
+        bytes.append(static_cast<const char*>(tensor.cpu().data_ptr()), tensor.nbytes());
     }
     return std::hash<std::string>()(bytes);
   }
@@ -115,7 +116,7 @@ void train_steps(const convoy::Job& job, int epochs, Net& net, WatchedAdam& opti
       if (Faults::is_due("hang")) hang_here();
       if (faults.has("error:" + std::to_string(step.index())))
         throw std::runtime_error("a bad sample");
-      step.backward(at::cross_entropy_loss(net.forward(x), y));
+      step.backward(at::cross_entropy_loss(net.forward(x.to(job.device())), y.to(job.device())));
     }
     if (faults.has("wide")) {
       meet_if_possible(job);
@@ -177,10 +178,12 @@ void double_weights(const std::string& directory, Net& net) {
 
 int main(int argc, char** argv) try {
   const std::vector<std::string> words(argv + 1, argv + argc);
-  const convoy::Job job = convoy::init({.device = at::kCPU});
   Faults faults{{words.begin(), words.end()}};
+  const convoy::Job job =
+      convoy::init({.device = at::Device(faults.has("cuda") ? "cuda:0" : "cpu")});
   torch::manual_seed(0);
   const auto net = std::make_shared<Net>(faults.has("wide") ? 768 : 8);
+  net->to(job.device());
   WatchedAdam optimizer(net->parameters(), 0.01);
   torch::optim::StepLR scheduler(optimizer, 7, 0.9);
   job.track(
