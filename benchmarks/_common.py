@@ -11,7 +11,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-CONVOY = [str(Path(sys.executable).with_name("convoy")), "run"]
+KIT = os.environ.get("CONVOY_KIT")
+CONVOY = [f"{KIT}/bin/convoy" if KIT else str(Path(sys.executable).with_name("convoy")), "run"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 

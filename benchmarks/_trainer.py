@@ -11,6 +11,7 @@ from datetime import timedelta
 
 import torch
 import torch.nn.functional as F
+from _device import DEVICE, backend, share_the_device
 from torch import nn
 
 BATCH, SAMPLES, SAVE_EVERY = 128, 12_800, 20
@@ -37,17 +38,17 @@ def note(step: int, samples: int, workers: int) -> None:
 
 def share(step: int, rank: int) -> list[torch.Tensor]:
     start = step * BATCH % SAMPLES + rank * BATCH // 2
-    return [tensor[start : start + BATCH // 2] for tensor in data.tensors]
+    return [tensor[start : start + BATCH // 2].to(DEVICE) for tensor in data.tensors]
 
 
 def with_convoy() -> None:
     import convoy
 
-    job = convoy.init(device="cpu")
+    job = convoy.init(device=DEVICE)
     job.track(model=model, optimizer=optimizer)
     for step in job.steps(data, batch=BATCH, shards=2, epochs=-1):
         for x, y in step:
-            step.backward(F.cross_entropy(model(x), y))
+            step.backward(F.cross_entropy(model(x.to(DEVICE)), y.to(DEVICE)))
         if step.commit(optimizer):
             note(step.index, BATCH, job.world_size)
 
@@ -57,7 +58,7 @@ def with_torchrun() -> None:
     # Without a prefix for each attempt, a restart often dials the dead workers' ports and hangs.
     store, rank, size = next(dist.rendezvous("env://"))
     store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    dist.init_process_group(backend(), store=store, rank=rank, world_size=size)
     step = 0
     if os.path.exists("saved.pt"):
         step, weights, moments = torch.load("saved.pt")
@@ -112,7 +113,8 @@ def with_torchft() -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    model = make_model()
+    share_the_device()
+    model = make_model().to(DEVICE)
     optimizer = torch.optim.Adam(model.parameters())
     data = torch.utils.data.TensorDataset(
         torch.rand(SAMPLES, 1, 28, 28), torch.randint(10, (SAMPLES,))

@@ -1,12 +1,13 @@
 """From a worker's SIGKILL to the next committed step, and to one at full strength."""
 
 import statistics
+import sys
 import time
 
 from _common import describe_machine, print_table, verdict
 from _jobs import SYSTEMS, Job, running
 
-KILLS = 5
+KILLS = int(sys.argv[1]) if sys.argv[1:] else 5
 
 
 def recover(job: Job, turn: int) -> tuple[float, float, int]:

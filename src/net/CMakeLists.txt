@@ -1,4 +1,7 @@
 convoy_require(HEADER boost/beast.hpp PACKAGE "libboost1.81-dev (or libboost-dev)")
+if(CONVOY_STATIC_OPENSSL)
+  set(CMAKE_FIND_LIBRARY_SUFFIXES .a)
+endif()
 convoy_require(HEADER openssl/hmac.h LIBRARY crypto PACKAGE libssl-dev)
 convoy_require(HEADER openssl/ssl.h LIBRARY ssl PACKAGE libssl-dev)
 convoy_component(net SOURCES address.cpp connection.cpp framing.cpp http.cpp loop.cpp ports.cpp
