@@ -76,6 +76,21 @@ def test_the_waits_and_collectives_of_a_data_parallel_step(settings, waits, on_d
     assert on_ranks(4, count_data_parallel, settings) == [{(waits, 1, on_device)}] * 4
 
 
+def update_a_large_sharded_model():
+    job = join()
+    weight = torch.nn.Parameter(torch.zeros(67_201, 1000, device=job.device))
+    inner = torch.optim.SGD([weight], lr=1.0)
+    optimizer = convoy.DistributedOptimizer(inner, convoy.Strategy(sharding=True))
+    rows = torch.arange(len(weight), dtype=torch.float32)[:, None]
+    weight.grad = (-rows).to(job.device).repeat(1, 1000)
+    optimizer.step()
+    return bool((weight.cpu() == rows).all())
+
+
+def test_sharding_gathers_a_weight_that_is_larger_than_one_round():
+    assert on_ranks(2, update_a_large_sharded_model) == [True, True]
+
+
 def count_steps(settings):
     job = join()
     model = Transformer().to(job.device)

@@ -152,6 +152,9 @@ def misuse():
     parallel = convoy.DataParallel(new_net())
     ddp = nn.parallel.DistributedDataParallel(new_net())
     cases = {
+        'without use_loss_scaling needs the dtype "bfloat16"': wrap(
+            amp=True, amp_configs={"dtype": "float16", "use_loss_scaling": False}
+        ),
         "checkpoints must be a list": wrap(recompute_checkpoints="body"),
         "(forward_recompute) needs the names of submodules in recompute_configs": recompute(),
         "'bodi', which is no submodule of the model. Did you mean 'body'?": recompute("bodi"),

@@ -243,7 +243,7 @@ void EmbeddingSession::check_push(const std::string& table) const {
   } else if (scaled_backward_ == backward_id()) {
     fail_invalid("amp scales the loss, but the parameter-server table '", table,
                  "' would take the scaled gradient as it is. Use bfloat16 with amp_configs "
-                 "init_loss_scaling 1 and use_dynamic_loss_scaling false, or freeze the table");
+                 "use_loss_scaling false, or freeze the table");
   }
   if (Reducer::is_any_accumulating()) {
     warn_once("no_sync does not hold back the parameter-server table '", table,
