@@ -111,9 +111,10 @@ void bind_adapter(py::module_& module) {
 void bind_checkpoints(py::module_& module) {
   py::class_<SavePolicy>(module, "SavePolicy")
       .def(py::init([](std::string directory, std::optional<double> interval,
-                       std::optional<int> keep, std::optional<int> signal) {
-        SavePolicy policy =
-            read_save_policy({std::move(directory), interval, keep, signal}, current_environment());
+                       std::optional<int> keep, std::optional<int> signal,
+                       std::optional<double> budget) {
+        SavePolicy policy = read_save_policy({std::move(directory), interval, keep, signal, budget},
+                                             current_environment());
         if (!policy.directory.empty()) report_checkpointing();
         return policy;
       }))
@@ -127,7 +128,8 @@ void bind_checkpoints(py::module_& module) {
       }))
       .def_property_readonly("url", &Checkpoints::url)
       .def("prepare", &Checkpoints::prepare, NoGil())
-      .def("save", &Checkpoints::save, NoGil())
+      .def("save", &Checkpoints::save, py::arg(), py::arg(), py::arg("may_overlap") = false,
+           NoGil())
       .def("wait", &Checkpoints::wait, NoGil())
       .def("close", &Checkpoints::close, NoGil())
       .def(
@@ -153,6 +155,8 @@ void bind_checkpoints(py::module_& module) {
       .def(py::init<>())
       .def("note_update", &AccumulationWatch::note_update)
       .def("is_settled", &AccumulationWatch::is_settled);
+  module.def("expect_announced_updates", OverlappedCopy::expect_announced_updates);
+  module.def("before_update", OverlappedCopy::before_update, NoGil());
   module.def("notify", notify);
   module.def("catchable_signal", catchable_signal);
 }

@@ -29,6 +29,9 @@ struct InitOptions {
   std::optional<int> keep = std::nullopt;
   /// A signal on which the job saves and stops, as it does on SIGTERM.
   std::optional<int> preempt_signal = std::nullopt;
+  /// The share of the time that snapshots in memory may take. By default the launcher's, or 0.02.
+  /// 0 turns them off.
+  std::optional<double> snapshot_budget = std::nullopt;
 };
 
 /// A worker's place in its job. Copies refer to the same job.

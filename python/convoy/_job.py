@@ -21,7 +21,7 @@ from ._loop_rules import LeftoverWatch, OptimizerWatch, warn_of_untracked_parame
 from ._observed import count_updates, log_values
 from ._passes import Passes
 from ._shards import Collate, ShardLoader, seed_python
-from ._state_adapter import adapter_of
+from ._state_adapter import adapter_of, announce_updates
 from ._steps import Step, StepRun
 from ._tracked import Tracked
 
@@ -249,6 +249,7 @@ def init(
     save_interval: float | None = None,
     keep: int | None = None,
     preempt_signal: int | str | None = None,
+    snapshot_budget: float | None = None,
 ) -> Job:
     """Joins the job that the launcher's variables describe, or else runs as rank 0 of 1.
 
@@ -264,12 +265,18 @@ def init(
         save_interval: The seconds between saves. By default the launcher's, or 300.
         keep: How many checkpoints stay. By default 3.
         preempt_signal: A signal on which the job saves and stops, as it does on SIGTERM.
+        snapshot_budget: The share of the time that snapshots in memory may take. By default the
+            launcher's, or 0.02. 0 turns them off.
     """
     global _job
     if _job is not None and dist.is_initialized() and checkpoint_dir is None:
         return _job
     policy = _native.SavePolicy(
-        os.fspath(checkpoint_dir or ""), save_interval, keep, _signal_number(preempt_signal)
+        os.fspath(checkpoint_dir or ""),
+        save_interval,
+        keep,
+        _signal_number(preempt_signal),
+        snapshot_budget,
     )
     protect_loaders(policy.signals)
     if _job is not None and dist.is_initialized():
@@ -290,6 +297,7 @@ def init(
     if _job is None:
         _report_uncaught_exceptions()
         count_updates()
+        announce_updates()
     # After a destroyed group the core stays, so that the script's loops keep their order.
     _job = Job(_native.JobCore(lambda: dist.group.WORLD) if _job is None else _job._core)
     _job._core.policy = policy

@@ -5,6 +5,9 @@ import random
 from collections.abc import MutableMapping
 from typing import Any
 
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
 from . import _native
 from ._baseline import Baseline
 from ._capture import capture
@@ -23,6 +26,17 @@ def adapter_of(
     adapter.get_random = _get_random
     adapter.set_random = _set_random
     return adapter
+
+
+def announce_updates() -> None:
+    """Makes every optimizer's step wait for a snapshot that is still being copied."""
+
+    def before_update(*_: Any) -> None:
+        if not torch.compiler.is_compiling():  # The call would break a compiled update's graph.
+            _native.before_update()
+
+    _native.expect_announced_updates()
+    register_optimizer_step_pre_hook(before_update)
 
 
 def _get_random() -> str:

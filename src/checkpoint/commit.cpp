@@ -147,6 +147,7 @@ OrphanOutcome store_orphaned(const Directory& directory, const std::vector<Image
 
   std::vector<Manifest> receipts(label.world_size);
   for (const Image& image : images) {
+    if (listing.folders[label.id].contains(receipt_name(image.label.rank))) continue;
     fs::MemorySource source(image.bytes());
     Manifest& receipt = receipts.at(image.label.rank);
     receipt = write_part(directory, image.label, decode_header(image.bytes()), source, true);
@@ -164,7 +165,19 @@ OrphanOutcome store_orphaned(const Directory& directory, const std::vector<Image
     if (receipts[rank].parts.empty())
       receipts[rank] = directory.read_manifest(label.id, receipt_name(rank));
   }
-  commit(directory, listing, label, std::move(receipts), {}, notes);
+  try {
+    const Retention retention = commit(directory, listing, label, std::move(receipts), {}, notes);
+    const auto was_finite = [](const auto& entry) { return entry.second.has_value(); };
+    const auto found = std::ranges::find_if(retention.not_finite, was_finite);
+    if (found != retention.not_finite.end()) {
+      notes(concat("warning: the checkpoint of step ", label.id.step,
+                   " has a NaN or an infinity in '", found->first, "'. ", found->second->name(),
+                   " is the last without, and stays"));
+    }
+  } catch (const Error&) {
+    if (is_needed()) throw;
+    return OrphanOutcome::kNotNeeded;  // Another node has committed it in the same moment.
+  }
   return OrphanOutcome::kCommitted;
 }
 

@@ -78,8 +78,8 @@ struct Holders {
 }  // namespace
 
 std::vector<std::string> RankComparison::run(Peers& peers, Contents& contents,
-                                             std::uint64_t structure) {
-  if (std::exchange(structure_, structure) != structure) saves_ = 0;
+                                             std::uint64_t structure, bool is_checkpoint) {
+  if (std::exchange(structure_, structure) != structure) saves_ = {};
   std::vector<TensorInfo>& tensors = contents.tensors;
   std::vector<std::size_t> compared;
   std::uint64_t bytes = 0;  // Of whole tensors, so that all ranks get the same sum.
@@ -90,7 +90,7 @@ std::vector<std::string> RankComparison::run(Peers& peers, Contents& contents,
     if (!is_kept_for_each_rank(tensor) && tensor.sharing != Sharing::kShardElsewhere)
       compared.push_back(index);
   }
-  const std::uint64_t number = saves_++;
+  const std::uint64_t number = saves_.at(is_checkpoint ? 1 : 0)++;
   const bool is_full = number % kSavesPerFullComparison == 0 || bytes <= kSmallState;
   if (is_full) differing_.clear();
 

@@ -2,6 +2,8 @@
 
 // Finds out what the ranks hold differently, so that a save keeps each rank's own.
 
+#include <array>
+
 #include "checkpoint/contents.h"
 
 namespace convoy::checkpoint {
@@ -9,17 +11,19 @@ namespace convoy::checkpoint {
 /// Ranks exchange a checksum of each tensor that several of them hold. A full comparison reads all
 /// bytes. It runs at the first save, at every tenth, and whenever the set of tensors has changed.
 /// Other saves read only a sample of each large tensor, and store for each rank whatever has
-/// differed since the last full comparison.
+/// differed since the last full comparison. Snapshots and checkpoints are counted separately.
 class RankComparison {
  public:
   /// All ranks call it together, with states of one structure, whose checksum is `structure`. It
   /// settles which rank stores each tensor, and adds the plain values that differ from rank 0's to
   /// this rank's own. Returns the names of this rank's tensors in which some ranks differ.
-  std::vector<std::string> run(Peers& peers, Contents& contents, std::uint64_t structure);
+  std::vector<std::string> run(Peers& peers, Contents& contents, std::uint64_t structure,
+                               bool is_checkpoint);
 
  private:
   std::uint64_t structure_ = 0;
-  std::uint64_t saves_ = 0;  ///< Since the structure changed.
+  /// Since the structure changed: the snapshots, and the checkpoints.
+  std::array<std::uint64_t, 2> saves_{};
   std::set<std::string> differing_;
 };
 

@@ -75,16 +75,23 @@ std::uint64_t Contents::checksum_by_rows(std::size_t tensor) {
   return sum.value();
 }
 
-void copy_part(const Layout& layout, Contents& contents, std::byte* out) {
+bool copy_part(const Layout& layout, Contents& contents, std::byte* out, bool may_defer) {
   const Header& header = layout.header;
   std::memcpy(out, layout.header_bytes.data(), header.size);
+  bool has_deferred = false;
   for (std::size_t index = 0; index < header.pieces.size(); ++index) {
     const Piece& piece = header.pieces[index];
     const auto [tensor, first_row] = layout.origins[index];
-    if (piece.bytes() > 0)
-      contents.copy(tensor, first_row, rows_of(piece.box), out + header.size + piece.begin);
+    std::byte* place = out + header.size + piece.begin;
+    if (piece.bytes() == 0) continue;
+    if (may_defer && contents.defer_copy(tensor, first_row, rows_of(piece.box), place))
+      has_deferred = true;
+    else
+      contents.copy(tensor, first_row, rows_of(piece.box), place);
   }
   contents.finish_copies();
+  if (has_deferred) contents.guard_deferred();
+  return has_deferred;
 }
 
 std::unique_ptr<fs::Source> live_source(std::shared_ptr<const Layout> layout,

@@ -20,6 +20,17 @@ class Contents {
                     std::byte* out) = 0;
   virtual void finish_copies() {}
 
+  /// Like `copy`, but leaves the work to `copy_deferred`. Returns false, and does nothing, if the
+  /// tensor might change before that has run.
+  virtual bool defer_copy(std::size_t /*tensor*/, std::int64_t /*first_row*/, std::int64_t /*rows*/,
+                          std::byte* /*out*/) {
+    return false;
+  }
+  /// Follows the last `defer_copy`, on the same thread.
+  virtual void guard_deferred() {}
+  /// Runs on another thread. Returns false if a tensor has changed after all.
+  virtual bool copy_deferred() { return true; }
+
   /// Returns a checksum of each tensor's elements, for comparing ranks. With a seed it may read
   /// only a few elements, chosen by the tensor's shape and that seed alone.
   virtual std::vector<std::uint64_t> checksums(const std::vector<std::size_t>& indices,
@@ -36,8 +47,8 @@ class Contents {
   std::uint64_t checksum_by_rows(std::size_t tensor);
 };
 
-/// Fills `out` with the bytes of a part's file.
-void copy_part(const Layout& layout, Contents& contents, std::byte* out);
+/// Fills `out` with the bytes of a part's file. Returns whether some are left to `copy_deferred`.
+bool copy_part(const Layout& layout, Contents& contents, std::byte* out, bool may_defer = false);
 
 /// The same bytes, read a few rows at a time. A read fails once `moved_on` is set.
 std::unique_ptr<fs::Source> live_source(std::shared_ptr<const Layout> layout,

@@ -130,7 +130,7 @@ Holder Holder::self(std::string run, std::int64_t generation) {
 }
 
 DirectoryLock::DirectoryLock(Directory directory, const Holder& self, const Notes& notes,
-                             Duration lease)
+                             Duration lease, std::int64_t least_number)
     : directory_(std::move(directory)) {
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     const Listing listing = directory_.list();
@@ -139,6 +139,7 @@ DirectoryLock::DirectoryLock(Directory directory, const Holder& self, const Note
     // Checkpoints may have been copied here without their claims.
     number_ =
         1 + std::max(last, listing.folders.empty() ? 0 : listing.folders.rbegin()->first.claim);
+    number_ = std::max(number_, least_number);
     fs::Storage& storage = directory_.storage();
     if (!storage.publish(directory_.path_of(kClaimsFolder, claim_file(number_)), encode(self)))
       continue;
@@ -188,11 +189,11 @@ void check_claim(const Directory& directory, const Listing& listing, std::int64_
                  const std::string& run) {
   const std::int64_t highest = highest_claim(listing);
   if (highest == number) return;
-  const std::optional<Record> record =
-      highest > number ? read_record(directory, highest) : std::nullopt;
+  const std::optional<Record> record = highest > 0 ? read_record(directory, highest) : std::nullopt;
   if (record && !run.empty() && record->holder.run == run) return;
   fail(ErrorKind::kSystem, "this job may no longer save into ", directory.url(), ": ",
-       record ? describe(record->holder) + " has taken it over" : "its claim there was deleted");
+       record && highest > number ? describe(record->holder) + " has taken it over"
+                                  : "its claim there was deleted");
 }
 
 }  // namespace convoy::checkpoint

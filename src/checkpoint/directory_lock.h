@@ -35,7 +35,7 @@ class DirectoryLock {
 
   /// Throws if a living job, or a later generation of this one, has the directory.
   DirectoryLock(Directory directory, const Holder& self, const Notes& notes,
-                Duration lease = kLease);
+                Duration lease = kLease, std::int64_t least_number = 1);
   DirectoryLock(const DirectoryLock&) = delete;
   DirectoryLock& operator=(const DirectoryLock&) = delete;
   ~DirectoryLock();

@@ -1,42 +1,71 @@
 #include "checkpoint/loader.h"
 
-#include <algorithm>
+#include <future>
 
 #include "base/error.h"
+#include "base/interrupt.h"
 
 namespace convoy::checkpoint {
 namespace {
 
-using Images = std::map<Id, std::vector<Image>>;
+constexpr Duration kPatienceWithStorage = 2s;
 
-/// Returns the checkpoint that every rank has complete in memory. If there is none, the launchers
-/// first store their snapshots, since those parts together may complete a checkpoint.
-std::optional<Id> find_in_memory(Peers& peers, const Directory& directory,
-                                 const LoadOptions& options, Images& images) {
-  const std::vector<std::string> names = peers.together([&]() -> std::string {
-    images = images_of(options.snapshots(false), directory.url());
-    for (auto entry = images.rbegin(); entry != images.rend(); ++entry) {
-      if (std::ssize(entry->second) == entry->second[0].label.world_size)
-        return entry->first.name();
-    }
-    return images.empty() ? "" : "some";
+/// Whether storage has a later checkpoint than `id`. A restart from memory must not need storage,
+/// so one that fails or is slow has none.
+bool has_later_checkpoint(const Directory& directory, const Id& id, const Notes& notes) {
+  const TimePoint deadline = Clock::now() + kPatienceWithStorage;
+  std::packaged_task<std::vector<Id>()> listing([directory, deadline] {
+    const InterruptScope scope([deadline] {
+      if (Clock::now() > deadline) fail(ErrorKind::kTimeout, "it does not answer");
+    });
+    return directory.list().committed();
   });
-  const bool alike = std::ranges::count(names, names[0]) == peers.size();
-  if (alike && names[0] != "some") return Id::parse(names[0]);
-  peers.together([&] {
-    options.snapshots(true);
-    return "";
-  });
-  return std::nullopt;
+  std::future<std::vector<Id>> listed = listing.get_future();
+  std::thread(std::move(listing)).detach();  // A hung file system cannot be interrupted.
+  try {
+    if (listed.wait_until(deadline) != std::future_status::ready)
+      fail(ErrorKind::kTimeout, "it does not answer");
+    const std::vector<Id> committed = listed.get();
+    return !committed.empty() && committed[0] > id;
+  } catch (const Error& error) {
+    notes(concat("warning: resuming without a look at ", directory.url(), ": ", error.what()));
+    return false;
+  }
+}
+
+std::optional<Loaded> load_from_memory(Peers& peers, const Directory& directory,
+                                       const LoadOptions& options, const SnapshotSurvey& survey,
+                                       const Stage& stage) {
+  const std::optional<Id> id = survey.newest_whole();
+  if (!id) return std::nullopt;
+  const std::string is_overtaken = peers.together([&] {
+    const bool asks = peers.rank() == 0 && !options.step;
+    return asks && has_later_checkpoint(directory, *id, options.notes) ? "yes" : "";
+  })[0];
+  if (!is_overtaken.empty()) return std::nullopt;
+  const std::vector<RemotePart> remote = survey.exchange_remote_parts(peers);
+  std::optional<Reading> reading;
+  std::function<void()> apply;
+  try {
+    peers.together([&] {
+      apply = stage(reading.emplace(survey.local_parts(*id), remote));
+      return "";
+    });
+  } catch (const Damage& damage) {
+    if (peers.rank() == 0)
+      options.notes(
+          concat("warning: passing over the snapshot of step ", id->step, ": ", damage.what()));
+    return std::nullopt;
+  }
+  apply();
+  return Loaded{id, true, survey.needs_a_mirror()};
 }
 
 /// The newest first.
-std::string list_candidates(const Directory& directory, const LoadOptions& options,
-                            const std::optional<Id>& in_memory) {
+std::string list_candidates(const Directory& directory, const LoadOptions& options) {
   const Listing listing = directory.list();
   std::set<Id, std::greater<>> ids;
   for (const Id& id : listing.committed()) ids.insert(id);
-  if (in_memory) ids.insert(*in_memory);
   if (ids.empty() && directory.storage().is_local()) {
     const std::optional<fs::Entry> entry = directory.storage().stat(directory.url());
     if (entry && !entry->is_directory)
@@ -58,25 +87,20 @@ std::string list_candidates(const Directory& directory, const LoadOptions& optio
 
 }  // namespace
 
-Images images_of(const std::vector<Snapshot>& snapshots, const std::string& directory) {
-  Images images;
-  for (const Snapshot& snapshot : snapshots) {
-    std::optional<Image> image = snapshot.image();
-    if (image && image->label.directory == directory)
-      images[image->label.id].push_back(std::move(*image));
-  }
-  for (auto& [id, parts] : images) {
-    std::ranges::sort(parts, {}, [](const Image& image) { return image.label.rank; });
-  }
-  return images;
-}
-
 Loaded load_newest(Peers& peers, const Directory& directory, const LoadOptions& options,
                    const Stage& stage) {
-  Images images;
-  const std::optional<Id> in_memory = find_in_memory(peers, directory, options, images);
+  const SnapshotSurvey survey(
+      peers, directory.url(), [&] { return options.snapshots(false); }, options.step);
+  if (auto loaded = load_from_memory(peers, directory, options, survey, stage)) return *loaded;
+  if (!survey.is_empty()) {
+    // The parts that the launchers are storing may together complete a checkpoint.
+    peers.together([&] {
+      options.snapshots(true);
+      return "";
+    });
+  }
   const std::string candidates = peers.together(
-      [&] { return peers.rank() == 0 ? list_candidates(directory, options, in_memory) : ""; })[0];
+      [&] { return peers.rank() == 0 ? list_candidates(directory, options) : ""; })[0];
 
   Loaded loaded;
   std::vector<std::string> damages;
@@ -86,8 +110,7 @@ Loaded load_newest(Peers& peers, const Directory& directory, const LoadOptions& 
     std::function<void()> apply;
     try {
       peers.together([&] {
-        id == in_memory ? reading.emplace(images[id]) : reading.emplace(directory, id, images[id]);
-        apply = stage(*reading);
+        apply = stage(reading.emplace(directory, id, survey.local_parts(id)));
         return "";
       });
     } catch (const Damage& damage) {

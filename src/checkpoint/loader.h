@@ -1,8 +1,7 @@
 #pragma once
 
 #include "checkpoint/directory_lock.h"
-#include "checkpoint/peers.h"
-#include "checkpoint/reading.h"
+#include "checkpoint/snapshot_survey.h"
 
 namespace convoy::checkpoint {
 
@@ -15,23 +14,18 @@ struct LoadOptions {
   Notes notes = [](const std::string&) {};
   /// Returns the snapshots that earlier workers left on this node. With true, it first waits until
   /// the launcher has stored them or has given up.
-  std::function<std::vector<Snapshot>(bool)> snapshots = [](bool) {
-    return std::vector<Snapshot>();
-  };
+  std::function<LentSnapshots(bool)> snapshots = [](bool) { return LentSnapshots(); };
 };
 
 struct Loaded {
   std::optional<Id> id;  ///< Nothing if there is no checkpoint.
   bool from_memory = false;
-  std::set<Id> damaged;  ///< The checkpoints that were skipped as damaged.
+  bool from_mirror = false;  ///< Some part was in memory only as another node's mirror.
+  std::set<Id> damaged;      ///< The checkpoints that were skipped as damaged.
 };
 
 /// All ranks load the newest checkpoint that is whole for all of them, or else all throw.
 Loaded load_newest(Peers& peers, const Directory& directory, const LoadOptions& options,
                    const Stage& stage);
-
-/// Returns the images of the sealed snapshots, by checkpoint and then by rank.
-std::map<Id, std::vector<Image>> images_of(const std::vector<Snapshot>& snapshots,
-                                           const std::string& directory);
 
 }  // namespace convoy::checkpoint

@@ -89,15 +89,20 @@ Reading::Reading(const Directory& directory, const Id& id, const std::vector<Ima
   }
 }
 
-Reading::Reading(const std::vector<Image>& images) {
+Reading::Reading(const std::vector<Image>& images, const std::vector<RemotePart>& remote) {
   std::vector<Manifest> receipts;
   for (const Image& image : images) {
     const Header header = decode_header(image.bytes());
     if (header.file_size() != image.size)
       throw Damage("a snapshot has not the size that it claims");
-    images_.emplace(receipts.size(), image);
+    images_.emplace(image.label.rank, image);
     receipts.push_back(receipt_for(image.label, header));
   }
+  for (const RemotePart& part : remote) {
+    remote_.emplace(part.label.rank, part.read);
+    receipts.push_back(receipt_for(part.label, part.header));
+  }
+  std::ranges::sort(receipts, {}, [](const Manifest& receipt) { return receipt.parts[0].rank; });
   manifest_ = merge_receipts(std::move(receipts));
   index();
 }
@@ -189,7 +194,7 @@ std::vector<Memory> Reading::fetch(const std::vector<Request>& requests) const {
 
   Fetched fetched;
   std::vector<std::function<void()>> tasks;
-  const bool is_remote = directory_ && !directory_->storage().is_local();
+  const bool is_remote = !directory_ || !directory_->storage().is_local();
   for (const auto& entry : needed) {
     const std::size_t part = entry.first;
     const std::vector<const Piece*> pieces(entry.second.begin(), entry.second.end());
@@ -247,7 +252,7 @@ void Reading::download(std::size_t part, const std::vector<const Piece*>& pieces
   std::uint64_t at = pieces.front()->begin;
   const fs::Range range{facts.header_size + at, pieces.back()->begin + pieces.back()->bytes() - at};
   auto next = pieces.begin();
-  const bool exists = directory_->storage().read(path_of(part), range, [&](std::string_view bytes) {
+  const fs::Sink sink = [&](std::string_view bytes) {
     const std::uint64_t end = at + bytes.size();
     for (; next != pieces.end() && (*next)->begin < end; ++next) {
       const Piece& piece = **next;
@@ -256,13 +261,16 @@ void Reading::download(std::size_t part, const std::vector<const Piece*>& pieces
       std::byte* data = fetched.at(&piece).get();
       std::memcpy(data + (from - piece.begin), bytes.data() + (from - at), to - from);
       if (to < piece.begin + piece.bytes()) break;
-      if (!has_checksum(data, piece.bytes(), piece.checksum)) {
+      if (directory_ && !has_checksum(data, piece.bytes(), piece.checksum)) {
         fail_checksum(facts, quoted_name(piece));
       }
     }
     at = end;
-  });
-  if (!exists) fail_size(facts, std::nullopt);
+  };
+  if (!directory_)
+    remote_.at(part)(range, sink);
+  else if (!directory_->storage().read(path_of(part), range, sink))
+    fail_size(facts, std::nullopt);
   if (next != pieces.end()) throw Damage(part_name(facts.rank) + " is cut short");
 }
 

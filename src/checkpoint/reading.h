@@ -1,5 +1,6 @@
 #pragma once
 
+#include "checkpoint/header.h"
 #include "checkpoint/snapshot.h"
 
 namespace convoy::checkpoint {
@@ -9,20 +10,29 @@ struct Request {
   std::optional<Box> box;  ///< By default, all of the tensor.
 };
 
+/// A part in another node's memory.
+struct RemotePart {
+  Label label;
+  Header header;
+  std::function<void(fs::Range, const fs::Sink&)> read;
+};
+
 /// One checkpoint, open for reading. Its methods throw Damage.
 class Reading {
  public:
   /// From storage. The parts among `images` are not read again.
   Reading(const Directory& directory, const Id& id, const std::vector<Image>& images = {});
-  /// From memory alone: all parts, by rank.
-  explicit Reading(const std::vector<Image>& images);
+  /// From memory alone. Together the two lists have each part once.
+  explicit Reading(const std::vector<Image>& images, const std::vector<RemotePart>& remote = {});
   /// For `check_coverage` and the manifest's facts alone: it can read no bytes.
   explicit Reading(Manifest manifest);
   Reading(const Reading&) = delete;
   Reading& operator=(const Reading&) = delete;
 
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
-  [[nodiscard]] bool is_from_memory() const { return images_.size() == manifest_.parts.size(); }
+  [[nodiscard]] bool is_from_memory() const {
+    return images_.size() + remote_.size() == manifest_.parts.size();
+  }
 
   /// The name under which `rank` finds a tensor: that of its tie, or of the rank's own value.
   [[nodiscard]] std::string resolve(const std::string& name, int rank) const;
@@ -64,6 +74,7 @@ class Reading {
   Id id_;
   Manifest manifest_;
   std::map<std::size_t, Image> images_;
+  std::map<std::size_t, decltype(RemotePart::read)> remote_;
   std::map<std::string, std::vector<Place>> places_;
 };
 

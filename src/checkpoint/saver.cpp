@@ -4,26 +4,20 @@
 
 #include "base/checksum.h"
 #include "base/error.h"
-#include "base/interrupt.h"
+#include "base/wire.h"
 
 namespace convoy::checkpoint {
 namespace {
 
 constexpr std::uint64_t kLabelAllowance = std::uint64_t{256} << 10;
 
-/// Keeps a closed saver's snapshot in place of the one before, so that a process has at most one.
-void retire(std::optional<Snapshot> snapshot) {
+/// Keeps a closed saver's snapshots in place of those before, so that a process has at most two.
+void retire(std::vector<Snapshot> snapshots) {
   static std::mutex mutex;
-  static auto& retired = *new std::optional<Snapshot>;  // Savers may close after statics are gone.
+  static auto& retired = *new std::vector<Snapshot>;  // Savers may close after statics are gone.
   const std::scoped_lock lock(mutex);
-  if (retired) retired->release();
-  retired = std::move(snapshot);
-}
-
-/// "'a'", or "'a' and 2 more tensors".
-std::string first_and_count(const std::vector<std::string>& names) {
-  return concat('\'', names[0], '\'',
-                names.size() > 1 ? " and " + counted(std::ssize(names) - 1, "more tensor") : "");
+  for (Snapshot& snapshot : retired) snapshot.release();
+  retired = std::move(snapshots);
 }
 
 /// A manifest is written later and on another thread, too late to refuse the state at its save.
@@ -43,42 +37,41 @@ Saver::Saver(Directory directory, SaverOptions options, std::shared_ptr<Peers> c
     : directory_(std::move(directory)),
       options_(std::move(options)),
       callers_(std::move(callers)),
-      writers_(std::move(writers)),
       slots_(options_.memory_limit, options_.neighbours) {
-  retire(std::nullopt);
-  const auto numbers = callers_->together([&] {
-    if (callers_->rank() != 0) return std::string();
-    claim_.emplace(directory_, Holder::self(options_.run, options_.generation), options_.notes);
-    return concat(claim_->number());
+  retire({});
+  callers_->together([&] {
+    if (callers_->rank() == 0) {
+      claim_.emplace(directory_, Holder::self(options_.run, options_.generation), options_.notes,
+                     options_.least_claim, options_.resumes_from_memory);
+    }
+    return "";
   });
-  last_.claim = parse_integer(numbers[0]).value_or(0);
-  writer_ = std::thread([this] { write_in_turn(); });
+  writer_.emplace(directory_, options_, std::move(writers), claim_ ? &*claim_ : nullptr);
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only a lack of memory could throw.
 Saver::~Saver() {
-  {
-    const std::scoped_lock lock(mutex_);
-    closing_ = true;
-  }
-  changed_.notify_all();
-  writer_.join();
   try {
-    rethrow_failure();
+    finish_copy();
   } catch (const std::exception& error) {
     options_.notes(error.what());
   }
-  // The launcher holds the descriptors until the job ends. It needs the snapshots that are not
-  // stored, and also the last stored one: a failure may be closing this Saver, and the ranks then
-  // resume from memory.
-  if (!slots_.at(0).is_stored() && !slots_.at(1).is_stored()) return;
+  writer_.reset();
+  // The launcher holds the descriptors until the job ends. A failure may be closing this Saver, and
+  // the ranks then resume from memory. So all stays that is not older than a stored snapshot.
+  std::vector<Snapshot> kept;
+  const bool is_newest_stored = newest_ && slots_.at(*newest_).is_stored();
   for (const std::size_t slot : {0, 1}) {
     Snapshot& snapshot = slots_.at(slot);
-    if (snapshot.is_stored() && slot == last_stored_slot_ && !options_.run.empty())
-      retire(std::move(snapshot));
-    else if (snapshot.is_stored() || !snapshot.image())
+    const std::optional<Image> image = snapshot.image();
+    if (!image || (is_newest_stored && slot != newest_) ||
+        (snapshot.is_stored() && options_.run.empty())) {
       snapshot.release();
+    } else if (snapshot.is_stored() || !image->label.is_checkpoint) {
+      kept.push_back(std::move(snapshot));
+    }
   }
+  if (!kept.empty()) retire(std::move(kept));
 }
 
 void Saver::follow_layout(const std::vector<TensorInfo>& tensors) {
@@ -88,65 +81,192 @@ void Saver::follow_layout(const std::vector<TensorInfo>& tensors) {
 }
 
 void Saver::prepare(const std::vector<TensorInfo>& tensors, std::uint64_t more) {
+  finish_copy();
   follow_layout(tensors);
-  const std::uint64_t bytes =
-      layout_->header.file_size() + more / callers_->size() + kLabelAllowance;
-  const std::scoped_lock lock(mutex_);
+  expected_bytes_ = layout_->header.file_size() + more / callers_->size() + kLabelAllowance;
   for (const std::size_t slot : {0, 1}) {
-    if (slot_in_use_ != slot && !(waiting_ && waiting_->slot == slot)) slots_.warm(slot, bytes);
+    if (!writer_->uses(slot) && slot != mirrored_) slots_.warm(slot, expected_bytes_);
   }
 }
 
-void Saver::save(std::int64_t step, const std::function<std::shared_ptr<Contents>()>& capture) {
+bool Saver::is_being_mirrored() { return mirrored_ && !slots_.at(*mirrored_).next_mirror_time(); }
+
+std::optional<std::size_t> Saver::slot_for_snapshot(std::uint64_t bytes) {
+  const std::size_t count = slots_.count_for(bytes);
+  if (count == 0 && !std::exchange(told_of_no_snapshots_, true)) {
+    options_.notes(concat("warning: there is too little memory for a snapshot of ",
+                          size_text(bytes), ", so a restart will go back to the last checkpoint"));
+  }
+  const std::size_t older = newest_ == 0 ? 1 : 0;
+  for (const std::size_t slot : {older, 1 - older}) {
+    if (slot < count && !writer_->uses(slot) && (slot != mirrored_ || count == 1)) return slot;
+  }
+  return std::nullopt;
+}
+
+bool Saver::can_take_snapshot() {
+  finish_copy();
+  const auto slot = is_being_mirrored() ? std::nullopt : slot_for_snapshot(expected_bytes_);
+  if (slot) slots_.warm(*slot, expected_bytes_);
+  return slot && slots_.is_warm(*slot, expected_bytes_);
+}
+
+std::shared_ptr<Contents> Saver::capture_together(Label& label, const Capture& capture,
+                                                  bool& is_mirrored) {
   std::shared_ptr<Contents> contents;
   std::string structure;
-  const std::vector<std::string> summaries = callers_->together([&] {
-    rethrow_failure();
-    if (step < 0) fail_invalid("a checkpoint's step must be 0 or more, not ", step);
+  std::vector<std::string> summaries = callers_->together([&] {
+    finish_copy();
+    if (label.is_checkpoint) writer_->rethrow_failure();
+    if (label.id.step < 0)
+      fail_invalid("a checkpoint's step must be 0 or more, not ", label.id.step);
     contents = capture();
     check_fits_manifest(contents->values);
-    if (contents->before_save) contents->before_save(step);
+    if (contents->before_save) contents->before_save(label.id.step);
     if (callers_->size() > 1) structure = describe_structure(contents->tensors);
-    return concat(step, ' ', checksum_text(checksum_of(structure)));
+    // While the mirrored snapshot is being stored, to mirror the other would leave no slot free.
+    const bool may_mirror =
+        !mirrored_ ||
+        (!writer_->uses(*mirrored_) &&
+         slots_.at(*mirrored_).next_mirror_time().value_or(TimePoint::max()) <= Clock::now());
+    WireWriter out;
+    out.integer(claim_ ? claim_->number() : 0).flag(may_mirror);
+    return out.text(concat(label.id.step, ' ', checksum_text(checksum_of(structure)))).bytes();
   });
+  is_mirrored = options_.mirror != nullptr;
+  for (std::string& summary : summaries) {
+    WireReader in(summary);
+    label.id.claim = std::max(label.id.claim, in.integer());
+    is_mirrored &= in.flag() || label.is_checkpoint;
+    summary = in.text();
+  }
   check_alike(summaries, structure);
-  if (callers_->size() > 1) compare_ranks(*contents, checksum_of(structure));
-  last_ = {last_.claim, last_.sequence + 1, step};
-  auto task = std::make_unique<Task>();
-  task->label = {directory_.url(),    options_.run,     last_,
-                 callers_->rank(),    callers_->size(), options_.keep,
-                 wall_microseconds(), contents->values};
-  if (callers_->rank() != 0) task->label.values = {.own = contents->values.own};
+  if (callers_->size() > 1) compare_ranks(*contents, checksum_of(structure), label.is_checkpoint);
+  label.values = callers_->rank() == 0 ? contents->values : Values{.own = contents->values.own};
+  return contents;
+}
 
-  // The other ranks' threads wait for this number, so even a task that has failed is handed over.
-  std::exception_ptr failure;
+void Saver::take(std::int64_t step, const Capture& capture, bool is_checkpoint, bool may_overlap) {
+  auto task = std::make_unique<Writer::Task>();
+  // A snapshot sorts after the last checkpoint, by its step, and before the next.
+  task->label = {.directory = directory_.url(),
+                 .run = options_.run,
+                 .id = {0, sequence_ + (is_checkpoint ? 1 : 0), step},
+                 .rank = callers_->rank(),
+                 .world_size = callers_->size(),
+                 .keep = options_.keep,
+                 .time = wall_microseconds(),
+                 .generation = options_.generation,
+                 .is_checkpoint = is_checkpoint};
+  bool is_mirrored = false;
+  const std::shared_ptr<Contents> contents = capture_together(task->label, capture, is_mirrored);
+  sequence_ = task->label.id.sequence;
+  if (!is_checkpoint && newest_ && !std::exchange(told_of_whole_, true)) options_.on_whole();
+
+  std::string label;
+  std::byte* out = nullptr;
+  bool is_deferred = false;
   try {
     follow_layout(contents->tensors);
     task->layout = layout_;
     task->tensors = tensors_;
-    fill(*task, contents);
+    label = task->label.encode();
+    out = begin_snapshot(*task, layout_->header.file_size() + label.size());
+    is_deferred = out != nullptr && copy_part(*layout_, *contents, out, may_overlap);
   } catch (...) {
-    failure = std::current_exception();
+    if (is_checkpoint) writer_->submit(std::move(task));
+    throw;
   }
-  const bool is_live = task->source && !task->slot;
-  {
-    const std::scoped_lock lock(mutex_);
-    waiting_ = std::move(task);
+  if (out == nullptr) {
+    if (is_checkpoint) store_from_tensors(std::move(task), contents);
+    return;
   }
-  changed_.notify_all();
-  if (failure) std::rethrow_exception(failure);
-  if (!is_live) return;
-  std::unique_lock lock(mutex_);
+  auto conclude = [=, this, task = std::move(task), &copied = *contents]() mutable {
+    return conclude_copy(std::move(task), is_deferred ? &copied : nullptr, label, is_mirrored);
+  };
+  copied_ = contents;
+  copying_ =
+      std::async(is_deferred ? std::launch::async : std::launch::deferred, std::move(conclude));
+  if (!is_deferred) finish_copy();
+}
+
+std::byte* Saver::begin_snapshot(Writer::Task& task, std::uint64_t bytes) {
+  expected_bytes_ = bytes;
+  while (task.snapshot == nullptr && slots_.count_for(bytes) > 0) {
+    const std::size_t spared =
+        (is_being_mirrored() || !mirrored_ ? newest_ : mirrored_).value_or(1);
+    task.slot = task.label.is_checkpoint ? writer_->free_a_slot(slots_.count_for(bytes), 1 - spared)
+                                         : slot_for_snapshot(bytes);
+    if (!task.slot) break;
+    if (mirrored_ == task.slot) mirrored_.reset();
+    if (newest_ == task.slot) newest_ = 1 - *task.slot;
+    task.snapshot = slots_.take(*task.slot, bytes);
+  }
+  if (task.snapshot == nullptr) {
+    task.slot.reset();
+    return nullptr;
+  }
+  if (!std::exchange(announced_.at(*task.slot), true))
+    options_.on_snapshot(task.snapshot->descriptor());
+  return task.snapshot->begin_filling();
+}
+
+std::optional<Saver::Sealed> Saver::conclude_copy(std::unique_ptr<Writer::Task> task,
+                                                  Contents* deferred, const std::string& label,
+                                                  bool is_mirrored) {
+  Snapshot& snapshot = *task->snapshot;
   try {
-    wait_until(lock, [&] { return finished_ >= last_.sequence; });
+    task->is_dropped = deferred != nullptr && !deferred->copy_deferred();
+    if (!task->is_dropped) {
+      snapshot.seal(task->label.id.step, task->layout->header.file_size(), label);
+      task->source = std::make_unique<fs::MemorySource>(snapshot.image().value().bytes());
+      if (is_mirrored) options_.mirror(snapshot.descriptor());
+    }
   } catch (...) {
-    *state_moved_on_ = true;
+    if (task->label.is_checkpoint) writer_->submit(std::move(task));
+    throw;
+  }
+  const auto sealed =
+      task->is_dropped ? std::nullopt : std::optional(Sealed{task->slot.value(), is_mirrored});
+  if (task->label.is_checkpoint) writer_->submit(std::move(task));
+  return sealed;
+}
+
+void Saver::finish_copy() {
+  if (!copying_.valid()) return;
+  copying_.wait();
+  copied_.reset();  // On this thread, since to free Python's tensors takes Python's lock.
+  const std::optional<Sealed> sealed = copying_.get();
+  if (!sealed) return;
+  const std::size_t slot = sealed->slot;
+  newest_ = slot;
+  if (sealed->is_mirrored) mirrored_ = slot;
+  // Only now, since to allocate memory would slow the copy.
+  if (!writer_->uses(1 - slot) && mirrored_ != 1 - slot && !announced_.at(1 - slot))
+    slots_.warm(1 - slot, expected_bytes_);
+}
+
+void Saver::store_from_tensors(std::unique_ptr<Writer::Task> task,
+                               const std::shared_ptr<Contents>& contents) {
+  if (!std::exchange(told_of_shortage_, true)) {
+    options_.notes(concat("there is too little memory for a snapshot of ",
+                          size_text(expected_bytes_),
+                          ", so training waits while each checkpoint is stored"));
+  }
+  const auto state_moved_on = std::make_shared<std::atomic<bool>>(false);
+  task->source = live_source(layout_, contents, state_moved_on);
+  writer_->submit(std::move(task));
+  try {
+    writer_->wait_for(sequence_);
+  } catch (...) {
+    *state_moved_on = true;
     throw;
   }
 }
 
-void Saver::compare_ranks(Contents& contents, std::uint64_t structure) {
-  const std::vector<std::string> names = comparison_.run(*callers_, contents, structure);
+void Saver::compare_ranks(Contents& contents, std::uint64_t structure, bool is_checkpoint) {
+  const std::vector<std::string> names =
+      comparison_.run(*callers_, contents, structure, is_checkpoint);
   if (names.empty() || callers_->rank() != 0 || std::exchange(told_of_differences_, true)) return;
   options_.notes(concat("the ranks hold different values of ", first_and_count(names),
                         ", so each saves its own. If they should be equal, the ranks have drifted "
@@ -176,148 +296,10 @@ void Saver::check_alike(const std::vector<std::string>& summaries, const std::st
        ". Put what differs between ranks in a PerRank, as in track(model=convoy.PerRank(model))");
 }
 
-void Saver::fill(Task& task, const std::shared_ptr<Contents>& contents) {
-  const Header& header = layout_->header;
-  const std::string label = task.label.encode();
-  const std::uint64_t bytes = header.file_size() + label.size();
-  std::size_t slot = 0;
-  while (task.snapshot == nullptr && slots_.count_for(bytes) > 0) {
-    {
-      std::unique_lock lock(mutex_);
-      const bool has_two = slots_.count_for(bytes) > 1;
-      if (!has_two) wait_until(lock, [&] { return !is_writing_; });
-      // Spare the snapshot that is being stored, or else the one that is next, so that it stays
-      // intact if this process dies during the copy.
-      const auto spared = is_writing_ || !waiting_ ? slot_in_use_ : waiting_->slot;
-      slot = has_two && spared == 0 ? 1 : 0;
-      if (waiting_ && waiting_->slot == slot) waiting_.reset();
-    }
-    task.snapshot = slots_.take(slot, bytes);
-  }
-  if (task.snapshot == nullptr) {
-    if (!std::exchange(told_of_shortage_, true)) {
-      options_.notes(concat("there is too little memory for a snapshot of ", size_text(bytes),
-                            ", so training waits while each checkpoint is stored"));
-    }
-    state_moved_on_ = std::make_shared<std::atomic<bool>>(false);
-    task.source = live_source(layout_, contents, state_moved_on_);
-    return;
-  }
-
-  task.slot = slot;
-  if (!std::exchange(announced_.at(slot), true)) options_.on_snapshot(task.snapshot->descriptor());
-  std::byte* out = task.snapshot->begin_filling();
-  copy_part(*layout_, *contents, out);
-  task.snapshot->seal(header.file_size(), label);
-  task.source = std::make_unique<fs::MemorySource>(
-      std::string_view(reinterpret_cast<const char*>(out), header.file_size()));
-  if (last_.sequence == 1) slots_.warm(1 - slot, bytes);
-}
-
 void Saver::wait() {
-  {
-    std::unique_lock lock(mutex_);
-    wait_until(lock, [&] { return finished_ >= last_.sequence; });
-  }
-  rethrow_failure();
-}
-
-bool Saver::has_failed() {
-  const std::scoped_lock lock(mutex_);
-  return failure_ != nullptr;
-}
-
-void Saver::rethrow_failure() {
-  const std::scoped_lock lock(mutex_);
-  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
-}
-
-/// It has no deadline, since the storage operations and the writers' communicator have their own.
-void Saver::wait_until(std::unique_lock<std::mutex>& lock, const std::function<bool()>& condition) {
-  while (!changed_.wait_for(lock, kWaitSlice, condition)) {
-    lock.unlock();
-    check_interrupt();
-    lock.lock();
-  }
-}
-
-void Saver::write_in_turn() {
-  std::int64_t wanted = 0;
-  std::unique_lock lock(mutex_);
-  while (true) {
-    const auto has_task = [&] { return waiting_ && waiting_->label.id.sequence >= wanted; };
-    changed_.wait(lock, [&] { return closing_ || has_task(); });
-    if (!has_task()) return;
-    std::unique_ptr<Task> task = std::move(waiting_);
-    const std::int64_t sequence = task->label.id.sequence;
-    is_writing_ = true;
-    slot_in_use_ = task->slot;
-    lock.unlock();
-
-    std::exception_ptr failure;
-    try {
-      std::int64_t lowest = sequence;
-      for (const std::string& text : writers_->gather(concat(sequence))) {
-        wanted = std::max(wanted, parse_integer(text).value_or(0));
-        lowest = std::min(lowest, parse_integer(text).value_or(0));
-      }
-      if (lowest == wanted) {
-        store(*task);
-        task.reset();
-      }
-    } catch (...) {
-      failure = std::current_exception();
-      task.reset();
-    }
-
-    lock.lock();
-    // If the ranks offered different saves, those that are behind wait for their own save with the
-    // highest sequence number.
-    if (task && !waiting_ && sequence == wanted)
-      waiting_ = std::move(task);
-    else if (!task)
-      finished_ = sequence;
-    if (failure && !failure_) failure_ = failure;
-    is_writing_ = false;
-    slot_in_use_.reset();
-    changed_.notify_all();
-  }
-}
-
-void Saver::store(Task& task) {
-  const TimePoint start = Clock::now();
-  writers_->together([&] {
-    if (!task.source)
-      fail(ErrorKind::kSystem, "the state of step ", task.label.id.step, " could not be copied");
-    return "";
-  });
-  const Retention retention =
-      store_together(*writers_, directory_, task.label, task.layout->header, *task.source,
-                     task.snapshot != nullptr, damaged_, options_.notes);
-  if (task.snapshot != nullptr) task.snapshot->mark_stored();
-  last_stored_slot_ = task.slot;
-  warn_of_non_finite(task, retention);
-  options_.on_stored(task.label, Clock::now() - start);
-}
-
-/// Buffers and scalars that were never finite are masks and best losses, and need no warning.
-void Saver::warn_of_non_finite(const Task& task, const Retention& retention) {
-  if (retention.not_finite.empty()) return;
-  std::vector<std::string> names;
-  std::optional<Id> last_good;
-  for (const TensorInfo& tensor : *task.tensors) {
-    const auto found = retention.not_finite.find(lasting_name(tensor.name));
-    if (found == retention.not_finite.end() || is_further_box(tensor.name)) continue;
-    const std::optional<Id> finite_in = found->second;
-    if (finite_in || (tensor.sharing != Sharing::kBuffer && !tensor.whole.empty()))
-      names.push_back(found->first);
-    if (finite_in) last_good = std::min(last_good.value_or(*finite_in), *finite_in);
-  }
-  if (names.empty() || (!last_good && std::exchange(told_of_non_finite_, true))) return;
-  options_.notes(concat("warning: the checkpoint of step ", task.label.id.step,
-                        " has a NaN or an infinity in ", first_and_count(names), ". ",
-                        last_good ? last_good->name() + " is the last without, and stays"
-                                  : "No earlier one is without"));
+  finish_copy();
+  writer_->wait_for(sequence_);
+  writer_->rethrow_failure();
 }
 
 }  // namespace convoy::checkpoint

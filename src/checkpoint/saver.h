@@ -2,30 +2,20 @@
 
 #include "checkpoint/comparison.h"
 #include "checkpoint/slots.h"
+#include "checkpoint/writer.h"
 
 namespace convoy::checkpoint {
 
-struct SaverOptions {
-  int keep = 3;
-  std::optional<std::uint64_t> memory_limit;
-  int neighbours = 1;  ///< How many ranks share this machine's memory.
-  std::string run;
-  std::int64_t generation = 0;
-
-  Notes notes = [](const std::string&) {};
-  /// Called with the descriptor of each snapshot, before its first use.
-  std::function<void(int)> on_snapshot = [](int) {};
-  /// Called on another thread for each committed save, with the time that storing it took.
-  std::function<void(const Label&, Duration)> on_stored = [](const Label&, Duration) {};
-};
-
-/// Copies a state into a snapshot, and stores it on a thread of its own.
+/// Copies a state into one of a rank's two snapshots, and has a Writer store it if it is a
+/// checkpoint.
 ///
-/// While one snapshot is being stored, new saves go into the other, each replacing the one before.
-/// The ranks' writer threads agree on which save to store next, since otherwise each might store a
-/// different one.
+/// A copy never goes into the snapshot that is being stored, or into the last one that was
+/// mirrored. Otherwise it replaces the older of the two. It begins only once all ranks have ended
+/// the copy before, so that at any instant one step is whole on all ranks.
 class Saver {
  public:
+  using Capture = std::function<std::shared_ptr<Contents>()>;
+
   /// All ranks construct it together, which claims the directory. `writers` is a second
   /// communicator among the same ranks, for the writer thread.
   Saver(Directory directory, SaverOptions options, std::shared_ptr<Peers> callers,
@@ -39,66 +29,77 @@ class Saver {
   void prepare(const std::vector<TensorInfo>& tensors, std::uint64_t more = 0);
 
   /// All ranks call it together. Throws on all if `capture` throws on one, or if an earlier save
-  /// has failed since; the next call then tries again.
-  void save(std::int64_t step, const std::function<std::shared_ptr<Contents>()>& capture);
+  /// has failed since; the next call then tries again. With `may_overlap`, the copy may go on
+  /// after the call has returned.
+  void save(std::int64_t step, const Capture& capture, bool may_overlap = false) {
+    take(step, capture, true, may_overlap);
+  }
+
+  /// Whether this rank has a slot ready, and its last mirror is complete. It needs `prepare`.
+  bool can_take_snapshot();
+  /// Like `save`, but stores nothing. Call it only if all ranks can take a snapshot.
+  void take_snapshot(std::int64_t step, const Capture& capture) {
+    take(step, capture, false, true);
+  }
 
   /// Checkpoints that retention must not count. Call it while nothing is being stored.
-  void note_damaged(const std::set<Id>& ids) { damaged_ = ids; }
+  void note_damaged(const std::set<Id>& ids) { writer_->note_damaged(ids); }
 
   /// Whether the next `save` or `wait` will throw for an earlier save.
-  bool has_failed();
+  bool has_failed() { return writer_->has_failed(); }
+  /// Whether a save was dropped since the last call, because the state changed during its copy.
+  bool take_dropped() { return writer_->take_dropped(); }
 
   /// Returns once the last save is committed, or throws the error that prevented that.
   void wait();
 
  private:
-  struct Task {
-    Label label;
-    std::shared_ptr<const Layout> layout;
-    std::shared_ptr<const std::vector<TensorInfo>> tensors;
-    std::optional<std::size_t> slot;
-    Snapshot* snapshot = nullptr;
-    std::unique_ptr<fs::Source> source;
+  struct Sealed {
+    std::size_t slot;
+    bool is_mirrored;
   };
 
-  void follow_layout(const std::vector<TensorInfo>& tensors);
+  void take(std::int64_t step, const Capture& capture, bool is_checkpoint, bool may_overlap);
+  /// Completes the label. `is_mirrored` gets the same value on all ranks.
+  std::shared_ptr<Contents> capture_together(Label& label, const Capture& capture,
+                                             bool& is_mirrored);
   void check_alike(const std::vector<std::string>& summaries, const std::string& structure);
-  void compare_ranks(Contents& contents, std::uint64_t structure);
-  void fill(Task& task, const std::shared_ptr<Contents>& contents);
-  void rethrow_failure();
-  void wait_until(std::unique_lock<std::mutex>& lock, const std::function<bool()>& condition);
-  void write_in_turn();
-  void store(Task& task);
-  void warn_of_non_finite(const Task& task, const Retention& retention);
+  void compare_ranks(Contents& contents, std::uint64_t structure, bool is_checkpoint);
+  void follow_layout(const std::vector<TensorInfo>& tensors);
+
+  bool is_being_mirrored();
+  std::optional<std::size_t> slot_for_snapshot(std::uint64_t bytes);
+  /// Gives the task a slot, and returns where its part goes. Returns null if memory is short.
+  std::byte* begin_snapshot(Writer::Task& task, std::uint64_t bytes);
+  /// Runs on another thread if there is a `deferred` copy.
+  std::optional<Sealed> conclude_copy(std::unique_ptr<Writer::Task> task, Contents* deferred,
+                                      const std::string& label, bool is_mirrored);
+  void finish_copy();
+  void store_from_tensors(std::unique_ptr<Writer::Task> task,
+                          const std::shared_ptr<Contents>& contents);
 
   Directory directory_;
   SaverOptions options_;
   std::shared_ptr<Peers> callers_;
-  std::shared_ptr<Peers> writers_;
-  std::optional<DirectoryLock> claim_;
-  std::set<Id> damaged_;
-  /// Only the writer thread uses it, until that has ended.
-  std::optional<std::size_t> last_stored_slot_;
-  Id last_;
+  std::optional<DirectoryClaim> claim_;
+  std::int64_t sequence_ = 0;  ///< Of the last save.
   RankComparison comparison_;
-  bool told_of_differences_ = false;
-  bool told_of_non_finite_ = false;  ///< Only the writer thread uses it.
   std::shared_ptr<const std::vector<TensorInfo>> tensors_;
   std::shared_ptr<const Layout> layout_;
-  Slots slots_;
-  std::array<bool, 2> announced_{};
-  bool told_of_shortage_ = false;
-  std::shared_ptr<std::atomic<bool>> state_moved_on_;  ///< For a save that has no snapshot.
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::unique_ptr<Task> waiting_;
-  bool is_writing_ = false;
-  std::optional<std::size_t> slot_in_use_;
-  std::int64_t finished_ = 0;  ///< The sequence number of the last save that is over.
-  std::exception_ptr failure_;
-  bool closing_ = false;
-  std::thread writer_;
+  Slots slots_;
+  std::uint64_t expected_bytes_ = 0;
+  std::optional<std::size_t> newest_;
+  std::optional<std::size_t> mirrored_;
+  std::array<bool, 2> announced_{};
+  std::shared_ptr<Contents> copied_;
+  std::future<std::optional<Sealed>> copying_;
+
+  bool told_of_differences_ = false;
+  bool told_of_shortage_ = false;
+  bool told_of_no_snapshots_ = false;
+  bool told_of_whole_ = false;
+  std::optional<Writer> writer_;
 };
 
 }  // namespace convoy::checkpoint

@@ -35,6 +35,14 @@ void Slots::warm(std::size_t slot, std::uint64_t bytes) {
                                  });
 }
 
+bool Slots::is_warm(std::size_t slot, std::uint64_t bytes) {
+  const std::shared_future<void>& task = warming_.at(slot);
+  if (task.valid() && task.wait_for(0s) != std::future_status::ready) return false;
+  if (bytes <= at(slot).capacity()) return true;
+  if (bytes <= asked_.at(slot)) count_ = std::min(count_, slot);  // The system has refused.
+  return false;
+}
+
 Snapshot* Slots::take(std::size_t slot, std::uint64_t bytes) {
   Snapshot& snapshot = at(slot);
   if (bytes <= snapshot.capacity()) return &snapshot;

@@ -20,6 +20,9 @@ class Slots {
   /// Starts to make room in a slot that nobody reads, in the background.
   void warm(std::size_t slot, std::uint64_t bytes);
 
+  /// Whether `take` would return at once.
+  bool is_warm(std::size_t slot, std::uint64_t bytes);
+
   /// The slot, which nobody reads, with room for `bytes`. Null where the system refuses, and then
   /// fewer slots count as fitting.
   Snapshot* take(std::size_t slot, std::uint64_t bytes);

@@ -1,4 +1,4 @@
-foreach(folder machine spec options plan output process record supervise cluster)
+foreach(folder machine spec options plan output process record snapshots supervise cluster)
   add_subdirectory(${folder})
 endforeach()
 

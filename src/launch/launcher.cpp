@@ -65,7 +65,7 @@ class Launcher {
         recorder_(loop_, logs_, spec, id_),
         dashboard_(open_dashboard(spec, logs_, recorder_)),
         rendezvous_(loop_, spec, logs_),
-        snapshots_(loop_, logs_, spec),
+        snapshots_(loop_, logs_, spec, rendezvous_.address()),
         supervisor_(loop_, reaper, logs_, recorder_, snapshots_, spec),
         health_check_(loop_, supervisor_, spec),
         node_(first_record(), spec.policy, rendezvous_.may_lead(), Clock::now()),
@@ -90,7 +90,13 @@ class Launcher {
 
  private:
   [[nodiscard]] membership::NodeRecord first_record() const {
-    return {.member = {id_, host_name(), rendezvous_.address(), spec_.workers, spec_.servers},
+    return {.member = {id_,
+                       host_name(),
+                       rendezvous_.address(),
+                       spec_.workers,
+                       spec_.servers,
+                       {},
+                       snapshots_.port()},
             .terms = spec_.terms,
             .wanted_rank = spec_.wanted_rank,
             .hosts_store = rendezvous_.hosts_for_others()};
@@ -124,7 +130,11 @@ class Launcher {
         answered->answer == membership::Answer::kDone) {
       reaper_.watch_lease(answered->value);
     }
+    has_succeeded_ |= std::holds_alternative<event::WorkersSucceeded>(event);
+    const bool is_store_troubled = std::holds_alternative<event::StoreTrouble>(event);
     node_.handle(std::move(event), Clock::now());
+    if (is_store_troubled && node_.needs_a_store() && rendezvous_.take_over())
+      node_.handle(event::HostsStore{}, Clock::now());
     if (!std::exchange(poll_is_due_, true)) loop_.post([this] { poll(); });
   }
 
@@ -134,8 +144,9 @@ class Launcher {
       std::visit(Overloaded{[&](const effect::Prepare& order) { prepare(order.is_live); },
                             [&](const effect::StartWorkers& start) { start_workers(start); },
                             [&](const effect::StopWorkers& stop) {
-                              stop.keep ? supervisor_.end_generation()
-                                        : supervisor_.stop(stop.signal, spec_.grace);
+                              stop.keep
+                                  ? supervisor_.end_generation()
+                                  : supervisor_.stop(stop.signal, spec_.grace, stop.is_broken);
                             },
                             [&](const effect::CancelJoiners&) {
                               if (LiveWorkers* live_workers = supervisor_.live_workers())
@@ -146,6 +157,7 @@ class Launcher {
                               reaper_.watch_lease(0);
                               exit_code_ = exit.code;
                               has_exited_ = true;
+                              if (exit.code != 0 || !has_succeeded_) snapshots_.store_newest();
                               snapshots_.when_idle([this] { loop_.stop(); });
                             },
                             [&](const auto& request) { link_.perform(request); }},
@@ -172,7 +184,9 @@ class Launcher {
 
   void start_workers(const effect::StartWorkers& start) {
     const membership::JobState& state = *start.state;
+    has_succeeded_ = false;
     recorder_.note_generation(state);
+    snapshots_.begin_generation(state, start.rank);
     std::vector<std::string> peers;
     for (const auto& member : state.roster) {
       peers.push_back(concat(member.id, '@', member.address));
@@ -238,6 +252,7 @@ class Launcher {
   net::Timer alarm_;
   net::PortReservation ports_;
   bool poll_is_due_ = false;
+  bool has_succeeded_ = false;  ///< This node's workers have, in the last generation.
   int first_signal_ = 0;
   TimePoint signalled_at_;
   bool has_exited_ = false;  ///< From the job. Snapshots may still be on their way to storage.

@@ -226,6 +226,7 @@ Losses Coordinator::find_losses(Round& round) {
       losses.exit_code = std::max(node->leaving_with, 1);
     } else if (round.trust_absence) {
       losses.texts.push_back(label(member) + " was lost");
+      losses.is_sudden = true;
     } else {
       losses.doubtful = true;
     }
@@ -252,6 +253,7 @@ void Coordinator::watch_running(Round& round) {
     const std::string reason = join(losses.texts, ", ");
     if (!policy_.outlives_a_node(state.is_live)) return fail_job(state, losses.exit_code, reason);
     enter(state, Phase::kStopping, reason);
+    state.has_lost_a_node = losses.is_sudden;
   } else if (const std::optional<std::string> reason = round.reason_to_regroup()) {
     enter(state, Phase::kStopping, *reason);
   } else if (done_.size() == state.roster.size()) {

@@ -13,6 +13,7 @@ class Leadership {
  public:
   Leadership(const NodeRecord& self, const Policy& policy, bool may_lead);
 
+  void allow_leading() { may_lead_ = true; }
   void handle(const event::Answered& answered, TimePoint now);
   void handle(const event::LeaderSeen& seen);
   void handle(event::InboxSeen seen);

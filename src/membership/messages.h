@@ -62,7 +62,8 @@ struct StartWorkers {
 /// Answered by WorkersStopped.
 struct StopWorkers {
   int signal;
-  bool keep = false;  ///< End only the generation, and keep the workers running.
+  bool keep = false;       ///< End only the generation, and keep the workers running.
+  bool is_broken = false;  ///< A worker has died, so the others cannot save together.
 };
 /// The live job is ending, so workers that have yet to join it are of no use.
 struct CancelJoiners {};
@@ -111,6 +112,9 @@ struct StoreTrouble {
   bool fatal = false;  ///< It will never serve this node.
 };
 
+/// This launcher has taken the place of the embedded store's host.
+struct HostsStore {};
+
 struct Prepared {
   std::vector<int> ports;
   std::string health_problem;  ///< Empty for a healthy node.
@@ -138,6 +142,6 @@ struct Signalled {
 using Event = std::variant<event::Answered, event::StateSeen, event::LeaderSeen, event::InboxSeen,
                            event::StoreTrouble, event::Prepared, event::WorkersInLoop,
                            event::WorkersSucceeded, event::WorkersFailed, event::WorkersStopped,
-                           event::Signalled, event::RegroupNeeded>;
+                           event::Signalled, event::RegroupNeeded, event::HostsStore>;
 
 }  // namespace convoy::membership

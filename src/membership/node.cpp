@@ -37,6 +37,10 @@ void Node::handle(Event event, TimePoint now) {
                  [&](const event::LeaderSeen& seen) { leadership_.handle(seen); },
                  [&](event::InboxSeen seen) { leadership_.handle(std::move(seen)); },
                  [&](const event::StoreTrouble& trouble) { on_trouble(trouble); },
+                 [&](event::HostsStore) {
+                   record_.hosts_store = true;
+                   leadership_.allow_leading();
+                 },
                  [&](const event::Prepared& prepared) { on_prepared(prepared, now); },
                  [&](event::WorkersInLoop) { record_.is_in_loop = workers_ == Workers::kRunning; },
                  [&](event::WorkersSucceeded) {
@@ -375,6 +379,15 @@ void Node::finish_leaving(Alarm& alarm) {
   }
 }
 
+bool Node::has_a_worker_died() const {
+  const auto is_a_death = [](const std::optional<Failure>& failure) {
+    return failure && failure->exit_code != kRelaunchCode;
+  };
+  const JobState* state = seen_ ? seen_->state.get() : nullptr;
+  return is_a_death(record_.failure) ||
+         (state != nullptr && (state->has_lost_a_node || is_a_death(state->failure)));
+}
+
 bool Node::is_live() const {
   return seen_ && seen_->state && seen_->state->is_live && seen_->state->run == record_.run;
 }
@@ -396,7 +409,7 @@ void Node::stop_workers(int signal) {
   workers_ = Workers::kStopping;
   ++owed_stops_;
   if (record_.activity != Activity::kDone) record_.activity = Activity::kStopping;
-  effects_.emplace_back(effect::StopWorkers{signal});
+  effects_.emplace_back(effect::StopWorkers{.signal = signal, .is_broken = has_a_worker_died()});
 }
 
 void Node::leave(int exit_code) {

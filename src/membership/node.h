@@ -16,6 +16,8 @@ class Node {
   /// What to do now. Call it after events, and at `wake_time`. Exit is the last effect.
   Effects poll(TimePoint now);
   [[nodiscard]] TimePoint wake_time() const { return wake_time_; }
+  /// False once this node is leaving its job.
+  [[nodiscard]] bool needs_a_store() const { return record_.leaving_with < 0; }
 
  private:
   enum class Workers : std::uint8_t { kNone, kRunning, kStopping };
@@ -38,6 +40,7 @@ class Node {
   void finish_leaving(Alarm& alarm);
   [[nodiscard]] bool others_are_leaving() const;
 
+  [[nodiscard]] bool has_a_worker_died() const;
   [[nodiscard]] bool is_live() const;
   /// Ends the workers' generation. In a live job they keep running; otherwise it calls
   /// `stop_workers`.

@@ -40,6 +40,7 @@ struct Member {
   int workers = 0;
   int servers = 0;
   std::vector<int> ports;  ///< New for each generation.
+  int snapshot_port = 0;   ///< Where it takes mirrors, if the job has snapshots. 0: nowhere.
 
   bool operator==(const Member&) const = default;
 };
@@ -143,8 +144,9 @@ struct JobState {
 
   std::string reason;              ///< For the last change of phase.
   std::optional<Failure> failure;  ///< What set off the stop, if a worker did.
-  int announcements = 0;           ///< Counts the changes of `announcement`.
-  std::string announcement;        ///< The report that every node prints.
+  bool has_lost_a_node = false;  ///< A node has vanished without notice, and that set off the stop.
+  int announcements = 0;         ///< Counts the changes of `announcement`.
+  std::string announcement;      ///< The report that every node prints.
   int exit_code = 0;
 
   std::string waiting;  ///< What the job is waiting for.

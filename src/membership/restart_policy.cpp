@@ -30,7 +30,7 @@ void resume_or_give_up(JobState& state, const Failure& failure) {
     return restart(state, failure, ", to resume");
   give_up_on(state, failure,
              concat("the job failed ", kMaxFailuresWithoutProgress,
-                    " times in a row without a new checkpoint"));
+                    " times in a row without a new checkpoint or snapshot"));
 }
 
 void decide_on_losses(JobState& state, const Losses& losses, const Policy& policy) {
@@ -57,6 +57,7 @@ void enter(JobState& state, Phase phase, const std::string& reason) {
   state.phase = phase;
   state.reason = reason;
   state.waiting.clear();
+  state.has_lost_a_node = false;
 }
 
 void finish(JobState& state, int exit_code, const std::string& reason) {

@@ -11,7 +11,8 @@ namespace convoy::membership {
 struct Losses {
   std::vector<std::string> texts;
   int exit_code = 1;
-  bool doubtful = false;  ///< A member is missing, but that cannot be trusted yet.
+  bool is_sudden = false;  ///< Some member has vanished, and has not left in order.
+  bool doubtful = false;   ///< A member is missing, but that cannot be trusted yet.
 };
 
 void enter(JobState& state, Phase phase, const std::string& reason);

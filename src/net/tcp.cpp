@@ -1,7 +1,9 @@
 #include "net/tcp.h"
 
+#include <linux/pkt_sched.h>
 #include <netdb.h>
 #include <netinet/in.h>
+#include <netinet/ip.h>
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/socket.h>
@@ -97,6 +99,12 @@ Fd connect_tcp(const Endpoint& peer, TimePoint deadline) {
   }
   const bool refused = code == ECONNREFUSED;
   throw Broken(refused ? "nothing listens there" : errno_text(code), refused);
+}
+
+void mark_as_background_traffic(const Fd& socket) {
+  set_option(socket, IPPROTO_IP, IP_TOS, IPTOS_CLASS_CS1);
+  set_option(socket, IPPROTO_IPV6, IPV6_TCLASS, IPTOS_CLASS_CS1);
+  set_option(socket, SOL_SOCKET, SO_PRIORITY, TC_PRIO_BULK);
 }
 
 bool wait_for_socket(int socket, short events, TimePoint deadline) {

@@ -29,6 +29,9 @@ Fd accept_tcp(int listener);
 /// Throws Broken.
 Fd connect_tcp(const Endpoint& peer, TimePoint deadline);
 
+/// Asks this machine's queues and the network's switches to let other packets go first.
+void mark_as_background_traffic(const Fd& socket);
+
 /// Whether one of poll's `events` has come by the deadline. The wait can be interrupted.
 bool wait_for_socket(int socket, short events, TimePoint deadline);
 

@@ -9,7 +9,9 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Joined, rank, world_size, device)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Failing, traceback)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SavePolicyChosen, directory, sets_interval)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WantSnapshots, wait_until_stored)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Restored, directory, checkpoint, steps, from_memory)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Restored, directory, checkpoint, steps, id, source, seconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SnapshotWhole, directory)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SnapshotsLent, passed_over, host, port, token)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Stored, directory, checkpoint, steps, rank, seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TablesStored, checkpoint)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(HandlesSignals, is_on)
@@ -26,10 +28,10 @@ using nlohmann::json;
 
 /// In the order of Message's alternatives.
 constexpr std::array kTypeNames{
-    "joined",          "failing",        "progress_page", "checkpointing", "save_policy_chosen",
-    "snapshot",        "want_snapshots", "restored",      "stored",        "tables_stored",
-    "handles_signals", "stopping",       "entered_steps", "team_broken",   "fork_server_ready",
-    "spare_ready",     "assignment",     "fork",          "start",         "other_version"};
+    "joined",          "failing",        "progress_page",  "checkpointing", "save_policy_chosen",
+    "snapshot",        "want_snapshots", "restored",       "stored",        "tables_stored",
+    "handles_signals", "stopping",       "entered_steps",  "team_broken",   "mirror_snapshot",
+    "snapshot_whole",  "assignment",     "snapshots_lent", "other_version"};
 static_assert(kTypeNames.size() == std::variant_size_v<Message>);
 
 template <std::size_t index = 0>

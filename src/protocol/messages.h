@@ -40,15 +40,23 @@ struct SavePolicyChosen {
 /// Comes with a snapshot's descriptor. A worker sends each of its own to the launcher's cache, and
 /// the launcher answers WantSnapshots with those of earlier workers.
 struct Snapshot {};
+/// Comes with the descriptor of a sealed snapshot, which the launcher is to send to another node.
+struct MirrorSnapshot {};
+/// All ranks have a snapshot of their own, so the earlier workers' are no longer needed.
+struct SnapshotWhole {
+  std::string directory;
+};
 struct WantSnapshots {
   bool wait_until_stored = false;
 };
-/// A load has ended, so the worker no longer needs the earlier workers' snapshots.
+/// A load has ended.
 struct Restored {
   std::string directory;
   std::int64_t checkpoint = -1;  ///< The checkpoint's own step number, or -1 if there was none.
   std::int64_t steps = 0;        ///< The steps that the events had counted at its save.
-  bool from_memory = false;
+  std::string id;
+  std::string source;  ///< "memory", "mirror" or "storage".
+  double seconds = 0;
 };
 /// A checkpoint is committed. Each rank reports that.
 struct Stored {
@@ -78,10 +86,6 @@ struct TeamBroken {
   std::int64_t generation = 0;
   std::string cause;
 };
-/// The fork server has done its imports. It keeps the connection, and gets Fork on it.
-struct ForkServerReady {};
-/// A forked child waits to become a worker. It keeps the connection, and gets Start on it.
-struct SpareReady {};
 
 // From the launcher.
 
@@ -99,9 +103,13 @@ struct Assignment {
   int port = 0;
   std::string token;
 };
-struct Fork {};
-/// Comes with three descriptors: a ProcessSpec's file, stdout and stderr.
-struct Start {};
+/// Ends the answer to WantSnapshots. See checkpoint::LentSnapshots.
+struct SnapshotsLent {
+  std::string passed_over;
+  std::string host;
+  int port = 0;
+  std::string token;
+};
 
 /// What `decode` returns for any message from another version.
 struct OtherVersion {
@@ -110,8 +118,8 @@ struct OtherVersion {
 
 using Message = std::variant<Joined, Failing, ProgressPage, Checkpointing, SavePolicyChosen,
                              Snapshot, WantSnapshots, Restored, Stored, TablesStored,
-                             HandlesSignals, Stopping, EnteredSteps, TeamBroken, ForkServerReady,
-                             SpareReady, Assignment, Fork, Start, OtherVersion>;
+                             HandlesSignals, Stopping, EnteredSteps, TeamBroken, MirrorSnapshot,
+                             SnapshotWhole, Assignment, SnapshotsLent, OtherVersion>;
 
 /// One JSON object, with the members `version`, `type` and `fields`.
 std::string encode(const Message& message);

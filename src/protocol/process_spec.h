@@ -8,8 +8,10 @@
 
 namespace convoy::protocol {
 
-/// How to start a process. The launcher sends it to the reaper or to the fork server's spare. It
-/// travels in a file, since it can be larger than a message and its texts need not be UTF-8.
+/// How to start a process. The launcher sends it to the reaper or to the fork server. It
+/// travels in a file, since it can be larger than a message. Each field there ends with a zero
+/// byte: the CPUs between spaces, the number of the command's words, those words, and each
+/// NAME=VALUE.
 struct ProcessSpec {
   std::vector<std::string> command;
   Environment environment;

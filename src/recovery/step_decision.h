@@ -13,12 +13,14 @@ struct StepVote {
   bool is_compare_due = false;
   bool has_new_assignment = false;  ///< Its launcher has announced a later generation.
   bool is_accumulating = false;     ///< It has gradients that wait for an update.
+  bool is_snapshot_due = false;     ///< Its budget allows one, and its memory is ready.
 };
 
 struct StepDecision {
   bool commit = false;   ///< Apply the update. Otherwise redo the step in the next generation.
   bool compare = false;  ///< Check that the replicas are equal, and repair those that are not.
   bool save = false;
+  bool snapshot = false;          ///< Never together with a save, which is a snapshot too.
   bool is_save_deferred = false;  ///< A save is due, but has to wait for the next update.
   bool regroup = false;           ///< Leave this generation, after the save.
   int stop_signal = 0;            ///< If not 0, this rank exits on that signal, after the save.

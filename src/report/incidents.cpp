@@ -26,6 +26,27 @@ std::string pause_reason(const std::string& use) {
                                                          : " in the script's own code";
 }
 
+std::string recovery_text(const Note& recovery) {
+  const auto took = [&](const char* phase) {
+    return duration_text(recovery.number(phase).value_or(0));
+  };
+  const std::string from = recovery.text("from");
+  std::string text = concat(
+      recovery.number("generation") ? "the job" : concat("rank ", recovery.integer("rank", 0)),
+      " was back in ", took("seconds"), ": ", took("stop"), " to stop, ", took("start"),
+      " to start ", recovery.text("workers"));
+  if (from.empty()) return text;
+  text += concat(", ", took("set_up"), " of set-up");
+  if (recovery.number("step"))
+    text +=
+        concat(", ", took("load"), " to load step ", recovery.integer("step", 0), " from ", from);
+  else
+    text += from == "peer" ? ", with the state of a peer" : ", with no state to load";
+  if (recovery.number("redone"))
+    text += concat("; ", counted(recovery.integer("redone", 0), "step"), " to redo");
+  return text;
+}
+
 class Collector {
  public:
   explicit Collector(const std::vector<Lane>& lanes) {
@@ -62,6 +83,7 @@ class Collector {
       add(Kind::kRestore, restore,
           concat("resumed at step ", restore.integer("step", 0), " from ", restore.text("from")));
     for (const Note& generation : node.notes_of(note::kGeneration)) add_regrouping(generation);
+    for (const Note& recovery : node.notes_of(note::kRecovery)) add_recovery(recovery);
     add_first_non_finite_values();
   }
 
@@ -89,6 +111,17 @@ class Collector {
                reason));
   }
 
+  void add_recovery(const Note& recovery) {
+    if (recovery.number("generation") &&
+        !recoveries_.emplace(recovery.text("run"), recovery.integer("generation", 0)).second)
+      return;
+    Incident& incident = add(Kind::kRecovery, recovery, recovery_text(recovery));
+    incident.seconds = recovery.number("seconds");
+    for (const char* name : {"stop", "start", "set_up", "load", "workers", "from", "redone"}) {
+      if (recovery.fields.contains(name)) incident.details[name] = recovery.fields.at(name);
+    }
+  }
+
   void add_first_non_finite_values() {
     for (const telemetry::Values& values : node_->values) {
       for (const auto& [name, mean] : values.means) {
@@ -101,13 +134,15 @@ class Collector {
 
   std::map<std::pair<std::string, std::int64_t>, std::size_t> lanes_;  ///< By node and worker.
   std::set<std::pair<std::string, std::int64_t>> generations_;
+  std::set<std::pair<std::string, std::int64_t>> recoveries_;
   std::set<std::string> non_finite_;
   const telemetry::History* node_ = nullptr;
 };
 
 /// Whether `next` only repeats what `kept` has. Pauses of several ranks at once are one.
 bool is_echo(const Incident& next, std::vector<Incident>& kept) {
-  if (next.kind == Kind::kFailure || next.kind == Kind::kSave || next.kind == Kind::kRegrouping)
+  if (next.kind == Kind::kFailure || next.kind == Kind::kSave || next.kind == Kind::kRegrouping ||
+      next.kind == Kind::kRecovery)
     return false;
   for (auto earlier = kept.rbegin(); earlier != kept.rend(); ++earlier) {
     const double age = next.time - earlier->time;
@@ -132,7 +167,8 @@ bool is_echo(const Incident& next, std::vector<Incident>& kept) {
 }  // namespace
 
 const char* Incident::kind_name() const {
-  static constexpr std::array kNames{"failure", "pause", "notice", "regrouping", "save", "restore"};
+  static constexpr std::array kNames{"failure", "pause",   "notice",  "regrouping",
+                                     "save",    "restore", "recovery"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 

@@ -6,7 +6,15 @@ namespace convoy::report {
 
 /// Something that happened to the job. It is reported once, however many nodes have recorded it.
 struct Incident {
-  enum class Kind : std::uint8_t { kFailure, kPause, kNotice, kRegrouping, kSave, kRestore };
+  enum class Kind : std::uint8_t {
+    kFailure,
+    kPause,
+    kNotice,
+    kRegrouping,
+    kSave,
+    kRestore,
+    kRecovery
+  };
 
   Kind kind;
   double time = 0;
@@ -16,6 +24,7 @@ struct Incident {
   std::optional<std::size_t> lane;
   std::optional<std::int64_t> step;
   std::optional<double> seconds;
+  std::map<std::string, telemetry::Note::Field> details;  ///< Of a recovery: its phases and source.
 
   [[nodiscard]] const char* kind_name() const;
   [[nodiscard]] bool is_trouble() const { return kind <= Kind::kNotice; }

@@ -67,6 +67,8 @@ Json json_of_incidents(const Summary& summary) {
       json.update({{"rank", summary.lanes[*incident.lane].rank}, {"index", *incident.lane}});
     if (incident.step) json["step"] = *incident.step;
     if (incident.seconds) json["seconds"] = to_milliseconds(*incident.seconds);
+    for (const auto& [name, detail] : incident.details)
+      std::visit([&, &name = name](const auto& value) { json[name] = value; }, detail);
     if (!incident.log.empty()) json["log"] = incident.log;
     incidents.push_back(std::move(json));
   }

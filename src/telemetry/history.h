@@ -62,6 +62,7 @@ inline constexpr const char* kExit = "exit";
 inline constexpr const char* kFailure = "failure";
 inline constexpr const char* kSave = "save";
 inline constexpr const char* kRestore = "restore";
+inline constexpr const char* kRecovery = "recovery";
 inline constexpr const char* kPause = "pause";
 inline constexpr const char* kNotice = "notice";
 inline constexpr const char* kAlive = "alive";

@@ -54,9 +54,10 @@ Job init(const InitOptions& options) {
   const bool is_first = !joined;
   std::optional<train::SavePolicy> policy;
   if (is_first || !options.checkpoint_dir.empty()) {
-    policy = train::read_save_policy({options.checkpoint_dir, train::save_seconds_in(options),
-                                      options.keep, options.preempt_signal},
-                                     current_environment());
+    policy =
+        train::read_save_policy({options.checkpoint_dir, train::save_seconds_in(options),
+                                 options.keep, options.preempt_signal, options.snapshot_budget},
+                                current_environment());
     if (!policy->directory.empty()) train::report_checkpointing();
   }
   // Never destroyed: torch's own static objects may go first, and peers notice the exit anyway.

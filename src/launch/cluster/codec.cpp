@@ -17,7 +17,8 @@ namespace convoy::membership {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NodeRange, min, max)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Terms, job_id, mode, nodes)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, id, name, address, workers, servers, ports)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, id, name, address, workers, servers, ports,
+                                   snapshot_port)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Failure, summary, evidence, exit_code, time, bystander,
                                    resumable, stored_step, consequence)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LastRoster, run, generation, rank, roster_size, restarts, nodes)
@@ -28,7 +29,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Eviction, id, reason, exit_code)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(JobState, run, terms, nodes, max_restarts, is_live, is_ending,
                                    phase, generation, roster, completed, spares, restarts,
                                    stored_step, failures_without_progress, reason, failure,
-                                   announcements, announcement, exit_code, waiting, evictions)
+                                   announcements, announcement, exit_code, waiting, evictions,
+                                   has_lost_a_node)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Command, kind, run, nodes, node_id)
 
 }  // namespace convoy::membership
@@ -72,6 +74,14 @@ std::string dump(nlohmann::json object) {
   return object.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
+/// Adds the members that a record of version 1 may lack.
+void add_defaults(nlohmann::json& object) {
+  if (object.contains("member")) object["member"].emplace("snapshot_port", 0);
+  if (!object.contains("roster")) return;
+  object.emplace("has_lost_a_node", false);
+  for (nlohmann::json& member : object["roster"]) member.emplace("snapshot_port", 0);
+}
+
 template <typename Record>
 Record parse(const std::string& text) {
   try {
@@ -81,6 +91,7 @@ Record parse(const std::string& text) {
            kVersion);
     }
     for (const auto& [name, stored] : kStoredNames) rename_member(object, stored, name);
+    add_defaults(object);
     return object.get<Record>();
   } catch (const nlohmann::json::exception& error) {
     fail_invalid("a record is malformed: ", error.what());

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/system.h"
+#include "net/stream.h"
 #include "store/remote_store.h"
 
 namespace convoy::launch {
@@ -36,6 +37,18 @@ bool is_wildcard(const std::string& address) { return address == "0.0.0.0" || ad
 /// Debian gives a machine's own name the address 127.0.1.1, which other machines do not see.
 bool hides_behind_loopback(const std::string& host, const std::vector<std::string>& addresses) {
   return !net::is_loopback(host) && std::ranges::all_of(addresses, net::is_loopback);
+}
+
+/// Whether a launcher with this token listens there, such as one that is about to be replaced.
+bool is_a_store_at(const net::Endpoint& address, const std::string& token) {
+  try {
+    const TimePoint deadline = Clock::now() + 2s;
+    const Fd socket = net::connect_tcp(address, deadline);
+    const net::Stream greeted(socket.get(), net::Framing::Side::kClient, token, deadline);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
 }
 
 std::unique_ptr<store::Store> connect_to_etcd(net::Loop& loop, const JobSpec& spec) {
@@ -80,12 +93,20 @@ Rendezvous::Rendezvous(net::Loop& loop, const JobSpec& spec, Logs& logs)
                                      " can join or stop this job. Set CONVOY_TOKEN on all nodes");
   }
   if (spec.store.is_host != false && try_to_host(addresses)) return;
-  if (spec.store.is_host == true || master.port == 0) {
+  if (master.port == 0 ||
+      (spec.store.is_host == true && !is_a_store_at(master, spec.store.token))) {
     fail(ErrorKind::kSystem, "cannot host the store at ", net::to_string(master),
          ": the port is in use, or the address is not this node's");
   }
+  if (spec.store.is_host != false) wanted_addresses_ = addresses;
   may_lead_ = false;
   store_ = std::make_unique<store::RemoteStore>(loop, master, spec.store.token, spec.policy.lease);
+}
+
+bool Rendezvous::take_over() {
+  if (server_ || wanted_addresses_.empty() || !try_to_host(wanted_addresses_)) return false;
+  logs_.say(LogLevel::kWarning, "the store's host is gone, so this launcher hosts the store now");
+  return true;
 }
 
 std::vector<std::string> Rendezvous::find_store() {
@@ -138,7 +159,7 @@ bool Rendezvous::try_to_host(const std::vector<std::string>& addresses) {
     logs_.say(LogLevel::kWarning, "on the other nodes, run the same command with --master " +
                                       net::to_string({master.host, *port}));
   }
-  store_ = std::move(local);
+  hosted_ = std::move(local);
   server_ = std::move(server);
   return true;
 }

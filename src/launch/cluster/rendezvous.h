@@ -20,10 +20,14 @@ class Rendezvous {
  public:
   Rendezvous(net::Loop& loop, const JobSpec& spec, Logs& logs);
 
-  [[nodiscard]] store::Store& store() const { return *store_; }
+  [[nodiscard]] store::Store& store() const { return store_ ? *store_ : *hosted_; }
   [[nodiscard]] bool hosts_for_others() const { return server_ != nullptr; }
   [[nodiscard]] bool may_lead() const { return may_lead_; }
   [[nodiscard]] const std::string& address() const { return address_; }
+
+  /// For when the store does not answer. Hosts it if this launcher found its port taken at the
+  /// start, and the port is free now. Returns whether it has just begun to.
+  bool take_over();
 
  private:
   void open_etcd();
@@ -34,6 +38,9 @@ class Rendezvous {
   net::Loop& loop_;
   const JobSpec& spec_;
   Logs& logs_;
+  std::vector<std::string> wanted_addresses_;  ///< Where this launcher would host the store.
+  std::unique_ptr<store::LocalStore> hosted_;
+  /// Null if this launcher has hosted the store from its start.
   std::unique_ptr<store::Store> store_;
   std::unique_ptr<store::Server> server_;
   bool may_lead_ = true;

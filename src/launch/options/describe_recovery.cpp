@@ -49,6 +49,12 @@ void describe_checkpoints(const Settings& settings, JobSpec& spec) {
     spec.extra["CONVOY_SAVE_INTERVAL"] =
         std::to_string(std::chrono::duration<double>(interval->seconds()).count());
   }
+  if (const Setting* budget = settings.find("snapshot-budget")) {
+    const double share = parse_real(budget->text).value_or(-1);
+    if (!(share >= 0 && share <= 1))
+      budget->reject("a share of the time from 0 to 1, such as 0.02");
+    spec.extra["CONVOY_SNAPSHOT_BUDGET"] = budget->text;
+  }
   if (const Setting* signals = settings.find("preempt-signal")) {
     spec.preempt_signals = read_signals(*signals);
     for (const int signal : spec.preempt_signals) {
@@ -69,6 +75,10 @@ void describe_live(const Settings& settings, JobSpec& spec) {
     fail_invalid(interval->origin, " needs --chaos");
   if (settings.is_on("chaos")) spec.chaos = interval != nullptr ? interval->seconds() : 5s;
   spec.preload = split(settings.text("preload"), ',');
+  const membership::Policy& policy = spec.policy;
+  spec.has_warm_restarts =
+      !settings.is_on("cold-restarts") &&
+      (policy.restarts_are_default || policy.max_restarts > 0 || policy.survives_node_loss);
 }
 
 }  // namespace
@@ -115,7 +125,7 @@ void describe_recovery(const Settings& settings, JobSpec& spec) {
                                          : std::vector{SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGABRT};
   describe_checkpoints(settings, spec);
   describe_live(settings, spec);
-  for (const char* name : {"checkpoint-dir", "save-interval", "preload"}) {
+  for (const char* name : {"checkpoint-dir", "save-interval", "snapshot-budget", "preload"}) {
     if (const Setting* setting = settings.find(name)) spec.loop_flags[name] = setting->origin;
   }
   if (spec.chaos) spec.loop_flags["chaos"] = settings.find("chaos")->origin;

@@ -69,6 +69,11 @@ bool Reaper::adopt(pid_t pid) {
   return ask(request(ReaperRequest::kAdopt).integer(pid).bytes(), {}) != 0;
 }
 
+void Reaper::keep(pid_t group) {
+  if (!send_local(requests_.get(), request(ReaperRequest::kKeep).integer(group).bytes()))
+    fail_gone();
+}
+
 void Reaper::signal_workers(int signal) {
   if (!send_local(requests_.get(), request(ReaperRequest::kSignal).integer(signal).bytes()))
     fail_gone();

@@ -27,6 +27,8 @@ class Reaper {
   pid_t spawn(const protocol::ProcessSpec& spec, const Fd& out, const Fd& err);
   /// Treats an orphaned descendant as a worker. Returns false unless `pid` is such a living orphan.
   bool adopt(pid_t pid);
+  /// Exempts one process group from `signal_workers` and `stop_all`. 0 cancels that.
+  void keep(pid_t group);
   void signal_workers(int signal);
   /// Asks the reaper to revoke this lease if the launcher dies, so that the other nodes need not
   /// wait for it to expire. 0 cancels the request.

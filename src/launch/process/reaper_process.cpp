@@ -101,6 +101,11 @@ class ReaperProcess {
     const auto kind = static_cast<ReaperRequest>(reader.integer());
     if (kind == ReaperRequest::kSpawn) return spawn(request);
     if (kind == ReaperRequest::kAdopt) return adopt(static_cast<pid_t>(reader.integer()));
+    if (kind == ReaperRequest::kKeep) {
+      kept_ = static_cast<pid_t>(reader.integer());
+      workers_.erase(kept_);
+      return;
+    }
     if (kind == ReaperRequest::kWatchLease) {
       lease = reader.integer();
       return;
@@ -160,12 +165,15 @@ class ReaperProcess {
 
   void pursue(Stop& stop, bool has_children) {
     const TimePoint now = Clock::now();
-    if (!has_children || now > stop.kill_at + kWaitAfterKill) {
+    std::vector<pid_t> left = has_children ? children() : std::vector<pid_t>();
+    std::erase_if(left,
+                  [this](pid_t child) { return child == kept_ || ::getpgid(child) == kept_; });
+    if (!has_children || (kept_ != 0 && left.empty()) || now > stop.kill_at + kWaitAfterKill) {
       stop_.reset();
       return tell({});
     }
     bool workers_remain = false;
-    for (const pid_t child : children()) {
+    for (const pid_t child : left) {
       // One that was only just forked still has the reaper's group.
       const pid_t group = ::getpgid(child) == ::getpid() ? child : ::getpgid(child);
       if (group <= 1) continue;
@@ -193,6 +201,7 @@ class ReaperProcess {
   Fd exits_;
   Fd child_signals_;
   std::set<pid_t> workers_;
+  pid_t kept_ = 0;
   std::optional<Stop> stop_;
 };
 

@@ -15,6 +15,7 @@ enum class ReaperRequest : std::uint8_t {
   kSpawn,
   kAdopt,       ///< A process id. Answered by whether it is a child.
   kSignal,      ///< A signal for each worker's process group.
+  kKeep,        ///< A process group that signals and stops leave alone, or 0.
   kWatchLease,  ///< The launcher's lease, or 0.
   /// Carries a signal, the nanoseconds until SIGKILL, and the workers whose process groups get no
   /// signal while those workers live. An ExitStatus with pid 0 reports that the stop is complete.

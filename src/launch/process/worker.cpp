@@ -77,7 +77,8 @@ void Worker::listen_to(std::list<Caller>::iterator caller) {
 }
 
 void Worker::on_message(Report& report) {
-  if (!report.is<protocol::Failing>() && !report.is<protocol::OtherVersion>())
+  if (!report.is<protocol::Failing>() && !report.is<protocol::OtherVersion>() &&
+      !report.is<protocol::MirrorSnapshot>())
     logs_.say(LogLevel::kDebug, concat(plan_.label, " reports ", protocol::encode(report.message)));
   if (report.is<protocol::HandlesSignals>() || report.is<protocol::ProgressPage>()) {
     // The session shows that the id is that of a process under this worker.

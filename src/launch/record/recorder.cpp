@@ -81,6 +81,7 @@ void Recorder::note_generation(const membership::JobState& state) {
   // Waiting for the first nodes counts as start-up. A spare's wait costs the job nothing.
   if (!joined_at_) joined_at_ = state.generation == 1 ? began_at_ : steady_seconds();
   run_ = state.run;
+  generation_ = state.generation;
   int workers = 0;
   for (const membership::Member& member : state.roster) workers += member.workers;
   telemetry::Note entry{note::kGeneration,
@@ -102,7 +103,7 @@ Recorder::Lane* Recorder::lane_of(const Worker& worker) {
   return worker.plan().role != Role::kWorker || found == lanes_.end() ? nullptr : &found->second;
 }
 
-void Recorder::note_start(const Worker& worker) {
+void Recorder::note_start(const Worker& worker, bool is_warm) {
   if (is_of_the_job(worker)) add(about(worker, note::kStart));
   if (worker.plan().role != Role::kWorker) return;
   const int index = worker.plan().local_index;
@@ -111,6 +112,21 @@ void Recorder::note_start(const Worker& worker) {
   lane.label = worker.plan().label;
   lane.rank = rank_of(worker);
   lane.accounting.start(lane.rank, steady_seconds());
+  recovery_.note_start(index, steady_seconds(), is_warm);
+  finish_recovery(index, lane);
+}
+
+/// Records the recovery that this worker ends, if it has begun a step or will report none.
+void Recorder::finish_recovery(int worker, const Lane& lane) {
+  const double first_step = lane.totals().begun_at;
+  if (recovery_.worker() != worker || (has_library_ && first_step == 0)) return;
+  telemetry::Note entry =
+      recovery_.finish(has_library_ ? std::optional(first_step) : std::nullopt, was_live_);
+  entry.fields["rank"] = as_field(lane.rank);
+  // The nodes of a job that restarts as a whole all record the same recovery.
+  if (!was_live_) entry.fields.insert({{"run", run_}, {"generation", as_field(generation_)}});
+  const double seconds_ago = steady_seconds() - entry.time;
+  add(std::move(entry), seconds_ago);
 }
 
 void Recorder::on_message(const Worker& worker, const Report& report) {
@@ -125,11 +141,15 @@ void Recorder::on_message(const Worker& worker, const Report& report) {
     telemetry::Note entry = about(worker, note::kRestore);
     entry.fields.insert({{"step", as_field(loaded->steps)},
                          {"checkpoint", as_field(loaded->checkpoint)},
-                         {"from", loaded->from_memory ? "memory" : "storage"},
+                         {"from", loaded->source},
                          {"directory", loaded->directory}});
     add(std::move(entry));
   }
   Lane* lane = lane_of(worker);
+  if (const auto* restored = report.as<protocol::Restored>();
+      restored != nullptr && lane != nullptr)
+    recovery_.note_restore(worker.plan().local_index, *restored);
+  has_library_ |= report.is<protocol::Joined>();
   if (report.is<protocol::Joined>() && lane != nullptr) lane->accounting.note_library();
   if (!report.is<protocol::ProgressPage>() || report.descriptors.empty() || lane == nullptr) return;
   if (lane->totals().begun_at > 0) {  // A shell script runs one program after another.
@@ -142,6 +162,7 @@ void Recorder::on_message(const Worker& worker, const Report& report) {
 
 void Recorder::end_process(int worker, Lane& lane, bool has_succeeded) {
   look_at(worker, lane);
+  if (!has_succeeded) recovery_.note_loss(steady_seconds(), lane.totals().step);
   lane.accounting.end(lane.totals(), steady_seconds(), has_succeeded);
   lane.page.reset();
   lane.was_stopped = false;
@@ -167,13 +188,17 @@ void Recorder::note_failure(const membership::Failure& failure, bool is_chaos) {
       entry.fields.insert({{"worker", as_field(worker)}, {"rank", as_field(lane.rank)}});
   }
   // The failure may have been held back while waiting for its cause, so date it back.
-  add(std::move(entry), std::clamp(as_field(wall_microseconds() - failure.time) / 1e6, 0.0, 5.0));
+  const double seconds_ago =
+      std::clamp(as_field(wall_microseconds() - failure.time) / 1e6, 0.0, 5.0);
+  recovery_.note_loss(steady_seconds() - seconds_ago, 0);
+  add(std::move(entry), seconds_ago);
 }
 
 void Recorder::note_notice(const std::string& text) { add({note::kNotice, {{"text", text}}}); }
 
 /// Records the worker's final time, and returns a provisional sample for the rest.
 telemetry::Sample Recorder::look_at(int worker, Lane& lane) {
+  finish_recovery(worker, lane);
   const auto longest =
       lane.page ? lane.page->accounting.take_longest() : telemetry::TimeAccounting::Interval();
   const SlotAccounting::Totals totals = lane.totals();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "launch/process/worker.h"
+#include "launch/record/recovery_clock.h"
 #include "launch/record/slot_accounting.h"
 #include "telemetry/event_log.h"
 
@@ -15,7 +16,7 @@ class Recorder {
 
   void note_generation(const membership::JobState& state);
   void note_state(const membership::JobState& state);
-  void note_start(const Worker& worker);
+  void note_start(const Worker& worker, bool is_warm);
   void on_message(const Worker& worker, const Report& report);
   void note_exit(const Worker& worker, int wait_status);
   /// Ignores a request for a relaunch, which is not a failure.
@@ -44,6 +45,7 @@ class Recorder {
 
   Lane* lane_of(const Worker& worker);
   void poll();
+  void finish_recovery(int worker, const Lane& lane);
   telemetry::Sample look_at(int worker, Lane& lane);
   void end_process(int worker, Lane& lane, bool has_succeeded);
   void add(telemetry::Note note, double seconds_ago = 0);
@@ -58,6 +60,9 @@ class Recorder {
   net::Timer timer_;
 
   std::map<int, Lane> lanes_;
+  RecoveryClock recovery_;
+  std::int64_t generation_ = 0;
+  bool has_library_ = false;  ///< Some worker has called `convoy.init`.
   telemetry::Values values_;
   double last_entry_at_ = began_at_;
   std::optional<double> joined_at_;

@@ -122,6 +122,7 @@ struct JobSpec {
   Duration grace = 30s;
   std::optional<Duration> hang_timeout;  ///< 0: never. By default it adapts, under `job.steps`.
   std::optional<Duration> chaos;         ///< The mean time between kills.
+  bool has_warm_restarts = true;
   std::vector<std::string> preload;
   LogSpec logs;
   std::optional<DashboardSpec> dashboard;

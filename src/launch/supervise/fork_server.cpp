@@ -1,85 +1,191 @@
 #include "launch/supervise/fork_server.h"
 
-#include <algorithm>
+#include <sys/mman.h>
+#include <unistd.h>
 
+#include <csignal>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
 #include "base/local_socket.h"
-#include "base/system.h"
-#include "base/text.h"
 
 namespace convoy::launch {
 namespace {
 
 constexpr Duration kTimeToImport = 120s;
-constexpr Duration kTimeToFork = 5s;
+constexpr Duration kTimeToAnswer = 5s;
+constexpr const char* kRecordVariable = "CONVOY_IMPORT_RECORD";
 
-WorkerPlan fork_server_plan(const WorkerPlan& model, const JobSpec& spec) {
-  WorkerPlan plan{
-      .role = Role::kForkServer,
-      .label = "fork server",
-      .log_name = "convoy/fork-server.log",
-      .command = {model.command[0], "-u", "-c", "from convoy._fork_server import serve; serve()"},
-      .variables = model.variables};
-  plan.command.insert(plan.command.end(), spec.preload.begin(), spec.preload.end());
-  return plan;
+/// Variables that the launcher sets, and that libraries may read: a worker in which one of them
+/// differs from the fork server's starts cold.
+constexpr std::array kCommonVariables{"OMP_NUM_THREADS",     "TORCH_NCCL_ASYNC_ERROR_HANDLING",
+                                      "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE",
+                                      "CONVOY_JOB_ID",       "PADDLE_LOG_DIR"};
+/// Per-worker variables that the first worker's plan may lack.
+constexpr std::array kFurtherVariables{protocol::kChannelVariable, kRecordVariable, "CONVOY_JOINER",
+                                       "GLOO_SOCKET_IFNAME", "PADDLE_BACKUP_ENV_PATH"};
+
+Fd file_in_memory(const char* name, std::string_view bytes) {
+  Fd file(::memfd_create(name, MFD_CLOEXEC));
+  if (!file || !write_all(file.get(), bytes)) fail_errno("cannot prepare warm restarts");
+  return file;
 }
+
+/// Where other processes can open one of the launcher's descriptors.
+std::string path_of(const Fd& file) { return concat("/proc/", ::getpid(), "/fd/", file.get()); }
 
 }  // namespace
 
 ForkServer::ForkServer(net::Loop& loop, Reaper& reaper, Logs& logs, const JobSpec& spec,
-                       const WorkerPlan& model, std::function<void()> on_change)
-    : reaper_(reaper),
+                       std::function<void()> on_change)
+    : loop_(loop),
+      reaper_(reaper),
       logs_(logs),
       spec_(spec),
       on_change_(std::move(on_change)),
-      patience_(loop),
-      process_(loop, logs, fork_server_plan(model, spec), spec.environment, Worker::by_exec(reaper),
-               [this](Worker&, Report& report) { on_message(report); }) {
-  patience_.after(kTimeToImport, on_change_);
+      timer_(loop) {
+  if (spec.has_warm_restarts) command_ = as_python_command(spec.command, spec.environment);
+  if (!command_) return;
+  archive_ = file_in_memory("convoy-python", python_archive());
+  records_.push_back(file_in_memory("convoy-imports", ""));
+  records_.push_back(file_in_memory("convoy-imports", ""));
 }
 
-bool ForkServer::suits(const WorkerPlan& plan) {
-  const std::vector<std::string>& words = plan.command;
-  return words.size() > 2 && words[1] == "-u" &&
-         words[0].find("python", words[0].rfind('/') + 1) != std::string::npos &&
-         (words[2] == "-m" ? words.size() > 3 : !words[2].starts_with('-'));
-}
-
-void ForkServer::on_message(Report& report) {
-  if (report.is<protocol::ForkServerReady>()) {
-    orders_ = std::move(report.socket);
-    order_spare();
-  } else if (report.is<protocol::SpareReady>()) {
-    spare_ = std::move(report.socket);
-    patience_.after(0s, on_change_);
+void ForkServer::launch(const WorkerPlan& model) {
+  if (!command_ || state_ != State::kNotStarted) return;
+  state_ = State::kRunning;
+  WorkerPlan plan{.role = Role::kForkServer,
+                  .label = "fork server",
+                  .log_name = "convoy/fork-server.log",
+                  .command = command_->words,
+                  .variables = model.variables};
+  plan.command.resize(command_->script_index);
+  plan.command.insert(plan.command.end(),
+                      {"-c", concat("import sys; sys.path[:] = ['", path_of(archive_),
+                                    "', *filter(None, sys.path)]; "
+                                    "from _convoy_warm.server import main; main()")});
+  // A library that joins the job at its import then fails, and does not take a worker's place.
+  for (const char* name : {"RANK", "PADDLE_TRAINER_ID"}) plan.variables[name] = "-1";
+  const auto start = [&](const protocol::ProcessSpec& server, const Fd& /*out*/, const Fd& err) {
+    auto [ours, theirs] = local_socket_pair();
+    socket_ = std::move(ours);
+    const protocol::ProcessSpec worker{command_->words, server.environment};
+    send_local(socket_.get(), settings_for(model), {worker.write().get()});
+    return reaper_.spawn(server, theirs, err);
+  };
+  try {
+    process_.emplace(loop_, logs_, std::move(plan), spec_.environment, start, [](auto&, auto&) {});
+  } catch (const Error& error) {
+    return give_up(concat("could not be started: ", error.what()));
   }
+  reaper_.keep(process_->pid());
+  watch_.emplace(loop_, socket_.get(), [this] { read_message(); });
 }
 
-void ForkServer::order_spare() {
-  if (protocol::send(orders_, protocol::Fork{})) patience_.after(kTimeToFork, on_change_);
+std::string ForkServer::settings_for(const WorkerPlan& model) const {
+  std::vector<std::string> per_worker(kFurtherVariables.begin(), kFurtherVariables.end());
+  for (const auto& [name, value] : model.variables) {
+    if (!spec_.extra.contains(name) && std::ranges::count(kCommonVariables, name) == 0)
+      per_worker.push_back(name);
+  }
+  const nlohmann::json settings{{"records", {path_of(records_[0]), path_of(records_[1])}},
+                                {"preload", spec_.preload},
+                                {"per_worker", per_worker},
+                                {"script_index", command_->script_index}};
+  return settings.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
-std::optional<pid_t> ForkServer::start(const protocol::ProcessSpec& spec, const Fd& out,
-                                       const Fd& err) {
-  const Fd spare = std::move(spare_);
-  if (!spare) return std::nullopt;
-  const pid_t pid = process_behind(spare.get());
-  const bool is_adopted = reaper_.adopt(pid);
-  // If the spare has died just now, its exit is reported as the worker's.
-  if (is_adopted)
-    protocol::send(spare, protocol::Start{}, {spec.write().get(), out.get(), err.get()});
-  order_spare();
-  return is_adopted ? std::optional(pid) : std::nullopt;
+void ForkServer::read_message() {
+  if (!is_readable(socket_.get())) return;
+  const std::optional<LocalMessage> message = receive_local(socket_.get());
+  if (!message) {
+    process_->catch_up();
+    const std::string evidence = process_->failure("").evidence;
+    return give_up("has ended" + (evidence.empty() ? "" : ":\n" + evidence));
+  }
+  // Anything else is what a wrapper around Python has printed.
+  const std::string& text = message->bytes;
+  if (text == "hurrying" && state_ == State::kHurrying)
+    timer_.after(kTimeToImport, [this] { set_ready(); });
+  if (text == "ready" && state_ == State::kHurrying) set_ready();
+  if (text.starts_with("debug ")) logs_.say(LogLevel::kDebug, "the fork server" + text.substr(5));
+  if (text.starts_with("warning "))
+    logs_.say(LogLevel::kWarning, "warning: the fork server" + text.substr(7));
 }
 
-void ForkServer::note_end(const ExitStatus& status) {
-  if (status.pid != process_.pid()) return;
-  process_.note_end(status);
-  orders_.reset();
-  patience_.after(0s, on_change_);
-  // A scheduler's stop signal may reach the fork server just before it reaches the launcher.
-  const bool is_stopped = spec_.is_save_signal(shell_exit_code(status.wait_status) - 128);
-  logs_.say(is_stopped ? LogLevel::kDebug : LogLevel::kWarning,
-            report_of(process_.failure("this node"), "replacements will start slowly"));
+bool ForkServer::prepare() {
+  if (state_ == State::kRunning) {
+    state_ = State::kHurrying;
+    send_local(socket_.get(), "hurry");  // If the server is gone, the watch reports that.
+    timer_.after(kTimeToAnswer, [this] { kill_silent_server(); });
+  }
+  return state_ != State::kHurrying;
+}
+
+void ForkServer::set_ready() {
+  timer_.cancel();
+  state_ = State::kReady;
+  on_change_();
+  if (state_ == State::kReady) state_ = State::kRunning;
+}
+
+void ForkServer::kill_silent_server() {
+  ::kill(-process_->pid(), SIGKILL);
+  give_up("does not answer");
+}
+
+void ForkServer::give_up(const std::string& reason) {
+  state_ = State::kGone;
+  watch_.reset();
+  socket_.reset();
+  reaper_.keep(0);
+  logs_.say(LogLevel::kWarning,
+            "warning: workers will start cold, since the fork server " + reason);
+  timer_.after(0s, on_change_);
+}
+
+Worker::Starter ForkServer::starter_for(const WorkerPlan& plan) {
+  was_last_warm_ = false;
+  if (!command_ || (plan.role != Role::kWorker && plan.role != Role::kServer))
+    return Worker::by_exec(reaper_);
+  const bool is_recorded = plan.role == Role::kWorker && state_ != State::kGone &&
+                           (plan.local_index == 0 || plan.local_index == spec_.workers - 1);
+  const std::string record = is_recorded ? path_of(records_[plan.local_index == 0 ? 0 : 1]) : "";
+  return [this, record](protocol::ProcessSpec spec, const Fd& out, const Fd& err) {
+    if (!record.empty()) spec.environment[kRecordVariable] = record;
+    if (const auto pid = state_ == State::kReady ? fork(spec, out, err) : std::nullopt) {
+      was_last_warm_ = true;
+      return *pid;
+    }
+    if (!record.empty()) {
+      std::string& path = spec.environment["PYTHONPATH"];
+      path = path_of(archive_) + (path.empty() ? "" : ':' + path);
+    }
+    return reaper_.spawn(spec, out, err);
+  };
+}
+
+std::optional<pid_t> ForkServer::fork(protocol::ProcessSpec spec, const Fd& out, const Fd& err) {
+  const std::optional<PythonCommand> command = as_python_command(spec.command, spec_.environment);
+  if (!command || command->script_index != command_->script_index) return std::nullopt;
+  spec.command = command->words;
+  auto [child, theirs] = local_socket_pair();
+  send_local(socket_.get(), "fork", {theirs.get(), spec.write().get(), out.get(), err.get()});
+  theirs.reset();
+  if (!wait_readable(child.get(), Clock::now() + kTimeToAnswer)) {
+    kill_silent_server();
+    return std::nullopt;
+  }
+  const std::optional<LocalMessage> answer = receive_local(child.get());
+  const auto pid = static_cast<pid_t>(parse_integer(answer ? answer->bytes : "").value_or(0));
+  if (!reaper_.adopt(pid)) {
+    logs_.say(LogLevel::kDebug,
+              "a worker starts cold, since its variables differ from the fork server's, or a file "
+              "beside its script has the name of a library");
+    return std::nullopt;
+  }
+  send_local(child.get(), "!");  // If the child has died just now, its exit is the worker's.
+  return pid;
 }
 
 }  // namespace convoy::launch

@@ -49,9 +49,7 @@ LiveWorkers::LiveWorkers(Context context)
 }
 
 recovery::NodeStatus LiveWorkers::observe() const {
-  recovery::NodeStatus node{
-      .can_start = !pre_hook_ && !(fork_server_ && fork_server_->is_warming()),
-      .is_resumable = context_.is_resumable};
+  recovery::NodeStatus node{.can_start = !pre_hook_, .is_resumable = context_.is_resumable};
   node.slots.resize(context_.spec.workers);
   for (const Worker& worker : context_.workers) {
     if (has_slot(worker)) node.slots.at(worker.plan().local_index) = status_of(worker, where_);
@@ -72,11 +70,6 @@ void LiveWorkers::begin_generation(const membership::StatePtr& state, int node_r
       worker.assign(assignments.at(found - offered.begin()));
   }
   joiner_plans_ = plan_joiners(context_.spec, *state, node_rank);
-  if (!fork_server_ && !pre_hook_ && !joiner_plans_.empty() &&
-      ForkServer::suits(joiner_plans_[0])) {
-    fork_server_.emplace(context_.loop, context_.reaper, context_.logs, context_.spec,
-                         joiner_plans_[0], [this] { review(); });
-  }
   review();
 }
 
@@ -91,7 +84,6 @@ void LiveWorkers::note_ending() {
 }
 
 void LiveWorkers::note_end(const ExitStatus& status) {
-  if (fork_server_) fork_server_->note_end(status);
   if (!pre_hook_ || pre_hook_->pid() != status.pid) return;
   if (status.wait_status != 0)
     context_.logs.say(LogLevel::kWarning, "pre-hook " + describe_exit(status.wait_status));
@@ -116,21 +108,17 @@ void LiveWorkers::review() {
   if (effects.event) context_.tell(*effects.event);
   if (effects.review_at != TimePoint::max())
     review_timer_.at(effects.review_at, [this] { review(); });
-  for (const std::size_t slot : effects.start) {
-    // There is one spare at a time, and the next is worth waiting for.
-    if (fork_server_ && fork_server_->is_warming()) break;
-    start_worker(joiner_plans_.at(slot));
-  }
+  // The pool asks again for the workers that are not started now.
+  if (effects.start.empty() || !context_.fork_server.prepare()) return;
+  for (const std::size_t slot : effects.start) start_worker(joiner_plans_.at(slot));
 }
 
 void LiveWorkers::start_worker(const WorkerPlan& plan) {
-  const auto start = [this](const protocol::ProcessSpec& spec, const Fd& out, const Fd& err) {
-    const auto pid = fork_server_ ? fork_server_->start(spec, out, err) : std::nullopt;
-    return pid ? *pid : context_.reaper.spawn(spec, out, err);
-  };
   try {
-    context_.recorder.note_start(context_.workers.emplace_back(
-        context_.loop, context_.logs, plan, context_.spec.environment, start, context_.handler));
+    const Worker& worker =
+        context_.workers.emplace_back(context_.loop, context_.logs, plan, context_.spec.environment,
+                                      context_.fork_server.starter_for(plan), context_.handler);
+    context_.recorder.note_start(worker, context_.fork_server.was_last_warm());
   } catch (const Error& error) {
     pool_.give_up(
         {.summary = concat(plan.label, " on ", where_, " could not be started: ", error.what())});

@@ -4,8 +4,8 @@
 #include <random>
 
 #include "launch/record/recorder.h"
+#include "launch/snapshots/snapshot_cache.h"
 #include "launch/supervise/fork_server.h"
-#include "launch/supervise/snapshot_cache.h"
 #include "recovery/worker_pool.h"
 
 namespace convoy::launch {
@@ -22,6 +22,7 @@ class LiveWorkers {
     Logs& logs;
     Recorder& recorder;
     SnapshotCache& snapshots;
+    ForkServer& fork_server;
     const JobSpec& spec;
     std::list<Worker>& workers;
     const bool& is_resumable;
@@ -55,7 +56,6 @@ class LiveWorkers {
   int team_size_ = 0;
   bool is_stopped_ = false;
   std::vector<WorkerPlan> joiner_plans_;  ///< By slot.
-  std::optional<ForkServer> fork_server_;
   std::optional<Worker> pre_hook_;
   net::Timer review_timer_;
   net::Timer chaos_timer_;

@@ -34,6 +34,7 @@ Supervisor::Supervisor(net::Loop& loop, Reaper& reaper, Logs& logs, Recorder& re
       spec_(spec),
       exits_watch_(loop, reaper.exits_fd(), [this] { read_exits(); }),
       wait_for_cause_(loop),
+      fork_server_(loop, reaper, logs, spec, [this] { review(); }),
       watchdog_(loop, workers_, spec),
       review_soon_(loop),
       wait_for_signal_(loop),
@@ -57,8 +58,8 @@ void Supervisor::hand_over() {
   state_ = State::kRunning;
   wait_for_cause_.cancel();
   live_workers_.emplace(LiveWorkers::Context{
-      loop_, reaper_, logs_, recorder_, snapshots_, spec_, workers_, resumable_, handler(),
-      [this](membership::Event event) { tell(std::move(event)); }});
+      loop_, reaper_, logs_, recorder_, snapshots_, fork_server_, spec_, workers_, resumable_,
+      handler(), [this](membership::Event event) { tell(std::move(event)); }});
   watchdog_.start(true);
 }
 
@@ -86,9 +87,10 @@ void Supervisor::start_stage() {
     if (plan.role == Role::kTuner && tuned_) continue;  // Its result holds for later attempts.
     const std::string label = plan.label;
     try {
+      const Worker::Starter starter = fork_server_.starter_for(plan);
       const Worker& worker = workers_.emplace_back(loop_, logs_, std::move(plan), spec_.environment,
-                                                   Worker::by_exec(reaper_), handler());
-      recorder_.note_start(worker);
+                                                   starter, handler());
+      recorder_.note_start(worker, fork_server_.was_last_warm());
       logs_.say(LogLevel::kDebug, concat("started ", label, " as process ", worker.pid()));
     } catch (const Error& error) {
       return report(
@@ -96,13 +98,23 @@ void Supervisor::start_stage() {
            .time = wall_microseconds()});
     }
   }
+  // In any other job, the script first has to show that a restart would resume.
+  if (spec_.policy.max_restarts > 0 || spec_.policy.survives_node_loss)
+    launch_fork_server(workers_.back().plan());
+}
+
+void Supervisor::launch_fork_server(const WorkerPlan& model) {
+  if (model.role != Role::kWorker || !fork_server_.can_serve()) return;
+  fork_server_.launch(model);
+  unused_flags_.note_fork_server();
 }
 
 void Supervisor::on_message(Worker& worker, Report& report) {
   recorder_.on_message(worker, report);
   resumable_ |= report.is<protocol::Checkpointing>() || report.is<protocol::SavePolicyChosen>();
   unused_flags_.on_message(report);
-  snapshots_.on_message(worker.pid(), report);
+  snapshots_.on_message(worker, report);
+  if (resumable_ || report.is<protocol::EnteredSteps>()) launch_fork_server(worker.plan());
   if (live_workers_) {
     review_soon_.after(0s, [this] { review(); });  // Deferred: a review may remove the sender.
   } else if (report.is<protocol::EnteredSteps>() && !spec_.parameter_server) {
@@ -160,6 +172,10 @@ void Supervisor::note_end(const ExitStatus& status) {
     if (worker.pid() != status.pid || worker.has_ended()) continue;
     worker.note_end(status);
     recorder_.note_exit(worker, status.wait_status);
+    const Failure failure = worker.failure(where_);
+    snapshots_.note_end(worker, state_ == State::kRunning && worker.has_failed() &&
+                                    !worker.was_killed() && !failure.bystander &&
+                                    failure.exit_code != membership::kRelaunchCode);
     const std::string end = concat(worker.plan().label, ' ', describe_exit(status.wait_status));
     const bool failed_hook = worker.plan().role == Role::kPreHook && worker.has_failed();
     logs_.say(failed_hook ? LogLevel::kWarning : LogLevel::kDebug, end);
@@ -191,6 +207,8 @@ void Supervisor::review() {
       if (!std::exchange(told_success_, true)) tell(event::WorkersSucceeded{});
       return;
     }
+    const bool runs_the_script = stages_.size() == 1 && stages_[0].back().role == Role::kWorker;
+    if (runs_the_script && !fork_server_.prepare()) return;
     start_stage();
   }
 }
@@ -202,7 +220,7 @@ std::optional<Failure> Supervisor::first_failure(bool only_ended) const {
     if (!worker.has_failed() && (only_ended || !worker.failing_since())) continue;
     Failure failure = worker.failure(where_);
     failure.resumable = resumable_;
-    failure.stored_step = snapshots_.stored_step();
+    failure.stored_step = snapshots_.saved_step();
     if (!first || membership::outranks(failure, *first)) first = std::move(failure);
   }
   return first;
@@ -214,7 +232,7 @@ void Supervisor::report(Failure failure) {
   tell(event::WorkersFailed{std::move(failure)});
 }
 
-void Supervisor::stop(int signal, Duration grace) {
+void Supervisor::stop(int signal, Duration grace, bool is_broken) {
   if (state_ != State::kRunning) return;
   wait_for_cause_.cancel();
   state_ = State::kStopping;
@@ -225,6 +243,10 @@ void Supervisor::stop(int signal, Duration grace) {
   // A worker that saves gets the signal alone, since it may need its children until it has saved.
   std::vector<pid_t> spared;
   for (const Worker& worker : workers_) {
+    // It would only wait for the dead rank, and the launcher has its snapshots. One that has raised
+    // an error of its own is left to exit by itself.
+    if (is_broken && !live_workers_ && !worker.failing_since() && worker.signal_alone(SIGKILL))
+      continue;
     if (spec_.is_save_signal(signal) || signal == worker.agreed_signal()) {
       if (worker.signal_alone(signal)) spared.push_back(worker.pid());
     }

@@ -24,7 +24,8 @@ class Supervisor {
 
   /// `where` names this node in reports.
   void start(std::vector<Stage> stages, std::string where, Listener listener);
-  void stop(int signal, Duration grace);
+  /// With `is_broken`, workers that would try to save are killed at once.
+  void stop(int signal, Duration grace, bool is_broken = false);
 
   // In a live job a LiveWorkers takes the workers over, and `stop` ends it.
   void begin_generation(const membership::StatePtr& state, int node_rank, std::string where,
@@ -49,6 +50,7 @@ class Supervisor {
   [[nodiscard]] bool is_wrapper_ended_by_stop_signal(const ExitStatus& status) const;
   void release_held_ends();
   void start_stage();
+  void launch_fork_server(const WorkerPlan& model);
   void hand_over();
   Worker::MessageHandler handler();
   void on_message(Worker& worker, Report& report);
@@ -65,6 +67,7 @@ class Supervisor {
   const JobSpec& spec_;
   net::ReadWatch exits_watch_;
   net::Timer wait_for_cause_;
+  ForkServer fork_server_;
 
   State state_ = State::kIdle;
   Listener listener_;

@@ -17,6 +17,7 @@ void UnusedFlags::on_message(const protocol::Received& report) {
   } else if (report.is<protocol::HandlesSignals>() && !script_directory_.empty()) {
     // Only a loop that will save handles the stop signals.
     note_directory_in_use(script_directory_);
+    unused_.erase("snapshot-budget");
     if (!script_sets_interval_) unused_.erase("save-interval");
   } else if (const auto* restored = report.as<protocol::Restored>()) {
     note_directory_in_use(restored->directory);
@@ -24,7 +25,6 @@ void UnusedFlags::on_message(const protocol::Received& report) {
     note_directory_in_use(stored->directory);
   } else if (report.is<protocol::EnteredSteps>()) {
     unused_.erase("chaos");
-    unused_.erase("preload");
   }
 }
 
@@ -33,7 +33,9 @@ void UnusedFlags::note_directory_in_use(const std::string& directory) {
 }
 
 std::string UnusedFlags::why_unused(const std::string& name) const {
-  if (name == "chaos" || name == "preload") return "the script has not entered job.steps";
+  if (name == "chaos") return "the script has not entered job.steps";
+  if (name == "preload")
+    return "the job has had no fork server, which needs a Python script that may restart";
   if (name == "checkpoint-dir" && !script_directory_.empty() &&
       script_directory_ != flag_directory_)
     return "the script gives convoy.init its own directory, " + script_directory_;

@@ -11,6 +11,7 @@ class UnusedFlags {
  public:
   explicit UnusedFlags(const JobSpec& spec);
 
+  void note_fork_server() { unused_.erase("preload"); }
   void on_message(const protocol::Received& report);
 
   /// One warning for each flag that is unused so far.

@@ -134,7 +134,7 @@ function troubleItem({ kind, text, log, count = 1, time }, withDate, isOpen) {
 function showTroubles(data) {
   const withDate = data.end - data.begin > 12 * 3600;
   const all = data.incidents
-    .filter((each) => ["failure", "pause", "notice"].includes(each.kind))
+    .filter((each) => ["failure", "pause", "notice", "recovery"].includes(each.kind))
     .reverse();
   const earlier = troubleItems;
   const cause = data.state === "failed" && all.find((each) => each.kind === "failure");

@@ -133,6 +133,7 @@ StateAdapter with_tables(StateAdapter adapter, const SavePolicy& policy) {
     return has_tables ? saver->stage(*stored, apply) : apply;
   };
   if (!has_tables) return adapter;
+  adapter.allows_snapshots = false;
   saver->are_trained_by_others = announce_loop(policy.directory);
   // Wait at the servers first, since they cannot see a trainer waiting in the loop's next
   // collective.

@@ -29,7 +29,8 @@ EpochLoop::EpochLoop(std::unique_ptr<TrainingSession> session, std::int64_t epoc
   if (!session_->checkpoints) return;
   stop_logging_shrinks();
   try {
-    session_->checkpoints->claim();
+    session_->checkpoints->claim(
+        0, adapter_.allows_snapshots && session_->policy().snapshot_budget > 0);
     load();
     // Also refuses a state that cannot be saved, now and not after the first epoch.
     if (!is_over_) prepare();
@@ -242,10 +243,17 @@ void EpochLoop::finish_batch(bool is_last) {
 
 std::vector<recovery::StepVote> EpochLoop::gather_votes(char place, bool is_save_due,
                                                         bool is_settled) {
+  // The end of an epoch that had batches has the same step as its last batch.
+  const bool is_snapshot_due = adapter_.allows_snapshots && is_settled && !is_save_due &&
+                               (place == kAfterBatch || pass_ < 0) &&
+                               session_->is_snapshot_due([this] { return with_position(true); });
   const telemetry::TimeScope spending(telemetry::TimeUse::kCommunication);
-  const std::string own{place, static_cast<char>(is_save_due), static_cast<char>(is_settled),
+  const std::string own{place,
+                        static_cast<char>(is_save_due),
+                        static_cast<char>(is_settled),
                         static_cast<char>(session_->checkpoints->has_failed()),
-                        static_cast<char>(StopSignals::received())};
+                        static_cast<char>(StopSignals::received()),
+                        static_cast<char>(is_snapshot_due)};
   const std::vector<std::string> all = session_->checkpoints->peers().gather(own);
   std::vector<recovery::StepVote> votes;
   bool has_failed = false;
@@ -258,7 +266,8 @@ std::vector<recovery::StepVote> EpochLoop::gather_votes(char place, bool is_save
     has_failed |= all[rank].at(3) != 0;
     votes.push_back({.signal = all[rank].at(4),
                      .is_save_due = all[rank].at(1) != 0,
-                     .is_accumulating = all[rank].at(2) == 0});
+                     .is_accumulating = all[rank].at(2) == 0,
+                     .is_snapshot_due = all[rank].at(5) != 0});
   }
   if (has_failed) session_->checkpoints->wait();  // Throws now, not at the next save.
   return votes;
@@ -278,6 +287,7 @@ void EpochLoop::follow(const std::vector<recovery::StepVote>& votes, bool inside
     session_->stop(decision.stop_signal, save, [this] { close(); });
   }
   if (decision.save) session_->save(all_batches_, with_position(inside));
+  if (decision.snapshot) session_->take_snapshot(all_batches_, with_position(inside));
 }
 
 void EpochLoop::close() {

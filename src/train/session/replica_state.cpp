@@ -258,6 +258,16 @@ void ReplicaState::save(bool wait) {
   }
 }
 
+void ReplicaState::take_snapshot_if_due() {
+  if (!is_saver_ || session_.policy().snapshot_budget == 0) return;
+  const auto adapter = [this] {
+    return StateAdapter{.capture = [this](Captured* captured) { capture(captured); }};
+  };
+  if (!session_.checkpoints || !session_.is_snapshot_due(adapter)) return;
+  const PhaseScope storing(WorkerPhase::kStoring);
+  session_.take_snapshot(step_, adapter());
+}
+
 void ReplicaState::prepare() {
   if (!is_saver_) return;
   const PhaseScope storing(WorkerPhase::kStoring);

@@ -36,6 +36,8 @@ class ReplicaState {
   /// All ranks call it, but only the saver saves. Without `wait`, a failure to store is only a
   /// warning, since the state is safer in the workers' memory than it would be after a restart.
   void save(bool wait);
+  /// The saver takes a snapshot if one is due. It needs no other rank for that.
+  void take_snapshot_if_due();
   /// Readies memory for the saves.
   void prepare();
   void close();

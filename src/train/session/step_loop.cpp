@@ -161,6 +161,8 @@ bool StepLoop::follow_decision() {
     state_.save(false);
   } else if (steps_here_ == 1) {
     state_.prepare();
+  } else if (decision.commit) {
+    state_.take_snapshot_if_due();
   }
   return !decision.regroup;
 }

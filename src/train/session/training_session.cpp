@@ -8,7 +8,7 @@ namespace convoy::train {
 
 TrainingSession::TrainingSession(std::int64_t loop, SavePolicy policy,
                                  std::optional<double> save_interval, at::Device device)
-    : loop_(loop), policy_(std::move(policy)), device_(device) {
+    : loop_(loop), policy_(std::move(policy)), device_(device), budget_(policy_.snapshot_budget) {
   if (save_interval) policy_.interval = save_interval_of(*save_interval);
 }
 
@@ -37,8 +37,25 @@ void TrainingSession::begin() {
 }
 
 void TrainingSession::save(std::int64_t step, const StateAdapter& adapter) {
-  checkpoints->save(step, adapter);
+  checkpoints->save(step, adapter, true);
+  is_save_owed_ = false;
   restart_clock();
+}
+
+bool TrainingSession::is_save_due(Duration interval) {
+  is_save_owed_ |= checkpoints && checkpoints->take_dropped();
+  return is_save_owed_ || Clock::now() - last_save_ >= interval;
+}
+
+bool TrainingSession::is_snapshot_due(const std::function<StateAdapter()>& adapter) {
+  budget_.note_wait(OverlappedCopy::take_time_waited());
+  return checkpoints && budget_.is_due(Clock::now()) && checkpoints->can_take_snapshot(adapter);
+}
+
+void TrainingSession::take_snapshot(std::int64_t step, const StateAdapter& adapter) {
+  const TimePoint start = Clock::now();
+  checkpoints->take_snapshot(step, adapter);
+  budget_.note_snapshot(start, Clock::now());
 }
 
 void TrainingSession::stop(int signal, const std::function<std::string()>& save,

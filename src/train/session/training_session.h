@@ -1,5 +1,6 @@
 #pragma once
 
+#include "checkpoint/snapshot_budget.h"
 #include "train/state/checkpoints.h"
 #include "train/state/save_policy.h"
 #include "train/state/stop_signals.h"
@@ -32,11 +33,12 @@ class TrainingSession {
 
   /// From now on stop signals are only recorded. Also starts the interval until the first save.
   void begin();
-  [[nodiscard]] bool is_save_due(Duration interval) const {
-    return Clock::now() - last_save_ >= interval;
-  }
+  [[nodiscard]] bool is_save_due(Duration interval);
   void restart_clock() { last_save_ = Clock::now(); }
   void save(std::int64_t step, const StateAdapter& adapter);
+  /// Whether the budget allows a snapshot now, and this rank is ready for one.
+  bool is_snapshot_due(const std::function<StateAdapter()>& adapter);
+  void take_snapshot(std::int64_t step, const StateAdapter& adapter);
 
   /// Calls `save`, then `close`, and then throws AgreedStop. `save` returns the saved position for
   /// a message to the user, or an empty text if this rank prints no message.
@@ -56,6 +58,8 @@ class TrainingSession {
   at::Device device_;
   std::optional<StopSignals> signals_;
   TimePoint last_save_;
+  bool is_save_owed_ = false;  ///< The last one was dropped.
+  checkpoint::SnapshotBudget budget_;
 };
 
 }  // namespace convoy::train

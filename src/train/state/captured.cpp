@@ -102,10 +102,22 @@ std::string Captured::add_shard(const std::string& path, const at::Tensor& local
   return named(stem);
 }
 
+at::Tensor Captured::rows_of(std::size_t tensor, std::int64_t first_row, std::int64_t rows) const {
+  const at::Tensor& source = sources_[tensor];
+  return source.dim() > 0 && rows < source.size(0) ? source.narrow(0, first_row, rows) : source;
+}
+
+bool Captured::defer_copy(std::size_t tensor, std::int64_t first_row, std::int64_t rows,
+                          std::byte* out) {
+  const at::NoGradGuard no_grad;
+  if (!overlapped_) overlapped_.emplace();
+  const bool is_buffer = tensors[tensor].sharing == Sharing::kBuffer;
+  return overlapped_->add(tensors[tensor].name, rows_of(tensor, first_row, rows), is_buffer, out);
+}
+
 void Captured::copy(std::size_t tensor, std::int64_t first_row, std::int64_t rows, std::byte* out) {
   const at::NoGradGuard no_grad;
-  at::Tensor source = sources_[tensor];
-  if (source.dim() > 0 && rows < source.size(0)) source = source.narrow(0, first_row, rows);
+  const at::Tensor source = rows_of(tensor, first_row, rows);
   if (source.is_cpu()) {
     at::from_blob(out, source.sizes(), source.scalar_type()).copy_(source);
     return;

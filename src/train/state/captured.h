@@ -7,7 +7,7 @@
 
 #include "checkpoint/loader.h"
 #include "checkpoint/saver.h"
-#include "train/state/device_reader.h"
+#include "train/state/overlapped_copy.h"
 #include "train/state/stored.h"
 
 namespace convoy::train {
@@ -36,6 +36,10 @@ class Captured : public checkpoint::Contents {
 
   void copy(std::size_t tensor, std::int64_t first_row, std::int64_t rows, std::byte* out) override;
   void finish_copies() override;
+  bool defer_copy(std::size_t tensor, std::int64_t first_row, std::int64_t rows,
+                  std::byte* out) override;
+  void guard_deferred() override { overlapped_.value().guard(); }
+  bool copy_deferred() override { return overlapped_.value().run(); }
   /// An accelerator hashes its own tensors, and only the results cross to the host.
   std::vector<std::uint64_t> checksums(const std::vector<std::size_t>& indices,
                                        std::optional<std::uint64_t> sample_seed) override;
@@ -49,12 +53,16 @@ class Captured : public checkpoint::Contents {
   using Identity = std::tuple<const void*, std::int64_t, at::ScalarType, checkpoint::Shape,
                               checkpoint::Shape, int>;
 
+  [[nodiscard]] at::Tensor rows_of(std::size_t tensor, std::int64_t first_row,
+                                   std::int64_t rows) const;
+
   int rank_;
   std::vector<at::Tensor> sources_;
   std::set<std::string> names_{"__metadata__"};
   std::map<Identity, std::string> known_;
   std::map<c10::DeviceIndex, c10::Stream> streams_;  ///< Those on which the tensors were made.
   std::map<c10::DeviceIndex, DeviceReader> readers_;
+  std::optional<OverlappedCopy> overlapped_;
 };
 
 /// Callbacks through which the core saves and restores a state that a front end holds.
@@ -70,6 +78,8 @@ struct StateAdapter {
   std::function<bool()> is_settled = [] { return true; };
   /// Applies what the optimizers hold back. A loop that has run to its end calls it on all ranks.
   std::function<void()> flush = [] {};
+  /// False if a part of the state lives in other processes, where only a save can keep it.
+  bool allows_snapshots = true;
 };
 
 }  // namespace convoy::train

@@ -24,9 +24,14 @@ CheckpointPeers& Checkpoints::links() {
   return *links_;
 }
 
-void Checkpoints::claim(std::int64_t generation) {
+void Checkpoints::claim(std::int64_t generation, bool mirrors) {
   if (saver_) return;
-  checkpoint::SaverOptions options = launcher_saver_options(url());
+  checkpoint::SaverOptions options = launcher_saver_options(url(), mirrors);
+  const checkpoint::SnapshotSurvey survey(peers(), url(),
+                                          [] { return launcher_load_options().snapshots(false); });
+  options.least_claim = survey.highest_claim() + 1;
+  options.resumes_from_memory = survey.newest_whole().has_value();
+  is_prepared_ = false;
   options.keep = options_.keep;
   options.memory_limit = options_.memory_limit;
   options.neighbours = links().neighbours;
@@ -42,16 +47,33 @@ void Checkpoints::prepare(const StateAdapter& adapter) {
   Captured captured(peers().rank());
   adapter.capture(&captured);
   saver_->prepare(captured.tensors, captured.bytes_to_come);
+  is_prepared_ = true;
 }
 
-void Checkpoints::save(std::int64_t step, const StateAdapter& adapter) {
-  const telemetry::TimeScope spending(telemetry::TimeUse::kCheckpoint);
-  claim();
-  saver_->save(step, [&] {
+checkpoint::Saver::Capture Checkpoints::capture_by(const StateAdapter& adapter) {
+  return [this, &adapter] {
     auto captured = std::make_shared<Captured>(peers().rank());
     adapter.capture(captured.get());
     return captured;
-  });
+  };
+}
+
+void Checkpoints::save(std::int64_t step, const StateAdapter& adapter, bool may_overlap) {
+  const telemetry::TimeScope spending(telemetry::TimeUse::kCheckpoint);
+  claim();
+  saver_->save(step, capture_by(adapter), may_overlap);
+}
+
+bool Checkpoints::can_take_snapshot(const std::function<StateAdapter()>& adapter) {
+  if (!saver_) return false;
+  if (!is_prepared_) prepare(adapter());
+  const telemetry::TimeScope spending(telemetry::TimeUse::kCheckpoint);
+  return saver_->can_take_snapshot();
+}
+
+void Checkpoints::take_snapshot(std::int64_t step, const StateAdapter& adapter) {
+  const telemetry::TimeScope spending(telemetry::TimeUse::kCheckpoint);
+  saver_->take_snapshot(step, capture_by(adapter));
 }
 
 void Checkpoints::wait() {
@@ -70,6 +92,7 @@ checkpoint::Loaded Checkpoints::load(const StateAdapter& adapter,
                                      std::optional<std::int64_t> step) {
   const telemetry::TimeScope spending(telemetry::TimeUse::kCheckpoint);
   wait();
+  const TimePoint start = Clock::now();
   checkpoint::LoadOptions options = launcher_load_options();
   options.step = step;
   std::string position;
@@ -82,7 +105,7 @@ checkpoint::Loaded Checkpoints::load(const StateAdapter& adapter,
   damaged_.insert(loaded.damaged.begin(), loaded.damaged.end());
   if (saver_) saver_->note_damaged(damaged_);
   if (loaded.id) telemetry::own_time_accounting().note_restore(loaded.id->step);
-  report_restored(loaded, position, url());
+  report_restored(loaded, position, url(), Clock::now() - start);
   return loaded;
 }
 

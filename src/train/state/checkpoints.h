@@ -25,9 +25,14 @@ class Checkpoints {
 
   /// Claims the directory, so that only this job saves there. The first `save` or `prepare` also
   /// does so. A generation of 0 means the generation in which this process started.
-  void claim(std::int64_t generation = 0);
+  /// With `mirrors`, a job of several nodes sends its snapshots to the next node.
+  void claim(std::int64_t generation = 0, bool mirrors = false);
   void prepare(const StateAdapter& adapter);
-  void save(std::int64_t step, const StateAdapter& adapter);
+  void save(std::int64_t step, const StateAdapter& adapter, bool may_overlap = false);
+  /// These two are as in checkpoint::Saver. Each rank asks alone whether it can take a snapshot.
+  bool can_take_snapshot(const std::function<StateAdapter()>& adapter);
+  void take_snapshot(std::int64_t step, const StateAdapter& adapter);
+  bool take_dropped() { return saver_ && saver_->take_dropped(); }
   bool has_failed() { return saver_ && saver_->has_failed(); }
   void wait();
   /// Finishes storing, and gives up the directory and the memory.
@@ -38,6 +43,7 @@ class Checkpoints {
 
  private:
   CheckpointPeers& links();
+  checkpoint::Saver::Capture capture_by(const StateAdapter& adapter);
 
   checkpoint::Directory directory_;
   CheckpointOptions options_;
@@ -45,6 +51,7 @@ class Checkpoints {
   std::optional<CheckpointPeers> links_;
   std::set<checkpoint::Id> damaged_;
   std::unique_ptr<checkpoint::Saver> saver_;
+  bool is_prepared_ = false;
   pid_t owner_;
 };
 

@@ -12,8 +12,8 @@ namespace {
 /// Long, since the launcher may have to upload the snapshots before it answers.
 constexpr Duration kSnapshotsTimeout = 6h;
 
-std::vector<checkpoint::Snapshot> borrow_snapshots(bool settled) {
-  std::vector<checkpoint::Snapshot> snapshots;
+checkpoint::LentSnapshots borrow_snapshots(bool settled) {
+  checkpoint::LentSnapshots lent;
   const Fd socket = protocol::report(protocol::WantSnapshots{settled});
   while (socket) {
     if (!wait_readable(socket.get(), Clock::now() + kSnapshotsTimeout)) {
@@ -21,9 +21,14 @@ std::vector<checkpoint::Snapshot> borrow_snapshots(bool settled) {
     }
     std::optional<protocol::Received> message = protocol::receive(socket);
     if (!message) break;
-    for (Fd& file : message->descriptors) snapshots.emplace_back(std::move(file));
+    for (Fd& file : message->descriptors) lent.snapshots.emplace_back(std::move(file));
+    if (const auto* end = message->as<protocol::SnapshotsLent>()) {
+      lent.passed_over = checkpoint::Id::parse(end->passed_over);
+      lent.server = {end->host, end->port};
+      lent.token = end->token;
+    }
   }
-  return snapshots;
+  return lent;
 }
 
 /// How many steps the events had counted at a save. The checkpoint's own number may count epochs.
@@ -42,18 +47,25 @@ checkpoint::LoadOptions launcher_load_options() {
 }
 
 void report_restored(const checkpoint::Loaded& loaded, const std::string& position,
-                     const std::string& directory) {
+                     const std::string& directory, Duration took) {
   const std::int64_t step = loaded.id ? loaded.id->step : -1;
+  const char* source = loaded.from_mirror ? "mirror" : loaded.from_memory ? "memory" : "storage";
   protocol::report(protocol::Restored{directory, step, loaded.id ? steps_at(position, step) : 0,
-                                      loaded.from_memory});
+                                      loaded.id ? loaded.id->name() : "", source,
+                                      std::chrono::duration<double>(took).count()});
 }
 
-checkpoint::SaverOptions launcher_saver_options(const std::string& directory) {
+checkpoint::SaverOptions launcher_saver_options(const std::string& directory, bool mirrors) {
   const Environment environment = current_environment();
+  std::function<void(int)> mirror;
+  if (mirrors && lookup_integer(environment, "CONVOY_NNODES").value_or(1) > 1)
+    mirror = [](int file) { protocol::report(protocol::MirrorSnapshot{}, {file}); };
   return {.run = lookup(environment, "CONVOY_RUN_ID").value_or(""),
           .generation = lookup_integer(environment, "CONVOY_GENERATION").value_or(0),
           .notes = notify,
           .on_snapshot = [](int file) { protocol::report(protocol::Snapshot{}, {file}); },
+          .mirror = mirror,
+          .on_whole = [directory] { protocol::report(protocol::SnapshotWhole{directory}); },
           .on_stored =
               [directory](const checkpoint::Label& label, Duration took) {
                 protocol::report(protocol::Stored{

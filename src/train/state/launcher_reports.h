@@ -13,8 +13,8 @@ void report_checkpointing();
 
 checkpoint::LoadOptions launcher_load_options();
 void report_restored(const checkpoint::Loaded& loaded, const std::string& position,
-                     const std::string& directory);
+                     const std::string& directory, Duration took);
 
-checkpoint::SaverOptions launcher_saver_options(const std::string& directory);
+checkpoint::SaverOptions launcher_saver_options(const std::string& directory, bool mirrors);
 
 }  // namespace convoy::train

@@ -39,6 +39,19 @@ void read_paddle(const Environment& environment, SavePolicy& policy) {
       interval_in(environment, "PADDLE_EDL_SAVE_CHECKPOINT_INTER").value_or(kPaddleInterval);
 }
 
+double snapshot_budget_of(std::optional<double> given, const Environment& environment) {
+  const auto text = lookup(environment, "CONVOY_SNAPSHOT_BUDGET");
+  const double share = given  ? *given
+                       : text ? parse_real(*text).value_or(-1)
+                              : SavePolicy().snapshot_budget;
+  if (!(share >= 0 && share <= 1)) {
+    fail_invalid(given ? "snapshot_budget" : "CONVOY_SNAPSHOT_BUDGET",
+                 " must be a share of the time from 0 to 1, such as 0.02");
+  }
+  // Without Convoy's launcher, nothing would hold a snapshot once its worker has died.
+  return lookup(environment, protocol::kChannelVariable) ? share : 0;
+}
+
 int catchable(const std::string& name) {
   const auto signal = catchable_signal(name);
   if (!signal)
@@ -66,6 +79,7 @@ SavePolicy read_save_policy(const SaveArguments& given, const Environment& envir
   policy.interval =
       given.interval ? save_interval_of(*given.interval)
                      : interval_in(environment, "CONVOY_SAVE_INTERVAL").value_or(policy.interval);
+  policy.snapshot_budget = snapshot_budget_of(given.snapshot_budget, environment);
   policy.options.keep = given.keep.value_or(policy.options.keep);
   if (policy.options.keep < 1) fail_invalid("keep must be at least 1, not ", policy.options.keep);
   if (given.signal) policy.signals.push_back(catchable(signal_name(*given.signal)));

@@ -13,6 +13,7 @@ namespace convoy::train {
 struct SavePolicy {
   std::string directory;  ///< Empty: nowhere.
   Duration interval = 300s;
+  double snapshot_budget = 0.02;  ///< The share of the time that snapshots may take.
   CheckpointOptions options;
   std::vector<int> signals;  ///< On which the job saves and stops.
 };
@@ -24,6 +25,7 @@ struct SaveArguments {
   std::optional<double> interval;
   std::optional<int> keep;
   std::optional<int> signal;
+  std::optional<double> snapshot_budget;
 };
 
 /// Also reports the chosen directory to the launcher.

@@ -1,0 +1,60 @@
+"""Writes down what a worker imports, for the fork server.
+
+It runs in the user's process, so it imports no module that Python has not loaded already.
+"""
+
+import os
+import sys
+from _frozen_importlib_external import PathFinder
+
+_MAX_MODULES = 100_000
+
+
+def location_of(name: str, path: "list[str] | None" = None) -> str:
+    """Returns where the search path has a top-level module, or an empty string."""
+    spec = PathFinder.find_spec(name, path)
+    return (
+        "" if spec is None else spec.origin or next(iter(spec.submodule_search_locations or [""]))
+    )
+
+
+class _Recorder:
+    """A finder that finds nothing. It appends a line to a file for each module that is imported.
+
+    A line is the repr of the module's name, its location if it is top-level, and the variables that
+    the process has changed so far. Those are None if they are the same as in the line before.
+    """
+
+    def __init__(self, file: str) -> None:
+        self._file = file
+        self._pid = os.getpid()
+        self._seen: set[str] = set()
+        self._variables: dict[bytes, bytes] = vars(os.environ)["_data"]
+        self._at_start = dict(self._variables)
+        self._last: dict[bytes, bytes] | None = None
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        # Libraries also call finders to ask whether a module is installed.
+        caller = sys._getframe(1).f_back
+        if caller is None or caller.f_code.co_name != "_find_and_load_unlocked":
+            return
+        if name in self._seen or len(self._seen) >= _MAX_MODULES or os.getpid() != self._pid:
+            return
+        self._seen.add(name)
+        changes = None
+        if self._variables != self._last:
+            now = self._last = dict(self._variables)
+            changes = {key: now.get(key) for key, _ in now.items() ^ self._at_start.items()}
+        line = ascii((str(name), location_of(name) if path is None else "", changes))
+        # The file is not kept open, since a script may close all descriptors and reuse the numbers.
+        try:
+            with open(self._file, "ab", buffering=0) as record:
+                record.write(line.encode() + b"\n")
+        except OSError:
+            return
+
+
+def record_imports() -> None:
+    """Begins to record, if the launcher has named a file for that."""
+    if file := os.environ.pop("CONVOY_IMPORT_RECORD", None):
+        sys.meta_path.insert(0, _Recorder(file))

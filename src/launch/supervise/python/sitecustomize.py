@@ -1,0 +1,25 @@
+"""Makes a cold worker record its imports, and then restores what the launcher changed for that.
+
+Python imports this module at its start, because the launcher has put it first on PYTHONPATH.
+"""
+
+import os
+import sys
+
+from _convoy_warm import forget_package
+from _convoy_warm.recorder import record_imports
+
+_archive = os.path.dirname(__file__)
+if _others := [entry for entry in os.environ.pop("PYTHONPATH").split(":") if entry != _archive]:
+    os.environ["PYTHONPATH"] = ":".join(_others)
+forget_package()
+record_imports()
+
+# The interpreter's own module of this name takes this one's place. Python expects an ImportError
+# if there is none.
+_own = sys.modules.pop(__name__)
+try:
+    __import__(__name__)
+except BaseException:
+    sys.modules[__name__] = _own
+    raise
