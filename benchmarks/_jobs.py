@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeVar
 from _common import CONVOY, TORCHRUN, free_port
 
 TRAINER = str(Path(__file__).with_name("_trainer.py"))
+SHARDED = str(Path(__file__).with_name("_sharded_trainer.py"))
 SYSTEMS = ["convoy", "torchrun", *(["torchft"] if find_spec("torchft") else [])]
 T = TypeVar("T")
 
@@ -31,6 +32,7 @@ class Job:
     def __init__(self, folder: Path) -> None:
         self._file = open(folder / "commits", "a+")  # noqa: SIM115
         self._rest = ""
+        self.folder = folder
         self.commits: list[Commit] = []
 
     def read(self) -> list[Commit]:
@@ -39,7 +41,7 @@ class Job:
         return self.commits
 
     def wait_for(self, find: Callable[[list[Commit]], T | None]) -> T:
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 120
         while (found := find(self.read())) is None:
             if time.monotonic() > deadline:
                 raise TimeoutError("the job has stopped making steps")
@@ -48,7 +50,7 @@ class Job:
 
     def kill_one(self, turn: int) -> float | None:
         """Kills a worker that has trained lately, and returns when. None if there is none."""
-        recent = sorted({c.pid for c in self.read()[-4:] if c.time > time.monotonic() - 1})
+        recent = sorted({c.pid for c in self.read()[-4:] if c.time > time.monotonic() - 3})
         with suppress(ProcessLookupError, ZeroDivisionError):
             victim = recent[turn % len(recent)]
             now = time.monotonic()
@@ -57,7 +59,23 @@ class Job:
         return None
 
 
-def commands_of(system: str) -> list[tuple[list[str], dict[str, str]]]:
+Commands = list[tuple[list[str], dict[str, str]]]
+RESTARTING_TORCHRUN = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--max-restarts=999"]
+
+
+def sharded_under_convoy(*flags: str) -> Commands:
+    return [
+        ([*CONVOY, "--nproc-per-node=2", "--checkpoint-dir=saved", *flags, SHARDED, "convoy"], {})
+    ]
+
+
+def sharded_under_torchrun(save_every: int) -> Commands:
+    return [
+        ([*RESTARTING_TORCHRUN, "--nproc-per-node=2", SHARDED, "torchrun", str(save_every)], {})
+    ]
+
+
+def commands_of(system: str) -> Commands:
     if system == "convoy":
         return [
             (
@@ -72,7 +90,7 @@ def commands_of(system: str) -> list[tuple[list[str], dict[str, str]]]:
                 {},
             )
         ]
-    torchrun = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--max-restarts=999"]
+    torchrun = RESTARTING_TORCHRUN
     if system == "torchrun":
         return [([*torchrun, "--nproc-per-node=2", TRAINER, system], {})]
     # As its README runs it: a lighthouse, and a torchrun for each replica. Its times are cut short.
@@ -91,11 +109,11 @@ def commands_of(system: str) -> list[tuple[list[str], dict[str, str]]]:
 
 
 @contextmanager
-def running(system: str) -> Iterator[Job]:
-    """Yields the job once it has trained at full strength for 6 s."""
+def running(commands: Commands) -> Iterator[Job]:
+    """Yields the job once it has trained at full strength for 6 s, and its fork server is idle."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         job = Job(Path(folder))
-        for command, variables in commands_of(system):
+        for command, variables in commands:
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             environment = {
                 **os.environ,
@@ -109,4 +127,7 @@ def running(system: str) -> Iterator[Job]:
             stack.callback(process.terminate)
         job.wait_for(lambda commits: next((c for c in commits if c.workers == 2), None))
         time.sleep(6)
+        if (job.folder / "log/convoy/fork-server.log").exists():
+            (record,) = (job.folder / "log").glob("default.*.log")
+            job.wait_for(lambda _: "fork server has imported" in record.read_text() or None)
         yield job

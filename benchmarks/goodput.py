@@ -2,11 +2,21 @@
 
 import json
 import statistics
+import subprocess
 import sys
 import time
 
-from _common import describe_machine, print_table, run_ranks, verdict
-from _jobs import SYSTEMS, Commit, Job, running
+from _common import CONVOY, describe_machine, print_table, run_ranks, verdict
+from _jobs import (
+    SYSTEMS,
+    Commands,
+    Commit,
+    Job,
+    commands_of,
+    running,
+    sharded_under_convoy,
+    sharded_under_torchrun,
+)
 
 WINDOW = 10
 ROUNDS = 3
@@ -19,19 +29,19 @@ def samples_by(commits: list[Commit], moment: float) -> int:
     return sum({c.step: c.samples for c in commits if c.time <= moment}.values())
 
 
-def speed(job: Job, kill_every: int | None) -> float:
+def speed(job: Job, kill_every: int | None, window: int = WINDOW) -> float:
     """New samples a second over one window. A recovery that outlasts it is not counted."""
     start = time.monotonic()
-    for turn in range(WINDOW // kill_every if kill_every else 0):
+    for turn in range(window // kill_every if kill_every else 0):
         time.sleep(max(0, start + turn * (kill_every or 0) - time.monotonic()))
         job.kill_one(turn)
-    time.sleep(max(0, start + WINDOW - time.monotonic()))
-    gained = samples_by(job.read(), start + WINDOW) - samples_by(job.commits, start)
+    time.sleep(max(0, start + window - time.monotonic()))
+    gained = samples_by(job.read(), start + window) - samples_by(job.commits, start)
     end = time.monotonic()
     job.wait_for(
         lambda commits: commits[-1] if commits[-1].time > end and commits[-1].workers == 2 else None
     )
-    return gained / WINDOW
+    return gained / window
 
 
 def compare_loops() -> None:
@@ -75,17 +85,19 @@ def compare_loops() -> None:
 
 def main() -> None:
     describe_machine()
-    parts = sys.argv[1:] or ["kills", "undisturbed"]
+    parts = sys.argv[1:] or ["kills", "undisturbed", "sharded"]
     if "kills" in parts:
         under_kills()
     if "undisturbed" in parts:
         undisturbed()
+    if "sharded" in parts:
+        sharded()
 
 
 def under_kills() -> None:
     rows = []
     for system in SYSTEMS:
-        with running(system) as job:
+        with running(commands_of(system)) as job:
             rounds = [
                 {every: speed(job, every) for every in (None, *TARGETS)}
                 for _ in range(ROUNDS if system == "convoy" else 1)
@@ -96,6 +108,47 @@ def under_kills() -> None:
         rows.append([system, f"{totals[None]:.0f}", *cells])
     header = ["", "samples a second", *(f"with a kill every {every} s" for every in TARGETS)]
     print_table("Speed relative to an undisturbed run", header, rows)
+
+
+def seconds_a_step(job: Job, steps: int) -> float:
+    first = job.read()[-1]
+    last = job.wait_for(lambda all: next((c for c in all if c.step == first.step + steps), None))
+    return (last.time - first.time) / steps
+
+
+def share_under_kills(commands: Commands, a_step: float | None) -> tuple[float, float]:
+    """Returns a step's seconds, and the speed with a kill every 30 s as a share of `a_step`'s."""
+    with running(commands) as job:
+        own = seconds_a_step(job, 12)
+        return own, speed(job, 30, 60) / job.commits[0].samples * (a_step or own)
+
+
+def sharded() -> None:
+    without, default = [], []
+    for _ in range(2):
+        for times, flags in ((without, ["--snapshot-budget=0"]), (default, [])):
+            with running(sharded_under_convoy(*flags, "--cold-restarts")) as job:
+                times.append(seconds_a_step(job, 30))
+                report = [CONVOY[0], "report", "--json", str(job.folder / "log")]
+                spent = json.loads(subprocess.check_output(report))["seconds"]
+    stalls = spent["checkpoint"] / (
+        spent["checkpoint"] + spent["training"] + spent["communication"]
+    )
+    plain, with_snapshots = statistics.mean(without), statistics.mean(default)
+    rows = [["no snapshots", f"{plain:.3f}", "", ""]]
+    rows.append(
+        ["default", f"{with_snapshots:.3f}", verdict(plain / with_snapshots, 0.97), f"{stalls:.3f}"]
+    )
+    print_table("FSDP2 with no failure", ["", "a step, s", "speed", "stalls, by the report"], rows)
+
+    own, share = share_under_kills(sharded_under_convoy(), None)
+    rows = [["Convoy", f"{own:.2f}", verdict(share, 0.9)]]
+    with running(sharded_under_torchrun(0)) as job:
+        a_step = seconds_a_step(job, 12)
+    for every in (3, 8):
+        own, share = share_under_kills(sharded_under_torchrun(every), a_step)
+        rows.append([f"torchrun, async_save every {every}", f"{own:.2f}", f"{share:.2f}"])
+    print_table("FSDP2 with a kill every 30 s", ["", "a step, s", "of the undisturbed speed"], rows)
 
 
 def undisturbed() -> None:

@@ -1,13 +1,26 @@
-"""From a worker's SIGKILL to the next committed step, and to one at full strength."""
+"""What a SIGKILL costs. usage: recovery.py [KILLS] [steps] [sharded] [unchanged] [stall]"""
 
+import json
 import statistics
 import sys
+import tempfile
 import time
+from pathlib import Path
 
-from _common import describe_machine, print_table, verdict
-from _jobs import SYSTEMS, Job, running
+from _common import CONVOY, describe_machine, print_table, run_ranks, verdict
+from _jobs import (
+    RESTARTING_TORCHRUN,
+    SYSTEMS,
+    Commands,
+    Job,
+    commands_of,
+    running,
+    sharded_under_convoy,
+    sharded_under_torchrun,
+)
 
-KILLS = int(sys.argv[1]) if sys.argv[1:] else 5
+KILLS = next((int(word) for word in sys.argv[1:] if word.isdigit()), 5)
+PEERS_INTERVALS = 1, 3
 
 
 def recover(job: Job, turn: int) -> tuple[float, float, int]:
@@ -27,11 +40,10 @@ def recover(job: Job, turn: int) -> tuple[float, float, int]:
     return first.time - killed, full.time - killed, max(0, highest + 1 - first.step)
 
 
-def main() -> None:
-    describe_machine()
+def under_job_steps() -> None:
     results = {}
     for system in SYSTEMS:
-        with running(system) as job:
+        with running(commands_of(system)) as job:
             kills = [recover(job, turn) for turn in range(KILLS)]
         next_step, full, lost = zip(*kills, strict=True)
         results[system] = statistics.median(next_step), statistics.median(full), sum(lost)
@@ -52,5 +64,73 @@ def main() -> None:
     print_table("Recovery of 2 workers", header, rows)
 
 
+def cost_of_kills(commands: Commands) -> tuple[float, float, int]:
+    """Returns a step's seconds, the median seconds that a kill costs, and the most steps redone."""
+    costs, redone = [], []
+    with running(commands) as job:
+        first, last = job.read()[4], job.commits[-1]
+        a_step = (last.time - first.time) / (last.step - first.step)
+        for turn in range(KILLS):
+            seen = job.read()[-1].step
+            job.wait_for(lambda commits, seen=seen: commits[-1].step > seen + 3 or None)
+            time.sleep(a_step * (turn + 0.5) / KILLS + turn % 3 * a_step)
+            known = {commit.pid for commit in job.read()}
+            job.kill_one(turn)
+            again = job.wait_for(
+                lambda all, known=known: next((c for c in all if c.pid not in known), None)
+            )
+            reached = max((c for c in job.commits if c.pid in known), key=lambda c: c.step)
+            new = job.wait_for(
+                lambda all, old=reached: next((c for c in all if c.step > old.step), None)
+            )
+            costs.append(new.time - reached.time - a_step)
+            redone.append(reached.step + 1 - again.step)
+    return a_step, statistics.median(costs), max(redone)
+
+
+def under_fsdp() -> None:
+    results = {"Convoy": cost_of_kills(sharded_under_convoy())}
+    for every in PEERS_INTERVALS:
+        results[f"torchrun, async_save every {every}"] = cost_of_kills(
+            sharded_under_torchrun(every)
+        )
+    ours, *peers = (cost for _, cost, _ in results.values())
+    rows = [[name, f"{a:.2f}", f"{b:.2f}", str(n)] for name, (a, b, n) in results.items()]
+    rows.append(["the best peer's loss over Convoy's", "", verdict(min(peers) / ours, 5), ""])
+    header = ["", "a step, s", "lost to a kill, s", f"most steps redone in {KILLS} kills"]
+    print_table("A kill under FSDP2", header, rows)
+
+
+def unchanged_script() -> None:
+    script = str(Path(__file__).with_name("_hugging_face_trainer.py"))
+    seconds = {}
+    for name, launcher in (
+        ("Convoy", [*CONVOY, "--max-restarts=999"]),
+        ("torchrun", RESTARTING_TORCHRUN),
+    ):
+        with running([([*launcher, "--nproc-per-node=2", script], {})]) as job:
+            seconds[name] = statistics.median(recover(job, turn)[1] for turn in range(KILLS))
+    rows = [[name, f"{value:.2f}"] for name, value in seconds.items()]
+    rows.append(["times as fast", verdict(seconds["torchrun"] / seconds["Convoy"], 10)])
+    print_table("An unchanged DDP script, from a kill to its first line of work", ["", "s"], rows)
+
+
+def stall_of_a_save() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        output = run_ranks(1, str(Path(__file__).with_name("_stall.py")), folder)
+    stall, copy = json.loads(output.splitlines()[-1])
+    rows = [["a plain copy", f"{copy * 1e3:.1f}"], ["the loop's stall", f"{stall * 1e3:.1f}"]]
+    rows.append(["the copy over the stall", verdict(copy / stall, 4)])
+    print_table("A stored save of 1 GiB, with a free core", ["", "ms"], rows)
+
+
 if __name__ == "__main__":
-    main()
+    describe_machine()
+    parts = {
+        "steps": under_job_steps,
+        "sharded": under_fsdp,
+        "unchanged": unchanged_script,
+        "stall": stall_of_a_save,
+    }
+    for part in [word for word in sys.argv[1:] if not word.isdigit()] or parts:
+        parts[part]()

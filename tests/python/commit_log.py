@@ -8,8 +8,8 @@ from launching import is_alive, wait_until
 Commit = namedtuple("Commit", "step digest rank size pid")
 
 
-def commits(folder):
-    path = Path(folder) / "commits"
+def commits(folder, name="commits"):
+    path = Path(folder) / name
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
     return [Commit(int(s), d, int(r), int(n), int(p)) for s, d, r, n, p in map(str.split, lines)]
 

@@ -13,6 +13,7 @@ import resource
 import signal
 import socket
 import struct
+import subprocess
 import sys
 import tempfile
 import threading
@@ -31,7 +32,7 @@ from torch.distributed.tensor import DTensor, Shard
 import convoy
 
 A_MACHINE = 8
-NEW_UTS_NAMESPACE = 0x04000000
+NEW_UTS_NAMESPACE, NEW_NETWORK_NAMESPACE, SET_PARENT_DEATH_SIGNAL = 0x04000000, 0x40000000, 1
 PHASES = ["set-up", "save", "first team", "regrouping"]
 
 
@@ -136,7 +137,7 @@ def measure(size, backend, folder):
         ours.settimeout(900)
         if (pid := os.fork()) == 0:
             try:
-                convoy._native.die_with_parent()
+                ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
                 for inherited in (launcher.listener, ours, *ranks.values()):
                     inherited.close()
                 be_a_rank(rank, size, backend, folder, theirs)
@@ -167,6 +168,9 @@ def measure(size, backend, folder):
 
 
 if __name__ == "__main__":
+    # Torch's store looks up each client's name, and those queries must not leave the machine.
+    assert ctypes.CDLL(None).unshare(NEW_NETWORK_NAMESPACE) == 0, "this needs root"
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     with tempfile.TemporaryDirectory() as saved:

@@ -205,6 +205,16 @@ def test_the_embedded_store_goes_on_once_its_host_is_started_again(embedded):
     job.finish(host, *others)
 
 
+@pytest.mark.parametrize("flags", [[], ["--rdzv-conf=is_host=1"]], ids=["by itself", "told to"])
+def test_a_replacement_that_starts_before_the_host_has_gone_hosts_the_store(embedded, flags):
+    job, host, others = embedded
+    replacement = job.add(*flags).wait_for("waiting as a spare")
+    host.signal(signal.SIGKILL).finish(-9)
+    job.runs_on(replacement, *others, after=1)
+    assert "this launcher hosts the store now" in replacement.err
+    job.finish(replacement, *others)
+
+
 def test_a_pause_of_the_embedded_store_restarts_nothing(embedded):
     job, host, others = embedded
     host.signal(signal.SIGSTOP)

@@ -5,6 +5,7 @@
 
 #include "train/compat/annotations.h"
 #include "train/compat/autograd_hooks.h"
+#include "train/compat/operator_watch.h"
 #include "train/compat/scheduler.h"
 #include "train/compat/tensors.h"
 
@@ -23,6 +24,28 @@ TEST(Compat, AViewSharesItsBasesStorageAndVersionButNotItsIdentity) {
   view.add_(1);
   EXPECT_GT(version_of(base), before);
   EXPECT_EQ(counter.current_version(), version_of(base));
+}
+
+TEST(Compat, TheOperatorWatchSeesWritesToAStorageButNotReads) {
+  static std::set<const void*> storages;
+  static int writes = 0;
+  const at::Tensor watched = torch::zeros({4});
+  storages = {storage_identity_of(watched)};
+  const auto count_in = [](const std::function<void()>& action) {
+    const OperatorWatch watch([](const at::RecordFunction& call) {
+      writes += may_write_to(call, storages) ? 1 : 0;
+      return std::unique_ptr<at::ObserverContext>();
+    });
+    action();
+    return std::exchange(writes, 0);
+  };
+  at::Tensor view = watched.variable_data().narrow(0, 1, 2);
+  EXPECT_EQ(count_in([&] { torch::ones({4}).add_(watched); }), 0);
+  EXPECT_GT(count_in([&] { view.add_(1); }), 0);
+  EXPECT_GT(count_in([&] { at::neg_out(view, torch::ones({2})); }), 0);
+  EXPECT_GT(count_in([&] { at::_foreach_zero_({view}); }), 0);
+  view.add_(1);
+  EXPECT_EQ(writes, 0);
 }
 
 TEST(Compat, ASparseTensorKeepsItsRepeatedIndices) {

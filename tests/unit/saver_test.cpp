@@ -3,6 +3,7 @@
 #include <latch>
 #include <thread>
 
+#include "checkpoint/snapshot_budget.h"
 #include "unit/checkpoint_support.h"
 
 namespace convoy::checkpoint {
@@ -107,6 +108,78 @@ TEST(Saver, AFullDiskOnOneRankReachesAllAndCostsNoCheckpoint) {
   });
   EXPECT_EQ(load_step(scratch.directory()), 1);
   EXPECT_EQ(scratch.directory().list().folders.size(), 1);
+}
+
+void take_snapshot(Saver& saver, std::int64_t step) {
+  while (!saver.can_take_snapshot()) std::this_thread::yield();
+  saver.take_snapshot(step, [step] { return std::make_shared<StepContents>(step); });
+}
+
+/// The steps that the snapshots hold, as a launcher sees them.
+std::set<std::int64_t> steps_in(const std::vector<Fd>& files) {
+  std::set<std::int64_t> steps;
+  for (const Fd& file : files) steps.insert(LiveSnapshot(file).stamp().value().step);
+  return steps;
+}
+
+TEST(Saver, SnapshotsTakeTurnsButSpareWhatIsBeingStoredOrWasMirroredLast) {
+  const Scratch scratch;
+  std::vector<Rank> ranks(1);
+  std::vector<Fd> files;
+  Fd to_mirror;
+  ranks[0].options.on_snapshot = [&](int file) { files.emplace_back(::dup(file)); };
+  ranks[0].options.mirror = [&](int file) { to_mirror = Fd(::dup(file)); };
+  const auto mirror = [&](TimePoint next_time) {
+    const LiveSnapshot snapshot(to_mirror);
+    snapshot.mark_mirrored(snapshot.stamp().value().serial, next_time);
+  };
+  on_ranks(scratch, ranks, [&](Saver& saver, int /*rank*/) {
+    saver.prepare(StepContents(0).tensors);
+    take_snapshot(saver, 1);
+    EXPECT_FALSE(saver.can_take_snapshot());
+    mirror({});
+    take_snapshot(saver, 2);
+    mirror(TimePoint::max());
+    for (const int step : {3, 4, 5}) take_snapshot(saver, step);
+    EXPECT_THAT(steps_in(files), ElementsAre(2, 5));
+
+    ranks[0].disk->is_closed = true;
+    save_step(saver, 6);
+    mirror({});
+    for (const int step : {7, 8}) take_snapshot(saver, step);
+    EXPECT_THAT(steps_in(files), ElementsAre(6, 8));
+    ranks[0].disk->is_closed = false;
+    ranks[0].disk->is_closed.notify_all();
+  });
+  EXPECT_EQ(load_step(scratch.directory()), 6);
+}
+
+TEST(Saver, WithoutRoomForASnapshotItSaysSoOnce) {
+  const Scratch scratch;
+  std::vector<std::string> notes;
+  const auto saver = saver_for(
+      scratch.directory(),
+      {.memory_limit = 1000, .notes = [&](const std::string& note) { notes.push_back(note); }});
+  saver->prepare(StepContents(0).tensors);
+  EXPECT_FALSE(saver->can_take_snapshot());
+  EXPECT_FALSE(saver->can_take_snapshot());
+  EXPECT_THAT(notes, ElementsAre(HasSubstr("a restart will go back to the last checkpoint")));
+}
+
+TEST(SnapshotBudget, SnapshotsTakeTheirShareOfTheTimeWhateverAStepTakes) {
+  for (const Duration step : {1ms, 70ms, 685ms, 1400ms}) {
+    SnapshotBudget budget(0.02);
+    const TimePoint start = TimePoint() + 1h;
+    Duration spent{};
+    for (TimePoint now = start; now < start + 1000s; now += step) {
+      if (!budget.is_due(now)) continue;
+      const Duration cost = spent == 0s ? 500ms : 30ms;
+      budget.note_snapshot(now, now + cost);
+      spent += cost;
+      now += cost;
+    }
+    EXPECT_NEAR(std::chrono::duration<double>(spent).count(), 20.5, 0.2);
+  }
 }
 
 TEST(Saver, NodesThatEachHaveSomeSnapshotsFinishTheCheckpointBetweenThem) {

@@ -30,7 +30,7 @@ PYTEST = [
 PARTS = {
     "tests": ([*PYTEST, "--timeout=120", f"{KIT}/tests/python/test_accelerator.py"], 130),
     "step and save": ([f"{KIT}/benchmarks/accelerator.py"], 80),
-    "recovery": ([f"{KIT}/benchmarks/recovery.py", "3"], 0),
+    "recovery": ([f"{KIT}/benchmarks/recovery.py", "3", "steps"], 0),
 }
 TRY_NCCL = """
 import os, torch, torch.distributed as dist
