@@ -48,6 +48,14 @@ class Job:
             time.sleep(0.05)
         return found
 
+    def seconds_a_step(self, steps: int) -> float:
+        """Measures the next steps."""
+        first = self.read()[-1]
+        last = self.wait_for(
+            lambda all: next((c for c in all if c.step == first.step + steps), None)
+        )
+        return (last.time - first.time) / steps
+
     def kill_one(self, turn: int) -> float | None:
         """Kills a worker that has trained lately, and returns when. None if there is none."""
         recent = sorted({c.pid for c in self.read()[-4:] if c.time > time.monotonic() - 3})

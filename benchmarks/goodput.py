@@ -110,16 +110,10 @@ def under_kills() -> None:
     print_table("Speed relative to an undisturbed run", header, rows)
 
 
-def seconds_a_step(job: Job, steps: int) -> float:
-    first = job.read()[-1]
-    last = job.wait_for(lambda all: next((c for c in all if c.step == first.step + steps), None))
-    return (last.time - first.time) / steps
-
-
 def share_under_kills(commands: Commands, a_step: float | None) -> tuple[float, float]:
     """Returns a step's seconds, and the speed with a kill every 30 s as a share of `a_step`'s."""
     with running(commands) as job:
-        own = seconds_a_step(job, 12)
+        own = job.seconds_a_step(12)
         return own, speed(job, 30, 60) / job.commits[0].samples * (a_step or own)
 
 
@@ -128,7 +122,7 @@ def sharded() -> None:
     for _ in range(2):
         for times, flags in ((without, ["--snapshot-budget=0"]), (default, [])):
             with running(sharded_under_convoy(*flags, "--cold-restarts")) as job:
-                times.append(seconds_a_step(job, 30))
+                times.append(job.seconds_a_step(30))
                 report = [CONVOY[0], "report", "--json", str(job.folder / "log")]
                 spent = json.loads(subprocess.check_output(report))["seconds"]
     stalls = spent["checkpoint"] / (
@@ -144,7 +138,7 @@ def sharded() -> None:
     own, share = share_under_kills(sharded_under_convoy(), None)
     rows = [["Convoy", f"{own:.2f}", verdict(share, 0.9)]]
     with running(sharded_under_torchrun(0)) as job:
-        a_step = seconds_a_step(job, 12)
+        a_step = job.seconds_a_step(12)
     for every in (3, 8):
         own, share = share_under_kills(sharded_under_torchrun(every), a_step)
         rows.append([f"torchrun, async_save every {every}", f"{own:.2f}", f"{share:.2f}"])

@@ -68,8 +68,7 @@ def cost_of_kills(commands: Commands) -> tuple[float, float, int]:
     """Returns a step's seconds, the median seconds that a kill costs, and the most steps redone."""
     costs, redone = [], []
     with running(commands) as job:
-        first, last = job.read()[4], job.commits[-1]
-        a_step = (last.time - first.time) / (last.step - first.step)
+        a_step = job.seconds_a_step(8)
         for turn in range(KILLS):
             seen = job.read()[-1].step
             job.wait_for(lambda commits, seen=seen: commits[-1].step > seen + 3 or None)

@@ -141,7 +141,8 @@ void bind_checkpoints(py::module_& module) {
           NoGil());
   py::class_<EpochLoop, std::shared_ptr<EpochLoop>>(module, "EpochLoop")
       .def("next_epoch", &EpochLoop::next_epoch, py::arg("is_last") = false, NoGil())
-      .def("begin_pass", &EpochLoop::begin_pass, NoGil())
+      .def("begin_pass", &EpochLoop::begin_pass, py::arg(), py::arg(), py::arg(),
+           py::arg("follows_script") = true, NoGil())
       .def("skipped", &EpochLoop::skipped, NoGil())
       .def_static("set_fetching", &EpochLoop::set_fetching)
       .def("finish_batch", &EpochLoop::finish_batch, py::arg("is_last") = false, NoGil())

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from . import _native
 from ._compat import storage_id
 from ._native import Comparison, Sharing
-from ._sharded import Box, is_partial, layout_of, local_boxes, local_shape, local_tensor
+from ._sharded import Box, Layout, is_partial, layout_of, local_boxes, local_shape, local_tensor
 from ._state_kinds import is_distributed, numpy
 from ._tensor_kinds import is_dense
 
@@ -51,10 +51,46 @@ def _link(members: list[_Member]) -> None:
             node["view"] = {"offset": tensor.storage_offset(), "base": base.node["tensor"]}
 
 
+class _Shard(NamedTuple):
+    """What this rank holds of a DTensor."""
+
+    mesh: Any  # Kept, so that no other mesh gets its id.
+    layout: Layout
+    whole: list[int]
+    boxes: list[Box]
+    sharing: Sharing
+    comparison: Comparison
+
+
+def _describe_shard(tensor: Any, local: torch.Tensor, path: str, sharing: Sharing) -> _Shard:
+    layout, mesh = layout_of(tensor, path), tensor.device_mesh
+    boxes = local_boxes(tensor.shape, mesh, layout, path)
+    if boxes and local_shape(boxes) != local.shape:
+        refuse(
+            path,
+            f"its placements give this rank the shape {list(local_shape(boxes))}, but the "
+            f"local tensor has {list(local.shape)}. Track convoy.PerRank(tensor.to_local())",
+        )
+    coordinate = mesh.get_coordinate() or ()
+    copies = [i for d, i in zip(layout, coordinate, strict=False) if d[2] == "replicate"]
+    if sharing == Sharing.OWN or (not copies and mesh.size() == dist.get_world_size()):
+        comparison = Comparison.NONE  # No other rank holds these elements.
+    else:
+        comparison = Comparison.CHECKSUM
+    if sharing != Sharing.OWN:
+        # A first guess at who stores it. The comparison between the ranks settles that.
+        sharing = Sharing.SHARD_COPY if any(copies) else Sharing.SHARD
+        sharing = sharing if boxes else Sharing.SHARD_ELSEWHERE
+        comparison = Comparison.ALWAYS_DIFFERS if is_partial(layout) else comparison
+    nothing = Box(*[(0,) * tensor.dim()] * 3)
+    return _Shard(mesh, layout, list(tensor.shape), boxes or [nothing], sharing, comparison)
+
+
 class TensorEncoder:
     def __init__(self, captured: _native.Captured) -> None:
         self._captured = captured
         self._by_storage: dict[int, list[_Member]] = {}
+        self._shards: dict[tuple[Any, ...], _Shard] = {}
 
     def has_memory_of(self, tensor: torch.Tensor) -> bool:
         return _address_of(tensor) in self._by_storage
@@ -104,31 +140,16 @@ class TensorEncoder:
         return {"numpy": name, "order": "F"} if np.isfortran(value) else {"numpy": name}
 
     def encode_sharded(self, tensor: Any, path: str, sharing: Sharing) -> dict[str, Any]:
-        layout, mesh, local = layout_of(tensor, path), tensor.device_mesh, local_tensor(tensor)
+        local = local_tensor(tensor)
         if not is_dense(local):
             refuse(path, f"a checkpoint holds no DTensor whose shards are {type(local).__name__}")
-        boxes = local_boxes(tensor.shape, mesh, layout, path)
-        if boxes and local_shape(boxes) != local.shape:
-            refuse(
-                path,
-                f"its placements give this rank the shape {list(local_shape(boxes))}, but the "
-                f"local tensor has {list(local.shape)}. Track convoy.PerRank(tensor.to_local())",
-            )
-        coordinate = mesh.get_coordinate() or ()
-        copies = [i for d, i in zip(layout, coordinate, strict=False) if d[2] == "replicate"]
-        if sharing == Sharing.OWN or (not copies and mesh.size() == dist.get_world_size()):
-            comparison = Comparison.NONE  # No other rank holds these elements.
-        else:
-            comparison = Comparison.CHECKSUM
-        if sharing != Sharing.OWN:
-            # A first guess at who stores it. The comparison between the ranks settles that.
-            sharing = Sharing.SHARD_COPY if any(copies) else Sharing.SHARD
-            sharing = sharing if boxes else Sharing.SHARD_ELSEWHERE
-            comparison = Comparison.ALWAYS_DIFFERS if is_partial(layout) else comparison
-        nothing = (0,) * tensor.dim()
+        # A model has many tensors that are sharded alike.
+        key = id(tensor.device_mesh), tensor.placements, tensor.shape, local.shape, sharing
+        if (shard := self._shards.get(key)) is None:
+            shard = self._shards[key] = _describe_shard(tensor, local, path, sharing)
         name = self._captured.add_shard(
-            path, local, sharing, comparison, tensor.shape, boxes or [Box(*[nothing] * 3)]
+            path, local, shard.sharing, shard.comparison, shard.whole, shard.boxes
         )
-        self._by_storage.setdefault(_address_of(tensor), [])
-        node = {"tensor": name, "layout": layout}
+        self._by_storage.setdefault(storage_id(local.untyped_storage()), [])
+        node = {"tensor": name, "layout": shard.layout}
         return node if tensor.is_cpu else {**node, "device": tensor.device.type}

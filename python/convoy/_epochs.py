@@ -72,9 +72,9 @@ class EpochRun:
         self.core.close()
 
     def batches(
-        self, loader: Iterable[_T], interval: float | None, every: int | None
+        self, loader: Iterable[_T], interval: float | None, every: int | None, *, is_nested: bool
     ) -> Iterator[_T]:
-        skip = self.core.begin_pass(interval, every, batch_size_of(loader))
+        skip = self.core.begin_pass(interval, every, batch_size_of(loader), is_nested)
         if skip is None:
             return
         iterator = self._passes.begin(self.core.pass_index, loader, skip, self.core.is_resuming)

@@ -156,11 +156,11 @@ class Job:
 
         def generate() -> Iterator[_T]:
             if self._epochs is not None:
-                yield from self._epochs.batches(loader, save_interval, save_every)
+                yield from self._epochs.batches(loader, save_interval, save_every, is_nested=True)
                 return
             with self._epoch_run(1, None) as run:
                 for _ in iter(run.core.next_epoch, None):
-                    yield from run.batches(loader, save_interval, save_every)
+                    yield from run.batches(loader, save_interval, save_every, is_nested=False)
 
         return Loop(generate)
 

@@ -268,7 +268,12 @@ class EpochLoop:
     is_resuming: bool
     def next_epoch(self, is_last: bool = False) -> int | None: ...
     def begin_pass(
-        self, interval: float | None, every: int | None, batch_size: int, /
+        self,
+        interval: float | None,
+        every: int | None,
+        batch_size: int,
+        follows_script: bool = True,
+        /,
     ) -> int | None: ...
     def skipped(self) -> None: ...
     @staticmethod

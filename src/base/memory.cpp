@@ -6,6 +6,13 @@
 #include <algorithm>
 #include <array>
 
+#include <bit>
+#include <cstring>
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #include "base/error.h"
 #include "base/fd.h"
 #include "base/system.h"
@@ -49,6 +56,23 @@ bool populate(const std::byte* start, std::size_t bytes, bool for_writing) {
   return ::madvise(const_cast<std::byte*>(start - skew), bytes + skew,
                    for_writing ? kPopulateWrite : kPopulateRead) == 0 ||
          errno == EINVAL || errno == EINTR;
+}
+
+void copy_past_caches(std::byte* out, const std::byte* in, std::size_t bytes) {
+  std::size_t done = 0;
+#ifdef __SSE2__
+  constexpr std::size_t kLine = 64;
+  done = std::min(bytes, -std::bit_cast<std::uintptr_t>(out) % kLine);
+  std::memcpy(out, in, done);
+  for (; done + kLine <= bytes; done += kLine) {
+    for (std::size_t at = done; at < done + kLine; at += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(out + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(in + at)));
+    }
+  }
+  _mm_sfence();
+#endif
+  std::memcpy(out + done, in + done, bytes - done);
 }
 
 std::uint64_t available_memory(const std::string& root) {

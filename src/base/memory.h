@@ -21,6 +21,10 @@ Memory map_file(int fd, std::size_t bytes, Mapping mapping);
 /// Brings mapped pages in. False, with errno set, where touching one would raise SIGBUS.
 bool populate(const std::byte* start, std::size_t bytes, bool for_writing);
 
+/// Like memcpy, for bytes that nobody will read soon. Where the processor can, it writes past the
+/// caches, which is faster and leaves the caches to the caller's own data.
+void copy_past_caches(std::byte* out, const std::byte* in, std::size_t bytes);
+
 /// What this process could still take, by the kernel's estimate and its control groups' limits.
 std::uint64_t available_memory(const std::string& root = "");
 

@@ -229,6 +229,7 @@ class Nodes:
     def sources(self):
         """Where the first node's worker has loaded from, in each of its processes."""
         restores = [e for e in events(self._folder / "log", "restore") if e["rank"] == 0]
+        restores.sort(key=lambda event: event["time"])
         return list({event["pid"]: event["from"] for event in restores}.values())
 
     def stop(self, nodes):
@@ -256,6 +257,10 @@ def test_a_lost_nodes_part_comes_from_its_mirror_with_storage_unreadable(launch,
 
 @pytest.mark.slow
 def test_fewer_ranks_go_on_from_a_mirror_and_from_storage_if_that_is_lost_too(launch, tmp_path):
+    first = launch(*FLAGS, SCRIPT, "alone", 0)
+    team_of(tmp_path, 1, first)
+    first.signal(signal.SIGTERM).finish(128 + signal.SIGTERM)
+    (saved,) = stored_steps(tmp_path)
     nodes = Nodes(launch, tmp_path, 4, "fsdp", 0, flags=["--elastic-timeout=3"])
     nodes.wait_for_mirrors(nodes.all)
     break_storage(tmp_path)
@@ -263,13 +268,7 @@ def test_fewer_ranks_go_on_from_a_mirror_and_from_storage_if_that_is_lost_too(la
     team_of(tmp_path, 3, *nodes.all)
     assert nodes.sources()[-1] == "mirror"
     mend_storage(tmp_path)
-
-    # A stop signal to one worker makes all save, and start again.
-    os.kill(team_of(tmp_path, 3, *nodes.all)[0], signal.SIGTERM)
-    nodes.all[0].wait_for_event("save")
-    saved = max(stored_steps(tmp_path))
     nodes.wait_for_mirrors(nodes.all)
-    wait_until(lambda: commits(tmp_path)[-1].step > saved + 20)
     for node in nodes.all[1:]:
         node.signal(signal.SIGSTOP)
     for node in nodes.all[1:]:

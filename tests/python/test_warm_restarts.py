@@ -270,7 +270,7 @@ def test_without_a_working_fork_server_workers_start_cold(launch, tmp_path, faul
     job, worker, server = start_waiting(launch, tmp_path)
     os.kill(server, fault)
     os.kill(worker, signal.SIGKILL)
-    job.wait_for("cold end", 2)
+    wait_until(lambda: job.out.count("cold end") == 2)
     assert "warning: workers will start cold" in job.err
 
 
@@ -278,7 +278,8 @@ def test_the_fork_server_outlives_signals_to_the_workers_but_not_the_launcher(la
     job, _, server = start_waiting(launch, tmp_path)
     os.kill(server, signal.SIGTERM)
     for count in (1, 2):
-        job.signal(signal.SIGUSR1).wait_for("warm end", count)
+        job.signal(signal.SIGUSR1)
+        wait_until(lambda count=count: job.out.count("warm end") == count)
     worker = int(job.out.split()[-3])
     job.signal(signal.SIGKILL).finish(-signal.SIGKILL)
     wait_until(lambda: not is_alive(server) and not is_alive(worker))

@@ -130,5 +130,19 @@ TEST_F(Machine, OutOfMemoryKillsAreCountedInTheNearestControlGroup) {
   EXPECT_EQ(read_oom_kills(root_).count, 2);
 }
 
+TEST(Memory, ACopyPastTheCachesIsExactAtAnyAlignment) {
+  std::vector<std::byte> in(400);
+  for (std::size_t at = 0; at < in.size(); ++at) in[at] = static_cast<std::byte>(at % 251 + 1);
+  for (std::size_t offset = 0; offset < 70; ++offset) {
+    for (const std::size_t bytes : {0, 1, 63, 64, 65, 300}) {
+      std::vector<std::byte> out(in.size());
+      std::vector<std::byte> expected(in.size());
+      copy_past_caches(out.data() + offset, in.data() + 3, bytes);
+      std::copy_n(in.data() + 3, bytes, expected.data() + offset);
+      EXPECT_EQ(out, expected);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace convoy::launch

@@ -178,7 +178,7 @@ void EpochLoop::save_after_epoch(bool is_final) {
 
 std::optional<std::int64_t> EpochLoop::begin_pass(std::optional<double> save_interval,
                                                   std::optional<std::int64_t> save_every,
-                                                  std::int64_t batch_size) {
+                                                  std::int64_t batch_size, bool follows_script) {
   if (save_every && *save_every < 1)
     fail_invalid("save_every must be at least 1, not ", *save_every);
   // The epochs' interval of 0 means every epoch, not every batch.
@@ -192,7 +192,7 @@ std::optional<std::int64_t> EpochLoop::begin_pass(std::optional<double> save_int
   if (resume_ && pass_ < resume_->pass) return std::nullopt;
   if (is_resuming()) {
     // The script's code since the epoch's start has run a second time, and may have changed it.
-    session_->checkpoints->load(adapter_);
+    if (follows_script) session_->checkpoints->load(adapter_);
     restore(random_.pass);
     batches_ = batches_to_skip();
   } else if (session_->checkpoints) {

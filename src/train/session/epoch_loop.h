@@ -28,9 +28,10 @@ class EpochLoop {
 
   /// Returns how many batches the caller must skip before it calls `skipped`. Returns nothing if
   /// the checkpoint is from a later pass. `batch_size` is 0 if it is not known.
+  /// `follows_script` is false if none of the script's code has run since the loop began.
   std::optional<std::int64_t> begin_pass(std::optional<double> save_interval,
                                          std::optional<std::int64_t> save_every,
-                                         std::int64_t batch_size);
+                                         std::int64_t batch_size, bool follows_script = true);
   void skipped();
   /// Says whether the time from now on counts as waiting for a loader.
   static void set_fetching(bool is_fetching);

@@ -1,6 +1,7 @@
 #include "train/state/captured.h"
 
 #include <ATen/DeviceAccelerator.h>
+#include <ATen/Parallel.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/stack.h>
@@ -118,6 +119,10 @@ bool Captured::defer_copy(std::size_t tensor, std::int64_t first_row, std::int64
 void Captured::copy(std::size_t tensor, std::int64_t first_row, std::int64_t rows, std::byte* out) {
   const at::NoGradGuard no_grad;
   const at::Tensor source = rows_of(tensor, first_row, rows);
+  const bool is_plain = source.is_contiguous() && !source.is_conj() && !source.is_neg();
+  if (source.is_cpu() && is_plain && at::get_num_threads() == 1)
+    return copy_past_caches(out, static_cast<const std::byte*>(source.const_data_ptr()),
+                            source.nbytes());
   if (source.is_cpu()) {
     at::from_blob(out, source.sizes(), source.scalar_type()).copy_(source);
     return;

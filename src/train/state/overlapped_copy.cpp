@@ -9,6 +9,7 @@
 #include <unordered_set>
 
 #include "base/environment.h"
+#include "base/memory.h"
 #include "base/system.h"
 #include "base/text.h"
 #include "train/compat/operator_watch.h"
@@ -145,7 +146,8 @@ bool OverlappedCopy::run() {
   const std::unique_ptr<Guard> guard = std::move(guard_);
   for (const Entry& entry : entries_) {
     if (entry.tensor.is_cpu())
-      std::memcpy(entry.out, entry.tensor.const_data_ptr(), entry.tensor.nbytes());
+      copy_past_caches(entry.out, static_cast<const std::byte*>(entry.tensor.const_data_ptr()),
+                       entry.tensor.nbytes());
     else
       readers_.at(entry.tensor.device().index()).read(entry.tensor, entry.out);
   }
