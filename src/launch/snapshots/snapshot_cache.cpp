@@ -81,6 +81,7 @@ void SnapshotCache::on_message(const Worker& worker, Report& report) {
     // A node that has only servers hears of the job's progress in no other way.
     if (spec_.workers == 0) saved_step_ = std::max(saved_step_, tables->checkpoint);
   } else if (const auto* restored = report.as<protocol::Restored>()) {
+    directories_.insert(restored->directory);
     // These would only take the memory that the new snapshots need.
     const auto loaded = checkpoint::Id::parse(restored->id);
     drop([&](const Bundle& bundle) {
@@ -193,7 +194,10 @@ void SnapshotCache::take_over(std::vector<Fd> files) {
 
 void SnapshotCache::take_mirrors(std::int64_t generation) {
   if (!server_) return;
-  for (HeldPart& part : server_->take_mirrors(generation)) add(std::move(part));
+  for (HeldPart& part : server_->take_mirrors(generation)) {
+    // Another node must not choose where this one writes.
+    if (directories_.contains(part.image.label.directory)) add(std::move(part));
+  }
 }
 
 void SnapshotCache::add(HeldPart part) {

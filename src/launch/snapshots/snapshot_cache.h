@@ -88,6 +88,8 @@ class SnapshotCache {
 
   std::map<pid_t, std::vector<Fd>> in_use_;
   std::map<Key, Bundle> bundles_;
+  std::set<std::string>
+      directories_;  ///< In which this node's workers have looked for checkpoints.
   std::int64_t saved_step_ = -1;
   recovery::RepeatedFailure repeated_failure_;
   bool passes_over_ =
