@@ -116,9 +116,14 @@ def save_and_load(folder, memory_limit):
     return [name for name, value in values.items() if not state[name].cpu().equal(value)]
 
 
-@pytest.mark.parametrize("memory_limit", [None, 0], ids=["snapshot", "no snapshot"])
-def test_a_checkpoint_holds_the_values_that_were_queued_at_the_save(tmp_path, memory_limit):
-    assert on_ranks(2, save_and_load, tmp_path, memory_limit) == [[], []]
+@pytest.mark.parametrize(
+    ("size", "memory_limit"),
+    [(1, None), (2, None), (2, 0)],
+    ids=["alone", "snapshot", "no snapshot"],
+)
+def test_a_checkpoint_holds_the_values_that_were_queued_at_the_save(tmp_path, size, memory_limit):
+    """Several ranks first compare their values, which waits for the device. One alone does not."""
+    assert on_ranks(size, save_and_load, tmp_path, memory_limit) == [[]] * size
 
 
 def train_sharded(folder, epochs):

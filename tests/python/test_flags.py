@@ -171,7 +171,14 @@ def test_the_migration_page_names_every_flag(convoy):
     page = (ROOT / "docs" / "migration.md").read_text().replace("_", "-")
     manual = "".join(
         (ROOT / "docs" / name).read_text()
-        for name in ("launcher.md", "elastic.md", "checkpoints.md", "steps.md", "observing.md")
+        for name in (
+            "launcher.md",
+            "elastic.md",
+            "checkpoints.md",
+            "restarts.md",
+            "steps.md",
+            "observing.md",
+        )
     )
     flags = set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", convoy("--help-all").stdout, re.MULTILINE))
     assert len(flags) > 60

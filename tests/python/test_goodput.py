@@ -89,7 +89,7 @@ for epoch in job.epochs(2, save_interval=0):
 
 def test_the_steps_since_a_checkpoint_are_redone_work(run, tmp_path):
     (tmp_path / "train.py").write_text(FALLS_BACK)
-    assert "job.log: loss must be one number" in run("train.py").out
+    assert "job.log: loss must be one number" in run("--snapshot-budget=0", "train.py").out
     report = figures(tmp_path / "log")
     # The first epoch counts its 7 updates, and the second its 30 batches, 20 of them twice.
     assert (report["step"], report["ranks"][0]["steps"]) == (37, 57)

@@ -131,6 +131,7 @@ def a_copy_is_a_replica_of_its_own(rank, _):
     assert model.weight.grad.item() == 3
 
     alone = [dist.new_group([member]) for member in range(2)][rank]
+    dist.barrier()  # Rank 0 hosts the store, and must not exit before rank 1 has its group.
     twin = copy.deepcopy(convoy.DataParallel(nn.Linear(1, 1), process_group=alone))
     twin(torch.tensor([float(rank)])).backward()
     assert twin.weight.grad.item() == rank
