@@ -3,13 +3,16 @@
 Both ranks share the device of _device.py. On the CPU the model is small.
 """
 
+import ctypes
 import json
+import pickle
 import statistics
 import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -122,8 +125,20 @@ def time_saves(job: convoy.Job, folder: Path) -> Times:
     return times
 
 
+def do_without_numpy() -> None:
+    """The kit has no room for NumPy, which async_save needs only to read a tensor's bytes."""
+
+    def to_object(tensor: torch.Tensor, size: torch.Tensor, *_: object) -> object:
+        on_host = tensor.cpu()
+        return pickle.loads(ctypes.string_at(on_host.data_ptr(), int(size)))
+
+    if find_spec("numpy") is None:
+        dist.distributed_c10d._tensor_to_object = to_object
+
+
 def worker(folder: Path) -> None:
     warnings.simplefilter("ignore")
+    do_without_numpy()
     share_the_device()
     job = convoy.init(device=DEVICE)
     saves = time_saves(job, folder)

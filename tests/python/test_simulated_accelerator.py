@@ -197,6 +197,25 @@ def test_without_a_backend_the_sum_goes_through_the_host_with_the_same_bits(tmp_
     assert on_ranks(2, train_through_the_host, tmp_path) == [(expected, 0)] * 2
 
 
+def use_torch_distributed_in_the_loop():
+    job = join()
+    model = torch.nn.Linear(1, 1).to(job.device)
+    job.track(model=model)
+    for step in job.steps([0, 1], batch=2, shards=2):
+        list(step)
+        step.commit()
+        gathered = torch.zeros(2, device=job.device)
+        dist.all_gather_into_tensor(gathered, torch.full((1,), job.rank + 1.0, device=job.device))
+        return gathered.tolist(), str(error_of(lambda: dist.send(model.bias, 1 - job.rank)))
+
+
+def test_a_devices_tensors_go_to_its_own_backend_in_the_loop():
+    """The simulated backend has no send, and says so. Gloo would crash on the pointer."""
+    for gathered, error in on_ranks(2, use_torch_distributed_in_the_loop):
+        assert gathered == [1, 2]
+        assert "simccl does not support send" in error
+
+
 def variables_at_the_first_backend():
     import simulated
 

@@ -53,6 +53,9 @@ def run(command: list[str], seconds: float) -> tuple[str, str]:
             outcome = "passed" if code == 0 else f"FAILED with code {code}"
         except subprocess.TimeoutExpired:
             outcome = "FAILED: out of time"
+            process.send_signal(signal.SIGINT)  # Pytest then prints the failures so far.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(3)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

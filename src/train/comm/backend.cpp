@@ -83,6 +83,15 @@ std::shared_ptr<Communicator> Backend::communicator() const {
   return communicator_;
 }
 
+c10d::Backend& Backend::for_messages(const Tensors& tensors) const {
+  c10d::Backend& on_host = gloo();  // It also warns that messages do not follow a team.
+  if (tensors.empty() || tensors[0].is_cpu()) return on_host;
+  if (!on_device_)
+    fail_invalid("Gloo cannot send or receive a tensor on ", tensors[0].device().str(),
+                 ". Copy it to the CPU");
+  return *on_device_;
+}
+
 std::shared_ptr<GroupMembership> Backend::followed() const {
   const std::shared_ptr<GroupMembership> membership = membership_.lock();
   return membership && membership->leads_default_group() ? membership : nullptr;
@@ -260,6 +269,11 @@ WorkPtr Backend::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
 
 WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                  const c10d::AllgatherOptions& options) {
+  if (!input.is_cpu()) {
+    return by_torch(input, options, [&](auto& backend, const auto& chosen) {
+      return all_gather_flat(backend, output, input, chosen);
+    });
+  }
   Tensors outputs{output};
   Tensors inputs{input};
   return allgather_into_tensor_coalesced(outputs, inputs, options);
@@ -269,7 +283,15 @@ WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inpu
                                                  const c10d::AllgatherOptions& options) {
   if (!std::ranges::all_of(inputs, &at::Tensor::is_cpu)) {
     return by_torch(inputs, options, [&](auto& backend, const auto& chosen) {
-      return backend.allgather_into_tensor_coalesced(outputs, inputs, chosen);
+      if (backend.getBackendName() != "gloo")
+        return backend.allgather_into_tensor_coalesced(outputs, inputs, chosen);
+      // Gloo's coalesced form would take a device's pointers for the host's.
+      WorkPtr work;
+      for (std::size_t i = 0; i < inputs.size(); ++i) {
+        if (work) work->wait();
+        work = all_gather_flat(backend, outputs.at(i), inputs[i], chosen);
+      }
+      return work;
     });
   }
   std::vector<Tensors> parts;
@@ -304,6 +326,11 @@ WorkPtr Backend::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
 
 WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                       const c10d::ReduceScatterOptions& options) {
+  if (!input.is_cpu()) {
+    return by_torch(input, options, [&](auto& backend, const auto& chosen) {
+      return reduce_scatter_flat(backend, output, input, chosen);
+    });
+  }
   Tensors outputs{output};
   Tensors inputs{input};
   return reduce_scatter_tensor_coalesced(outputs, inputs, options);

@@ -31,6 +31,8 @@ class Backend : public c10d::Backend {
   /// See Communicator::allocate. Every rank must call it.
   Tensors allocate_shared(std::int64_t count, at::ScalarType type, std::uint8_t copies);
   void follow(const std::shared_ptr<GroupMembership>& membership) { membership_ = membership; }
+  /// The group's backend for its accelerator, to which `send` and `recv` go also inside a team.
+  void set_device_backend(BackendPtr backend) { on_device_ = std::move(backend); }
   /// Unlike `getRank` and `getSize`, these follow the team.
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
@@ -113,12 +115,14 @@ class Backend : public c10d::Backend {
       return backend.alltoall(outputs, inputs, chosen);
     });
   }
-  WorkPtr send(Tensors& tensors, int to, int tag) override { return gloo().send(tensors, to, tag); }
+  WorkPtr send(Tensors& tensors, int to, int tag) override {
+    return for_messages(tensors).send(tensors, to, tag);
+  }
   WorkPtr recv(Tensors& tensors, int from, int tag) override {
-    return gloo().recv(tensors, from, tag);
+    return for_messages(tensors).recv(tensors, from, tag);
   }
   WorkPtr recvAnysource(Tensors& tensors, int tag) override {
-    return gloo().recvAnysource(tensors, tag);
+    return for_messages(tensors).recvAnysource(tensors, tag);
   }
   void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all) override {
     gloo().monitoredBarrier(options, wait_all);
@@ -127,6 +131,7 @@ class Backend : public c10d::Backend {
  private:
   [[nodiscard]] std::shared_ptr<Communicator> communicator() const;
   [[nodiscard]] c10d::Backend& gloo() const { return communicator()->gloo(); }
+  [[nodiscard]] c10d::Backend& for_messages(const Tensors& tensors) const;
   /// Null unless this backend follows a team at present.
   [[nodiscard]] std::shared_ptr<GroupMembership> followed() const;
   /// Calls `start` with Gloo, or with the team's backend for the device of `tensors`.
@@ -150,6 +155,7 @@ class Backend : public c10d::Backend {
   mutable std::mutex communicator_mutex_;
   std::shared_ptr<Communicator> communicator_;  ///< Null after `shutdown`.
   std::weak_ptr<GroupMembership> membership_;
+  BackendPtr on_device_;
   bool one_machine_;
   std::atomic<std::uint64_t> submitted_ = 0;
   WorkQueue queue_;

@@ -57,6 +57,7 @@ void register_native_backends() {
 void disable_nccl_monitor() {
   ::setenv("TORCH_NCCL_ENABLE_MONITORING", "0", 0);
   ::setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", 0);
+  ::setenv("TORCH_NCCL_NONBLOCKING_TIMEOUT", "600", 0);  // For a team's connection, in seconds.
 }
 
 bool is_nccl_monitor_on() {

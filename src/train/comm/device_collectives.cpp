@@ -59,8 +59,13 @@ WorkPtr DeviceCollectives::enqueue(const StartCollective& start) {
   if (!backend_) fail(ErrorKind::kPeerLost, "the group was closed");
   try {
     pending_.push_back(start(*backend_));
-  } catch (const c10::DistError& error) {  // Any other error is one in the arguments.
+  } catch (const c10::DistError& error) {
     fail(ErrorKind::kPeerLost, "lost a peer: ", error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    // Torch's all-to-all reports NCCL's errors with no type of their own. Any other error is one in
+    // the arguments.
+    if (std::string_view(error.what()).find("NCCL Error") == std::string_view::npos) throw;
+    fail(ErrorKind::kPeerLost, "lost a peer: ", error.what());
   }
   translate_network_errors([this] { pending_.back()->wait(); });
   return pending_.back();

@@ -19,7 +19,12 @@ int ElasticProcessGroup::getSize() const { return backend_->size(); }
 
 void ElasticProcessGroup::add_device(at::DeviceType type, const BackendPtr& backend) {
   device_ = {type, backend};
+  backend_->set_device_backend(backend);
   follow_on_device(false);
+}
+
+void ElasticProcessGroup::abort_on_device() {
+  if (device_ && device_->second) device_->second->abort();
 }
 
 void ElasticProcessGroup::follow_on_device(bool follows) {

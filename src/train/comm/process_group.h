@@ -23,6 +23,8 @@ class ElasticProcessGroup : public c10d::ProcessGroup {
 
   /// Sends an accelerator's tensors straight to `backend`, or to Gloo if that is null.
   void add_device(at::DeviceType type, const BackendPtr& backend);
+  /// Aborts that backend, so that a later shutdown waits for no other rank.
+  void abort_on_device();
   void follow(const std::shared_ptr<GroupMembership>& membership);
 
   /// Returns null for a group of another backend.

@@ -12,14 +12,18 @@
 
 namespace convoy::train {
 
-/// An all-gather into one flat tensor. This is the one name for it that all supported versions
-/// have.
-inline auto all_gather_flat(auto& backend, at::Tensor& all, at::Tensor& own) {
+// These are the only names for the two flat collectives that all supported versions have.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-  return backend._allgather_base(all, own);
-#pragma GCC diagnostic pop
+inline auto all_gather_flat(auto& backend, at::Tensor& all, at::Tensor& own,
+                            const c10d::AllgatherOptions& options = {}) {
+  return backend._allgather_base(all, own, options);
 }
+inline auto reduce_scatter_flat(auto& backend, at::Tensor& own, at::Tensor& all,
+                                const c10d::ReduceScatterOptions& options) {
+  return backend._reduce_scatter_base(own, all, options);
+}
+#pragma GCC diagnostic pop
 
 /// Torch hands the same PrefixStore to every later subgroup, so a new connection must replace the
 /// old one inside it. PrefixStore has no function for that.

@@ -67,7 +67,8 @@ struct NormaliseTogether : torch::autograd::Function<NormaliseTogether> {
     const at::Tensor scale = saved[3].unsqueeze(1);
     const at::Tensor normal = (by_channel(input) - saved[2].unsqueeze(1)).mul_(scale);
     const at::Tensor gradient = by_channel(gradients[0]);
-    const at::Tensor sums = at::stack({gradient.sum({0, 2}), (gradient * normal).sum({0, 2})});
+    const std::vector<std::int64_t> others{0, 2};
+    const at::Tensor sums = at::stack({gradient.sum(others), (gradient * normal).sum(others)});
     const auto group = c10::static_intrusive_pointer_cast<c10d::ProcessGroup>(
         context->saved_data["group"].toCapsule());
     const at::Tensor means =

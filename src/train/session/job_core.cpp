@@ -21,7 +21,11 @@ void JobCore::join(at::Device device, std::chrono::milliseconds timeout) {
 }
 
 void JobCore::leave() {
-  if (membership_) membership_->close();
+  if (!membership_) return;
+  membership_->close();
+  // An orderly shutdown of NCCL would wait for the first workers, some of which are gone.
+  auto* own = dynamic_cast<ElasticProcessGroup*>(default_group_().get());
+  if (own != nullptr && membership_->has_changed()) own->abort_on_device();
 }
 
 GroupPtr JobCore::group() const {

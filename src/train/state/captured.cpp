@@ -34,7 +34,8 @@ std::uint64_t checksum_of_elements(const at::Tensor& tensor) {
 /// Takes every n-th index along each dimension, from a start that moves with the seed.
 at::Tensor sample_of(at::Tensor sample, std::uint64_t seed) {
   while (sample.numel() > kSampleElements) {
-    const auto longest = std::ranges::max_element(sample.sizes()) - sample.sizes().begin();
+    const at::IntArrayRef sizes = sample.sizes();
+    const auto longest = std::ranges::max_element(sizes) - sizes.begin();
     const std::int64_t step = std::clamp<std::int64_t>(sample.numel() / kSampleElements, 2, 17);
     const auto start = static_cast<std::int64_t>(seed % std::min(step, sample.size(longest)));
     sample = sample.slice(longest, start, std::nullopt, step);

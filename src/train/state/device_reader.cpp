@@ -15,6 +15,14 @@ namespace {
 constexpr std::int64_t kStagingBytes = std::int64_t{32} << 20;
 constexpr Duration kDeviceTimeout = 30min;
 
+/// Always the same one, since torch's allocator keeps freed memory apart for each stream.
+c10::Stream reading_stream_of(at::Device device) {
+  static std::mutex mutex;
+  static std::unordered_map<at::Device, c10::Stream> streams;
+  const std::scoped_lock lock(mutex);
+  return streams.try_emplace(device, side_stream_of(device)).first->second;
+}
+
 at::Tensor packed_bytes_of(const at::Tensor& tensor) {
   return tensor.resolve_conj()
       .resolve_neg()
@@ -25,7 +33,7 @@ at::Tensor packed_bytes_of(const at::Tensor& tensor) {
 
 }  // namespace
 
-DeviceReader::DeviceReader(c10::Stream source) : stream_(side_stream_of(source.device())) {
+DeviceReader::DeviceReader(c10::Stream source) : stream_(reading_stream_of(source.device())) {
   c10::Event written(source.device_type());
   written.record(source);
   written.block(stream_);
