@@ -146,6 +146,7 @@ void bind_checkpoints(py::module_& module) {
       .def("skipped", &EpochLoop::skipped, NoGil())
       .def_static("set_fetching", &EpochLoop::set_fetching)
       .def("finish_batch", &EpochLoop::finish_batch, py::arg("is_last") = false, NoGil())
+      .def("begin_batch", &EpochLoop::begin_batch, NoGil())
       .def("count_batch", &EpochLoop::count_batch)
       .def("prepare", &EpochLoop::prepare, NoGil())
       .def("close", &EpochLoop::close, NoGil())

@@ -67,6 +67,7 @@ class Pass {
   std::optional<std::int64_t> begin(std::int64_t batch_size);
   void skipped();
   void fetched();
+  void begin_batch();
   void finish_batch();
   void finish();
 
@@ -128,7 +129,7 @@ class Batches {
   void look_for_end() {
     const bool has_more = at_ && *at_ != loader_.end();
     pass_.fetched();
-    if (has_more) return;
+    if (has_more) return pass_.begin_batch();
     at_.reset();
     pass_.finish();
   }

@@ -82,6 +82,7 @@ class EpochRun:
         self.core.set_fetching(True)
         for batch in iterator:
             self.core.set_fetching(False)
+            self.core.begin_batch()
             yield batch
             self.core.finish_batch()
             self.core.set_fetching(True)

@@ -159,6 +159,7 @@ class _StandIn:
     def get_batch_samples(self, batches: Iterator[Any], *arguments: Any) -> Any:
         if self._to_skip is None:
             self.run.core.finish_batch(False)
+            self.run.core.begin_batch()
         else:
             for _ in zip(range(self._to_skip), batches, strict=False):
                 pass

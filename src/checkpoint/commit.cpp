@@ -165,14 +165,20 @@ OrphanOutcome store_orphaned(const Directory& directory, const std::vector<Image
     if (receipts[rank].parts.empty())
       receipts[rank] = directory.read_manifest(label.id, receipt_name(rank));
   }
+  std::vector<std::string> scalars;
+  for (const Piece& piece : receipts[0].parts[0].pieces) {
+    if (piece.whole.empty()) scalars.push_back(lasting_name(piece.name));
+  }
   try {
     const Retention retention = commit(directory, listing, label, std::move(receipts), {}, notes);
-    const auto was_finite = [](const auto& entry) { return entry.second.has_value(); };
-    const auto found = std::ranges::find_if(retention.not_finite, was_finite);
-    if (found != retention.not_finite.end()) {
+    for (const auto& [name, finite_in] : retention.not_finite) {
+      // A scalar that was never finite is a best loss or the like.
+      if (!finite_in && std::ranges::count(scalars, name) > 0) continue;
       notes(concat("warning: the checkpoint of step ", label.id.step,
-                   " has a NaN or an infinity in '", found->first, "'. ", found->second->name(),
-                   " is the last without, and stays"));
+                   " has a NaN or an infinity in '", name, "'. ",
+                   finite_in ? finite_in->name() + " is the last without, and stays"
+                             : "No earlier one is without"));
+      break;
     }
   } catch (const Error&) {
     if (is_needed()) throw;

@@ -181,13 +181,21 @@ void Saver::take(std::int64_t step, const Capture& capture, bool is_checkpoint, 
     if (is_checkpoint) store_from_tensors(std::move(task), contents);
     return;
   }
-  auto conclude = [=, this, task = std::move(task), &copied = *contents]() mutable {
-    return conclude_copy(std::move(task), is_deferred ? &copied : nullptr, label, is_mirrored);
+  auto conclude = [=, this, task = std::move(task), &copied = *contents,
+                   is_kept = is_kept_.emplace().get_future()]() mutable {
+    return conclude_copy(std::move(task), is_deferred ? &copied : nullptr, label, is_mirrored,
+                         std::move(is_kept));
   };
   copied_ = contents;
   copying_ =
       std::async(is_deferred ? std::launch::async : std::launch::deferred, std::move(conclude));
-  if (!is_deferred) finish_copy();
+  if (is_checkpoint) keep_snapshot();
+}
+
+void Saver::keep_snapshot() {
+  if (!is_kept_) return;
+  std::exchange(is_kept_, std::nullopt)->set_value(true);
+  if (copying_.wait_for(0s) == std::future_status::deferred) finish_copy();
 }
 
 std::byte* Saver::begin_snapshot(Writer::Task& task, std::uint64_t bytes) {
@@ -213,10 +221,10 @@ std::byte* Saver::begin_snapshot(Writer::Task& task, std::uint64_t bytes) {
 
 std::optional<Saver::Sealed> Saver::conclude_copy(std::unique_ptr<Writer::Task> task,
                                                   Contents* deferred, const std::string& label,
-                                                  bool is_mirrored) {
+                                                  bool is_mirrored, std::future<bool> is_kept) {
   Snapshot& snapshot = *task->snapshot;
   try {
-    task->is_dropped = deferred != nullptr && !deferred->copy_deferred();
+    task->is_dropped = (deferred != nullptr && !deferred->copy_deferred()) || !is_kept.get();
     if (!task->is_dropped) {
       snapshot.seal(task->label.id.step, task->layout->header.file_size(), label);
       task->source = std::make_unique<fs::MemorySource>(snapshot.image().value().bytes());
@@ -234,6 +242,7 @@ std::optional<Saver::Sealed> Saver::conclude_copy(std::unique_ptr<Writer::Task> 
 
 void Saver::finish_copy() {
   if (!copying_.valid()) return;
+  if (is_kept_) std::exchange(is_kept_, std::nullopt)->set_value(false);
   copying_.wait();
   copied_.reset();  // On this thread, since to free Python's tensors takes Python's lock.
   const std::optional<Sealed> sealed = copying_.get();

@@ -37,10 +37,12 @@ class Saver {
 
   /// Whether this rank has a slot ready, and its last mirror is complete. It needs `prepare`.
   bool can_take_snapshot();
-  /// Like `save`, but stores nothing. Call it only if all ranks can take a snapshot.
+  /// Like `save`, but stores nothing. Call it only if all ranks can take a snapshot. The snapshot
+  /// counts only once `keep_snapshot` has followed. Any other call discards it.
   void take_snapshot(std::int64_t step, const Capture& capture) {
     take(step, capture, false, true);
   }
+  void keep_snapshot();
 
   /// Checkpoints that retention must not count. Call it while nothing is being stored.
   void note_damaged(const std::set<Id>& ids) { writer_->note_damaged(ids); }
@@ -73,7 +75,8 @@ class Saver {
   std::byte* begin_snapshot(Writer::Task& task, std::uint64_t bytes);
   /// Runs on another thread if there is a `deferred` copy.
   std::optional<Sealed> conclude_copy(std::unique_ptr<Writer::Task> task, Contents* deferred,
-                                      const std::string& label, bool is_mirrored);
+                                      const std::string& label, bool is_mirrored,
+                                      std::future<bool> is_kept);
   void finish_copy();
   void store_from_tensors(std::unique_ptr<Writer::Task> task,
                           const std::shared_ptr<Contents>& contents);
@@ -93,6 +96,7 @@ class Saver {
   std::optional<std::size_t> mirrored_;
   std::array<bool, 2> announced_{};
   std::shared_ptr<Contents> copied_;
+  std::optional<std::promise<bool>> is_kept_;
   std::future<std::optional<Sealed>> copying_;
 
   bool told_of_differences_ = false;

@@ -9,7 +9,7 @@ namespace {
 
 constexpr Duration kConnectTimeout = 5s;
 /// The server first has to allocate the memory.
-constexpr Duration kTimeToAccept = 5min;
+constexpr Duration kTimeToAccept = 60s;
 
 TimePoint frame_deadline() { return Clock::now() + kSnapshotFrameTimeout; }
 

@@ -155,7 +155,7 @@ job.track(state=state)
 is_first = os.environ["CONVOY_GENERATION"] == "1"
 for epoch in job.epochs(2, save_interval=0):
     state["weights"] += 1
-    for step in job.batches(range(10**9 * epoch)):
+    for step in job.batches(range(10**9 * epoch), save_interval=1000):
         if is_first and step == 0:
             state["weights"] += torch.nan
             print("pid", os.getpid(), "is poisoned")
@@ -175,6 +175,49 @@ def test_a_snapshot_that_makes_its_restart_fail_is_passed_over(launch, tmp_path)
     assert "went on from step 0 with [2.0, 2.0, 2.0, 2.0]" in job.finish().out
     assert len(events(tmp_path / "log", "failure")) == 2
     assert "are passed over" in job.err
+
+
+def test_a_job_that_diverges_again_leaves_no_checkpoint_with_the_nan(run, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch, convoy\n"
+        "job, weights = convoy.init(), torch.zeros(4)\n"
+        "job.track(weights=weights)\n"
+        "for step in job.batches(range(9999)):\n"
+        "    assert step < 1000\n"
+        "    weights += torch.nan"
+    )
+    assert "the last snapshot is not stored" in run(*FLAGS, "train.py", code=1).err
+    assert stored_steps(tmp_path) == []
+    job = run(*FLAGS, "--max-restarts=0", "train.py", code=1)
+    assert "has a NaN or an infinity in 'weights'" in job.err
+
+
+DIES_IN_EVALUATION = """
+import os, signal, sys, torch, convoy
+job = convoy.init(save_interval=float(sys.argv[1]))
+job.track(weights=torch.zeros(4))
+for epoch in job.epochs(2):
+    seen = []
+    for index in job.batches(range(500)):
+        seen.append(index)
+        torch.ones(400, 400).matmul(torch.ones(400, 400))
+    if epoch == 1 and os.environ["CONVOY_GENERATION"] == "1":
+        os.kill(os.getpid(), signal.SIGKILL)
+print("the last epoch had", len(seen), "batches, up to", seen[-1])
+"""
+
+
+def test_a_restart_never_resumes_at_the_very_end_of_a_pass(run, tmp_path):
+    (tmp_path / "train.py").write_text(DIES_IN_EVALUATION)
+    job = run(*FLAGS, "train.py", 300)
+    assert "batches, up to 499" in job.out
+    assert len(events(tmp_path / "log", "failure")) == 1
+    assert "had 500" not in job.out
+
+
+def test_a_script_that_saves_only_between_epochs_resumes_only_there(run, tmp_path):
+    (tmp_path / "train.py").write_text(DIES_IN_EVALUATION)
+    assert "had 500 batches" in run(*FLAGS, "train.py", 0).out
 
 
 def break_storage(folder):

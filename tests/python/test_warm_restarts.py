@@ -166,6 +166,20 @@ UNFIT = {
         "its import starts a thread",
     ),
     "opens": ("DEVICE = open('/dev/full', 'rb')", "its import opens /dev/full"),
+    "seeds": ("import random\nrandom.seed(1)", "its import seeds or uses the generator of random"),
+    "draws": (
+        "import numpy.random\nnumpy.random.rand()",
+        "its import seeds or uses the generator of numpy.random",
+    ),
+    "temporary": (
+        "import tempfile\nFOLDER = tempfile.TemporaryDirectory(dir='.')",
+        "its import keeps a temporary directory",
+    ),
+    "locks": (
+        "open(name := f'lock.{PID}', 'x').close()\ntry:\n    os.getenv('WORLD_SIZE')\n"
+        "    import colorsys\nfinally:\n    os.unlink(name)",
+        "its import reads WORLD_SIZE",
+    ),
     "raises": (
         "import sys\nassert sys.orig_argv[2] != '-c', 'no'",
         "its import raised AssertionError: no",
@@ -194,6 +208,23 @@ def test_unfit_libraries_and_those_that_import_them_are_left_out_with_the_reason
     for name, (_, reason) in UNFIT.items():
         assert f"leaves out {name}{', and so outer' * (name == 'reads')}: {reason}" in job.err
     assert "leaves out the user's own modules: own" in job.err
+    assert list(tmp_path.glob("lock.*")) == []
+
+
+def test_an_import_that_a_worker_has_not_finished_is_not_begun(run, tmp_path):
+    """As when an installed module trains at its import, or one rank waits for another."""
+    trains = "open('runs', 'a').write('x')\nimport plain, by_rank\nos._exit(1)"
+    env = install(tmp_path, trains=trains, by_rank="SEEN = os.getenv('CACHE')")
+    (tmp_path / "train.py").write_text(
+        "import os, signal, plain\n"
+        "os.environ['CACHE'] = os.environ['RANK']\n"
+        "if os.environ['CONVOY_GENERATION'] == '1':\n"
+        "    __import__('trains') if os.environ['RANK'] == '0' else signal.pause()\n"
+        "import by_rank\n"
+        "assert by_rank.SEEN == os.environ['RANK']"
+    )
+    run("--nproc=2", "--max-restarts=1", "train.py", env=env)
+    assert (tmp_path / "runs").read_text() == "x"
 
 
 def test_libraries_see_the_variables_that_the_script_sets_before_it_imports_them(restart, tmp_path):

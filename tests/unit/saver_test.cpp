@@ -113,6 +113,7 @@ TEST(Saver, AFullDiskOnOneRankReachesAllAndCostsNoCheckpoint) {
 void take_snapshot(Saver& saver, std::int64_t step) {
   while (!saver.can_take_snapshot()) std::this_thread::yield();
   saver.take_snapshot(step, [step] { return std::make_shared<StepContents>(step); });
+  saver.keep_snapshot();
 }
 
 /// The steps that the snapshots hold, as a launcher sees them.

@@ -76,6 +76,8 @@ void detail::Pass::skipped() {
 
 void detail::Pass::fetched() { train::EpochLoop::set_fetching(false); }
 
+void detail::Pass::begin_batch() { loop_->begin_batch(); }
+
 void detail::Pass::finish_batch() {
   or_exit([this] { loop_->finish_batch(); });
   train::EpochLoop::set_fetching(true);

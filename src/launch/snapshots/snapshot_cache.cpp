@@ -210,6 +210,10 @@ void SnapshotCache::add(HeldPart part) {
 }
 
 void SnapshotCache::store_newest() {
+  if (repeated_failure_.is_at_failing_step()) {
+    return logs_.say(LogLevel::kWarning,
+                     "the last snapshot is not stored, since a restart from it fails again");
+  }
   is_ending_ = true;
   take_mirrors(INT64_MAX);
   store_next();
@@ -225,7 +229,7 @@ std::optional<SnapshotCache::Key> SnapshotCache::choose_next() {
     const auto& [key, bundle] = *entry;
     const checkpoint::Label& label = bundle.label();
     const bool is_whole = std::ssize(bundle.parts) == label.world_size;
-    const bool is_to_be_stored = label.is_checkpoint || is_ending_;
+    const bool is_to_be_stored = label.is_checkpoint || (is_ending_ && label.id > passed_over_);
     const bool has_all_ranks_here = spec_.store.kind == StoreSpec::Kind::kInProcess;
     if (with_checkpoint.contains(label.directory) || (!is_whole && has_all_ranks_here) ||
         (with_snapshot.contains(label.directory) && !is_to_be_stored)) {

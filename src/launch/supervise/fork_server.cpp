@@ -47,8 +47,8 @@ ForkServer::ForkServer(net::Loop& loop, Reaper& reaper, Logs& logs, const JobSpe
   if (spec.has_warm_restarts) command_ = as_python_command(spec.command, spec.environment);
   if (!command_) return;
   archive_ = file_in_memory("convoy-python", python_archive());
-  records_.push_back(file_in_memory("convoy-imports", ""));
-  records_.push_back(file_in_memory("convoy-imports", ""));
+  for (int count = 0; count < std::clamp(spec.workers, 1, 2); ++count)
+    records_.push_back(file_in_memory("convoy-imports", ""));
 }
 
 void ForkServer::launch(const WorkerPlan& model) {
@@ -88,7 +88,7 @@ std::string ForkServer::settings_for(const WorkerPlan& model) const {
     if (!spec_.extra.contains(name) && std::ranges::count(kCommonVariables, name) == 0)
       per_worker.push_back(name);
   }
-  const nlohmann::json settings{{"records", {path_of(records_[0]), path_of(records_[1])}},
+  const nlohmann::json settings{{"records", {path_of(records_.front()), path_of(records_.back())}},
                                 {"preload", spec_.preload},
                                 {"per_worker", per_worker},
                                 {"script_index", command_->script_index}};

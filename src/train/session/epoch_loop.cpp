@@ -186,13 +186,18 @@ std::optional<std::int64_t> EpochLoop::begin_pass(std::optional<double> save_int
                    : session_->policy().interval > 0s ? session_->policy().interval
                                                       : Duration::max();
   save_every_ = save_every;
+  // A script that saves only between epochs need not track what it adds up during one.
+  may_snapshot_in_pass_ = save_every || pass_interval_ != Duration::max();
   batch_size_ = batch_size;
   ++pass_;
   batches_ = 0;
   if (resume_ && pass_ < resume_->pass) return std::nullopt;
   if (is_resuming()) {
     // The script's code since the epoch's start has run a second time, and may have changed it.
-    if (follows_script) session_->checkpoints->load(adapter_);
+    const auto loaded = follows_script ? session_->checkpoints->load(adapter_).id : std::nullopt;
+    if (follows_script && (!loaded || loaded->step != all_batches_))
+      fail(ErrorKind::kSystem, "the state of step ", all_batches_,
+           " was lost while the job resumed from it");
     restore(random_.pass);
     batches_ = batches_to_skip();
   } else if (session_->checkpoints) {
@@ -223,6 +228,10 @@ void EpochLoop::skipped() {
   resume_.reset();
 }
 
+void EpochLoop::begin_batch() {
+  if (session_->checkpoints) session_->checkpoints->keep_snapshot();
+}
+
 void EpochLoop::count_batch() {
   ++batches_;
   ++all_batches_;
@@ -245,7 +254,7 @@ std::vector<recovery::StepVote> EpochLoop::gather_votes(char place, bool is_save
                                                         bool is_settled) {
   // The end of an epoch that had batches has the same step as its last batch.
   const bool is_snapshot_due = adapter_.allows_snapshots && is_settled && !is_save_due &&
-                               (place == kAfterBatch || pass_ < 0) &&
+                               (place == kAfterBatch ? may_snapshot_in_pass_ : pass_ < 0) &&
                                session_->is_snapshot_due([this] { return with_position(true); });
   const telemetry::TimeScope spending(telemetry::TimeUse::kCommunication);
   const std::string own{place,
@@ -288,6 +297,7 @@ void EpochLoop::follow(const std::vector<recovery::StepVote>& votes, bool inside
   }
   if (decision.save) session_->save(all_batches_, with_position(inside));
   if (decision.snapshot) session_->take_snapshot(all_batches_, with_position(inside));
+  if (decision.snapshot && !inside) session_->checkpoints->keep_snapshot();
 }
 
 void EpochLoop::close() {

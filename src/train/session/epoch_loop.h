@@ -35,6 +35,9 @@ class EpochLoop {
   void skipped();
   /// Says whether the time from now on counts as waiting for a loader.
   static void set_fetching(bool is_fetching);
+  /// Before the script gets a batch. Only now does the snapshot after the batch before count: a
+  /// restart from the very end of a pass would leave the script's loop without a single batch.
+  void begin_batch();
   /// After the script has used a batch. May throw AgreedStop.
   void finish_batch(bool is_last = false);
   /// Replaces `finish_batch` for a batch whose end is noticed only when its epoch ends. Never
@@ -101,6 +104,7 @@ class EpochLoop {
 
   Duration pass_interval_{};
   std::optional<std::int64_t> save_every_;
+  bool may_snapshot_in_pass_ = false;
   bool is_owed_ = false;          ///< A save has been put off until the next update.
   bool has_seen_update_ = false;  ///< Some batch of the running epoch has ended with an update.
   bool has_checkpoint_ = false;   ///< This loop has saved or loaded a checkpoint.

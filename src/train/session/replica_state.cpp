@@ -266,6 +266,7 @@ void ReplicaState::take_snapshot_if_due() {
   if (!session_.checkpoints || !session_.is_snapshot_due(adapter)) return;
   const PhaseScope storing(WorkerPhase::kStoring);
   session_.take_snapshot(step_, adapter());
+  session_.checkpoints->keep_snapshot();
 }
 
 void ReplicaState::prepare() {

@@ -29,9 +29,12 @@ class Checkpoints {
   void claim(std::int64_t generation = 0, bool mirrors = false);
   void prepare(const StateAdapter& adapter);
   void save(std::int64_t step, const StateAdapter& adapter, bool may_overlap = false);
-  /// These two are as in checkpoint::Saver. Each rank asks alone whether it can take a snapshot.
+  /// These are as in checkpoint::Saver. Each rank asks alone whether it can take a snapshot.
   bool can_take_snapshot(const std::function<StateAdapter()>& adapter);
   void take_snapshot(std::int64_t step, const StateAdapter& adapter);
+  void keep_snapshot() {
+    if (saver_) saver_->keep_snapshot();
+  }
   bool take_dropped() { return saver_ && saver_->take_dropped(); }
   bool has_failed() { return saver_ && saver_->has_failed(); }
   void wait();

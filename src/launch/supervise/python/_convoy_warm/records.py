@@ -33,6 +33,7 @@ class _Record:
         self._offset = 0
         self._changes: Changes = {}
         self.imports: dict[str, Changes] = {}
+        self.began_at: dict[str, float] = {}
         self.locations: dict[str, str] = {}
 
     def read_more(self) -> bool:
@@ -41,9 +42,10 @@ class _Record:
             lines = record.read().split(b"\n")[:-1]
         for line in lines:
             self._offset += len(line) + 1
-            name, location, changes = ast.literal_eval(line.decode())
+            began_at, name, location, changes = ast.literal_eval(line.decode())
             self._changes = self._changes if changes is None else changes
             self.imports.setdefault(name, self._changes)
+            self.began_at.setdefault(name, began_at)
             if location:
                 self.locations[name] = location
         return bool(lines)
@@ -71,9 +73,17 @@ class Records:
         return [name for name, place in self.locations.items() if self.is_own(name, place)]
 
     def wanted(self) -> list[str]:
-        """The modules that are still to be imported, in the first worker's order."""
+        """The modules that are still to be imported, in the first worker's order.
+
+        Both workers must have imported a module, since only then are their variables known.
+        """
+        first, last = self._records[0], self._records[-1]
         libraries = self.locations.keys() - self.own_modules()
-        names = [name for name in self._records[0].imports if name.partition(".")[0] in libraries]
+        names = sorted(first.imports.keys() & last.imports.keys(), key=first.began_at.__getitem__)
+        names = [
+            name for name in names if all(map(first.imports.__contains__, _with_parents(name)))
+        ]
+        names = [name for name in names if name.partition(".")[0] in libraries]
         return [name for name in names + self.preload if self.is_wanted(name)]
 
     def is_wanted(self, name: str) -> bool:

@@ -17,8 +17,9 @@ import time
 from typing import Any
 
 from . import forget_package
+from .process_state import count_threads
 from .records import Records
-from .trial import HURRY, Trial, count_threads
+from .trial import HURRY, Trial
 from .worker import ProcessSpec, Script, become_worker, fork_orphan
 
 _LONGEST_MESSAGE = 1 << 16

@@ -14,35 +14,18 @@ import socket
 import sys
 import time
 from importlib.machinery import ModuleSpec
-from typing import Any, NoReturn
+from typing import Any
 
+from .process_state import GENERATORS, ProcessState
 from .recorder import location_of
 from .records import Records
 from .variable_watch import VariableWatch
 
 HURRY = b"hurry"
 _BOOTSTRAP: Any = sys.modules["_frozen_importlib"]
-_HARMLESS_FILES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _SECONDS_OF_A_TRIAL = 0.2
 _SECONDS_OF_A_TURN = 0.02
 _PAUSE_FOR_EACH_WAIT = 6
-
-
-def count_threads() -> int:
-    return len(os.listdir("/proc/self/task"))
-
-
-def _threads_after_a_fork() -> int:
-    """Some libraries, such as OpenBLAS, end their threads at a fork and start them again later."""
-    if child := os.fork():
-        os.waitpid(child, 0)
-        return count_threads()
-    os._exit(0)
-
-
-def _open_files() -> set[str]:
-    paths = (f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd"))
-    return {path for path in paths if os.path.lexists(path)}
 
 
 def _set_variables(values: dict[bytes, bytes | None]) -> None:
@@ -64,6 +47,8 @@ class Trial:
         self._per_worker = per_worker | records.variables_that_differ()
         self._is_hurried = is_hurried
         self._stack: list[str] = []
+        self._states: list[ProcessState] = []
+        self._fault: tuple[list[str], str] | None = None
         self._turn = time.monotonic(), time.process_time()
         self._load_unlocked = _BOOTSTRAP._load_unlocked
         self._variables = VariableWatch(self._per_worker, self._reject)
@@ -75,6 +60,9 @@ class Trial:
         end = time.process_time() + _SECONDS_OF_A_TRIAL
         for name in filter(self._records.is_wanted, names):
             self._import(name)
+            if self._fault is not None:
+                self._send("unfit", *self._fault)
+                os._exit(0)
             if time.process_time() > end:
                 break
         _BOOTSTRAP._load_unlocked = self._load_unlocked
@@ -126,23 +114,29 @@ class Trial:
         if is_checked and spec.has_location and self._records.is_own(spec.name, spec.origin or ""):
             self._reject(f"it imports {spec.name}, which is the user's own")
         self._records.tried.add(spec.name)
+        self._stop_if_unfit()
         self._stack.append(spec.name)
-        threads, files, cpus = count_threads(), _open_files(), os.sched_getaffinity(0)
+        self._states.append(before := ProcessState())
         copies = self._variables.copies()
         try:
-            return self._load_unlocked(spec)
+            module = self._load_unlocked(spec)
         finally:
             self._variables.check()
             self._variables.check_copies(copies)
-            for path in _open_files() - files:
-                if (file := os.readlink(path)) not in _HARMLESS_FILES:
-                    self._reject(f"its import opens {file}, and keeps it open")
-            if count_threads() > threads and _threads_after_a_fork() > threads:
-                self._reject("its import starts a thread")
-            if os.sched_getaffinity(0) != cpus:
-                self._reject("its import binds the process to CPUs")
+            if self._fault is None and (change := before.describe_change()):
+                self._reject(f"its import {change}")
             self._stack.pop()
-            self._give_way()
+            self._states.pop()
+        for state in self._states if spec.name in GENERATORS else ():
+            state.note_generator(spec.name)
+        self._stop_if_unfit()
+        self._give_way()
+        return module
+
+    def _stop_if_unfit(self) -> None:
+        """Unlike an exit, an ImportError lets a library release its lock files."""
+        if self._fault is not None:
+            raise ImportError("the fork server does not import this module")
 
     def _give_way(self) -> None:
         """Pauses in proportion to the time for which this process has had to wait for a CPU.
@@ -159,9 +153,8 @@ class Trial:
             self._is_hurried |= bool(self._server.recv(len(HURRY)))
         self._turn = time.monotonic(), time.process_time()
 
-    def _reject(self, reason: str) -> NoReturn:
-        self._send("unfit", self._stack, reason)
-        os._exit(0)
+    def _reject(self, reason: str) -> None:
+        self._fault = self._fault or (list(self._stack), reason)
 
     def _send(self, *message: object) -> None:
         try:

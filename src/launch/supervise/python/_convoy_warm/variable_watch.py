@@ -64,7 +64,7 @@ class _Value(str):
 
 
 class VariableWatch:
-    """Calls `reject` with a reason, which does not return."""
+    """Calls `reject` with a reason for each read."""
 
     def __init__(self, names: Iterable[str], reject: Callable[[str], None]) -> None:
         self._names = {*names, _DECOY}
