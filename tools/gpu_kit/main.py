@@ -109,9 +109,7 @@ def main() -> int:
         parts = {"tests": ([*PARTS["tests"][0], "-k", arguments.filter], 0)}
 
     lines = ["# Convoy's GPU kit", describe(arguments.device)]
-    # The C++ program finds its libraries through this.
-    libraries = f"{KIT}/site/convoy/lib:{Path(torch.__file__).parent}/lib"
-    os.environ["LD_LIBRARY_PATH"] += f":{libraries}"
+    os.environ["LD_LIBRARY_PATH"] += f":{Path(torch.__file__).parent}/lib"  # For the C++ program.
     os.environ.update(CONVOY_TEST_DEVICE=arguments.device, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     if arguments.device == "cuda":
         lines.append(choose_backend())
