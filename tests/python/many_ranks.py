@@ -101,6 +101,8 @@ class Launcher:
             if json.loads(connection.recv(1 << 16))["type"] == "entered_steps":
                 credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
                 self.in_loop[struct.unpack("iii", credentials)[0]] = connection
+            else:
+                connection.close()  # A rank that asks for snapshots waits for that.
 
     def assign(self, generation, pids):
         size, store_port, state_port = len(pids), free_port(), free_port()

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/system.h"
 #include "base/warn_once.h"
+#include "base/wire.h"
 #include "train/comm/communicator.h"
 #include "train/comm/device_backends.h"
 
@@ -52,31 +53,37 @@ Communicator::Communicator(const StorePtr& store, int rank, int size,
 /// Learns from the store which ranks share a machine. Returns a name for this machine's group.
 std::string Communicator::find_machines(int size) {
   c10d::Store& store = *connections_.store;
-  const std::string here = machine_identity();
   std::vector<std::string> keys(size);
   for (int rank = 0; rank < size; ++rank) keys[rank] = concat("machine/", rank);
-  store.set(keys[rank_], concat(random_hex(24), ' ', here));
+  store.set(keys[rank_], machine_identity());
   try {
-    store.wait(keys, timeout_);
+    // Rank 0 reads for all, since the store's work would otherwise grow with the square of the
+    // size.
+    store.wait(rank_ == 0 ? keys : std::vector<std::string>{"machines"}, timeout_);
   } catch (const c10::Error& error) {
     fail(ErrorKind::kTimeout, first_absent(store, keys), " did not join the group within ",
          seconds_text(timeout_), ": ", error.what_without_backtrace());
   }
-
-  std::map<std::string, int> machines;
-  std::string name;
-  for (const std::vector<std::uint8_t>& bytes : store.multiGet(keys)) {
-    const int rank = this->size();
-    const std::string entry(bytes.begin(), bytes.end());
-    const auto [machine, is_new] =
-        machines.emplace(entry.substr(entry.find(' ') + 1), leaders_.size());
-    machine_of_.push_back(machine->second);
-    if (is_new) leaders_.push_back(rank);
-    if (machine->first != here) continue;
-    if (is_new) name = "convoy-group-" + entry.substr(0, entry.find(' '));
-    neighbours_.push_back(rank);
+  if (rank_ == 0) {
+    std::map<std::vector<std::uint8_t>, std::size_t> machines;
+    WireWriter out;
+    out.text(random_hex(24));
+    for (const std::vector<std::uint8_t>& identity : store.multiGet(keys))
+      out.count(machines.emplace(identity, machines.size()).first->second);
+    store.set("machines", out.bytes());
   }
-  return name;
+
+  const std::string answer = store.get_to_str("machines");
+  WireReader in(answer);
+  const std::string name = in.text();
+  for (int rank = 0; rank < size; ++rank) {
+    machine_of_.push_back(static_cast<int>(in.integer()));
+    if (std::cmp_equal(machine_of_.back(), leaders_.size())) leaders_.push_back(rank);
+  }
+  for (int rank = 0; rank < size; ++rank) {
+    if (machine_of_[rank] == machine_of_[rank_]) neighbours_.push_back(rank);
+  }
+  return concat("convoy-group-", name, '-', machine_of_[rank_]);
 }
 
 Communicator::Communicator(const protocol::Assignment& assignment,
