@@ -138,7 +138,7 @@ class SimulatedBackend : public c10d::Backend {
  private:
   /// `tensors` begins with the `outputs`. Gloo gets copies of them, so that it can be left behind.
   WorkPtr launch(const auto& options, const Tensors& outputs, const Tensors& tensors,
-                 std::function<WorkPtr(Gloo&, Tensors&)> start) {
+                 const std::function<WorkPtr(Gloo&, Tensors&)>& start) {
     Tensors aliases;
     for (const at::Tensor& tensor : tensors) {
       TORCH_CHECK_VALUE(tensor.is_privateuseone() && tensor.is_non_overlapping_and_dense(),

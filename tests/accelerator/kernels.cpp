@@ -37,6 +37,7 @@ Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, optional<at
                                            c10::dtype_or_default(type));
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): the operator's signature demands it.
 const Tensor& resize_tensor(const Tensor& self, at::IntArrayRef sizes,
                             optional<at::MemoryFormat> format) {
   if (self.sizes() == sizes && !format) return self;
@@ -46,6 +47,7 @@ const Tensor& resize_tensor(const Tensor& self, at::IntArrayRef sizes,
   if (bytes > self.storage().nbytes()) resize_storage(self.storage(), bytes);
   return self;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 /// As in CUDA, only a non-blocking copy from or to pinned memory is wholly asynchronous.
 Tensor copy(const Tensor& from, const Tensor& to, bool non_blocking) {
@@ -100,7 +102,8 @@ struct Call {
     const auto& formals = op.schema().arguments();
     const bool takes_host_indices = op.schema().name().find("index") != std::string::npos;
     for (std::size_t i = 0; i < arguments.size(); ++i) {
-      const bool is_written = formals[i].alias_info() && formals[i].alias_info()->isWrite();
+      const bool is_written =
+          formals[i].alias_info() != nullptr && formals[i].alias_info()->isWrite();
       stack.push_back(map_tensors(arguments[i], [&](const Tensor& tensor) {
         if (tensor.is_cpu()) {
           TORCH_CHECK(tensor.dim() == 0 || takes_host_indices, op.schema().name(),

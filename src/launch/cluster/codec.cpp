@@ -68,18 +68,21 @@ void rename_member(nlohmann::json& object, const char* from, const char* to) {
   object.erase(from);
 }
 
+/// Calls `action` with each member that a record of version 1 may lack, its owner and its default.
+void for_optional_members(nlohmann::json& object, const auto& action) {
+  if (object.contains("member")) action(object["member"], "snapshot_port", 0);
+  if (!object.contains("roster")) return;
+  action(object, "has_lost_a_node", false);
+  for (nlohmann::json& member : object["roster"]) action(member, "snapshot_port", 0);
+}
+
 std::string dump(nlohmann::json object) {
+  for_optional_members(object, [](nlohmann::json& owner, const char* name, auto usual) {
+    if (owner[name] == usual) owner.erase(name);
+  });
   for (const auto& [name, stored] : kStoredNames) rename_member(object, name, stored);
   object["version"] = kVersion;
   return object.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-}
-
-/// Adds the members that a record of version 1 may lack.
-void add_defaults(nlohmann::json& object) {
-  if (object.contains("member")) object["member"].emplace("snapshot_port", 0);
-  if (!object.contains("roster")) return;
-  object.emplace("has_lost_a_node", false);
-  for (nlohmann::json& member : object["roster"]) member.emplace("snapshot_port", 0);
 }
 
 template <typename Record>
@@ -91,7 +94,9 @@ Record parse(const std::string& text) {
            kVersion);
     }
     for (const auto& [name, stored] : kStoredNames) rename_member(object, stored, name);
-    add_defaults(object);
+    for_optional_members(object, [](nlohmann::json& owner, const char* name, auto usual) {
+      owner.emplace(name, usual);
+    });
     return object.get<Record>();
   } catch (const nlohmann::json::exception& error) {
     fail_invalid("a record is malformed: ", error.what());

@@ -51,8 +51,7 @@ void describe_checkpoints(const Settings& settings, JobSpec& spec) {
   }
   if (const Setting* budget = settings.find("snapshot-budget")) {
     const double share = parse_real(budget->text).value_or(-1);
-    if (!(share >= 0 && share <= 1))
-      budget->reject("a share of the time from 0 to 1, such as 0.02");
+    if (share < 0 || share > 1) budget->reject("a share of the time from 0 to 1, such as 0.02");
     spec.extra["CONVOY_SNAPSHOT_BUDGET"] = budget->text;
   }
   if (const Setting* signals = settings.find("preempt-signal")) {

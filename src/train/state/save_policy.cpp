@@ -1,5 +1,6 @@
 #include "train/state/save_policy.h"
 
+#include <cmath>
 #include <csignal>
 
 #include "base/error.h"
@@ -44,7 +45,7 @@ double snapshot_budget_of(std::optional<double> given, const Environment& enviro
   const double share = given  ? *given
                        : text ? parse_real(*text).value_or(-1)
                               : SavePolicy().snapshot_budget;
-  if (!(share >= 0 && share <= 1)) {
+  if (std::isnan(share) || share < 0 || share > 1) {
     fail_invalid(given ? "snapshot_budget" : "CONVOY_SNAPSHOT_BUDGET",
                  " must be a share of the time from 0 to 1, such as 0.02");
   }
