@@ -282,7 +282,7 @@ class Nodes:
             node.finish(128 + signal.SIGTERM)
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", [pytest.param("ddp", marks=pytest.mark.slow), "fsdp"])
 def test_a_lost_nodes_part_comes_from_its_mirror_with_storage_unreadable(launch, tmp_path, kind):
     nodes = Nodes(launch, tmp_path, 2, kind, 0, flags=["--elastic-timeout=9999"])
     nodes.wait_for_mirrors(nodes.all)
@@ -321,6 +321,7 @@ def test_fewer_ranks_go_on_from_a_mirror_and_from_storage_if_that_is_lost_too(la
     assert_resumed_whole(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_job_that_ends_with_a_nodes_loss_stores_that_nodes_part_from_the_mirror(launch, tmp_path):
     nodes = Nodes(launch, tmp_path, 2, "fsdp", 0, flags=["--elastic-level=-1"])
     nodes.wait_for_mirrors(nodes.all)

@@ -116,6 +116,12 @@ void Recorder::note_start(const Worker& worker, bool is_warm) {
   finish_recovery(index, lane);
 }
 
+void Recorder::note_loss(double time, std::int64_t step) {
+  // The last recovery may have ended since the last look at its worker.
+  for (const auto& [worker, lane] : lanes_) finish_recovery(worker, lane);
+  recovery_.note_loss(time, step);
+}
+
 /// Records the recovery that this worker ends, if it has begun a step or will report none.
 void Recorder::finish_recovery(int worker, const Lane& lane) {
   const double first_step = lane.totals().begun_at;
@@ -162,7 +168,7 @@ void Recorder::on_message(const Worker& worker, const Report& report) {
 
 void Recorder::end_process(int worker, Lane& lane, bool has_succeeded) {
   look_at(worker, lane);
-  if (!has_succeeded) recovery_.note_loss(steady_seconds(), lane.totals().step);
+  if (!has_succeeded) note_loss(steady_seconds(), lane.totals().step);
   lane.accounting.end(lane.totals(), steady_seconds(), has_succeeded);
   lane.page.reset();
   lane.was_stopped = false;
@@ -190,7 +196,7 @@ void Recorder::note_failure(const membership::Failure& failure, bool is_chaos) {
   // The failure may have been held back while waiting for its cause, so date it back.
   const double seconds_ago =
       std::clamp(as_field(wall_microseconds() - failure.time) / 1e6, 0.0, 5.0);
-  recovery_.note_loss(steady_seconds() - seconds_ago, 0);
+  note_loss(steady_seconds() - seconds_ago, 0);
   add(std::move(entry), seconds_ago);
 }
 

@@ -45,6 +45,7 @@ class Recorder {
 
   Lane* lane_of(const Worker& worker);
   void poll();
+  void note_loss(double time, std::int64_t step);
   void finish_recovery(int worker, const Lane& lane);
   telemetry::Sample look_at(int worker, Lane& lane);
   void end_process(int worker, Lane& lane, bool has_succeeded);
