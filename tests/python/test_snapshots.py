@@ -98,7 +98,8 @@ def test_kills_at_every_phase_of_a_snapshot_change_no_bit(launch, tmp_path, kind
     assert stored_steps(tmp_path) == []
     job.signal(signal.SIGTERM).finish(128 + signal.SIGTERM)
     recoveries = events(tmp_path / "log", "recovery")
-    assert [(event["from"], event["workers"]) for event in recoveries] == [("memory", "warm")] * 4
+    assert {(event["from"], event["workers"]) for event in recoveries} == {("memory", "warm")}
+    assert len(recoveries) in (4, 5)  # Rank 0 may begin a step before rank 1 dies in its load.
     assert_unbroken_bits(tmp_path, kind, size)
 
 
