@@ -11,8 +11,6 @@ constexpr Duration kConnectTimeout = 5s;
 /// The server first has to allocate the memory.
 constexpr Duration kTimeToAccept = 60s;
 
-TimePoint frame_deadline() { return Clock::now() + kSnapshotFrameTimeout; }
-
 WireWriter request_of(SnapshotRequest kind) {
   return WireWriter().integer(kSnapshotRequestVersion).integer(static_cast<int>(kind));
 }

@@ -20,6 +20,8 @@ inline constexpr std::int64_t kSnapshotRequestVersion = 1;
 inline constexpr std::size_t kSnapshotFrameBytes = std::size_t{1} << 20;
 inline constexpr Duration kSnapshotFrameTimeout = 30s;
 
+inline TimePoint frame_deadline() { return Clock::now() + kSnapshotFrameTimeout; }
+
 /// Reads from the part that `label` describes. Throws Damage if that fails.
 void read_remote_part(const net::Endpoint& server, const std::string& token, const Label& label,
                       fs::Range range, const fs::Sink& sink);

@@ -120,6 +120,10 @@ void SnapshotCache::mirror(const Worker& worker, Fd file) {
 
 void SnapshotCache::drop(const std::function<bool(const Bundle&)>& is_needless) {
   std::erase_if(bundles_, [&](const auto& entry) { return is_needless(entry.second); });
+  offer_to_other_nodes();
+}
+
+void SnapshotCache::offer_to_other_nodes() {
   if (!server_) return;
   std::vector<Image> images;
   for (const auto& [key, bundle] : bundles_) {
@@ -129,7 +133,7 @@ void SnapshotCache::drop(const std::function<bool(const Bundle&)>& is_needless) 
 }
 
 void SnapshotCache::lend(const Fd& socket) {
-  drop([](const Bundle&) { return false; });  // Offers them to the other nodes' workers too.
+  offer_to_other_nodes();
   if (std::exchange(passes_over_, false) && !bundles_.empty()) {
     passed_over_ = std::get<checkpoint::Id>(bundles_.rbegin()->first);
     logs_.say(LogLevel::kWarning,

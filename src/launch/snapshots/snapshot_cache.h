@@ -70,6 +70,7 @@ class SnapshotCache {
   void take_mirrors(std::int64_t generation);
   void add(HeldPart part);
   void drop(const std::function<bool(const Bundle&)>& is_needless);
+  void offer_to_other_nodes();
   void lend(const Fd& socket);
   std::optional<Key> choose_next();
   void store_next();

@@ -9,6 +9,7 @@
 namespace convoy::launch {
 namespace {
 
+using checkpoint::frame_deadline;
 using checkpoint::kSnapshotFrameBytes;
 
 constexpr std::size_t kMostConnections = 4096;
@@ -16,8 +17,6 @@ constexpr std::size_t kMostMirrors = 4096;
 constexpr Duration kTimeToGreet = 5s;
 /// A mirror's request holds its label, with the state's plain values.
 constexpr std::size_t kLongestRequest = checkpoint::kMaxManifestBytes + kSnapshotFrameBytes;
-
-TimePoint next_deadline() { return Clock::now() + checkpoint::kSnapshotFrameTimeout; }
 
 }  // namespace
 
@@ -48,7 +47,7 @@ void SnapshotServer::serve(const Fd& socket) {
   net::Stream stream(socket.get(), net::Framing::Side::kServer, token_,
                      Clock::now() + kTimeToGreet);
   net::Frame frame;
-  stream.receive(frame, kLongestRequest, next_deadline());
+  stream.receive(frame, kLongestRequest, frame_deadline());
   WireReader request(frame.view());
   if (request.integer() != checkpoint::kSnapshotRequestVersion) return;
   const bool is_read = request.integer() == static_cast<int>(checkpoint::SnapshotRequest::kRead);
@@ -77,7 +76,7 @@ void SnapshotServer::serve_read(net::Stream& stream, WireReader& request) {
   const std::string_view bytes = rest.substr(0, request.integer());
   for (std::size_t offset = 0; offset < bytes.size(); offset += kSnapshotFrameBytes) {
     check_interrupt();
-    stream.send(bytes.substr(offset, kSnapshotFrameBytes), next_deadline());
+    stream.send(bytes.substr(offset, kSnapshotFrameBytes), frame_deadline());
   }
 }
 
@@ -98,15 +97,15 @@ void SnapshotServer::receive_mirror(net::Stream& stream, WireReader& request) {
   const bool is_allowed = size <= snapshot.capacity() + available_memory() / 2;
   if (!is_allowed ||
       (bytes > snapshot.capacity() && !snapshot.reserve(bytes + kSnapshotFrameBytes)))
-    return stream.send("it has too little memory for " + size_text(size), next_deadline());
-  stream.send("", next_deadline());
+    return stream.send("it has too little memory for " + size_text(size), frame_deadline());
+  stream.send("", frame_deadline());
 
   std::byte* out = snapshot.begin_filling();
   net::Frame frame;
   for (std::uint64_t offset = 0; offset < size; offset += frame.size()) {
     check_interrupt();
     stream.receive(frame, std::min<std::uint64_t>(size - offset, kSnapshotFrameBytes),
-                   next_deadline());
+                   frame_deadline());
     std::memcpy(out + offset, frame.data(), frame.size());
   }
   snapshot.mark_as_mirror();
@@ -117,7 +116,7 @@ void SnapshotServer::receive_mirror(net::Stream& stream, WireReader& request) {
     if (label.generation <= taken_generation_) return;
     mirrors_.insert_or_assign(key, HeldPart{std::move(snapshot), std::move(image), origin});
   }
-  stream.send("", next_deadline());
+  stream.send("", frame_deadline());
 }
 
 std::vector<HeldPart> SnapshotServer::take_mirrors(std::int64_t generation) {
