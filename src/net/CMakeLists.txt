@@ -5,7 +5,7 @@ endif()
 convoy_require(HEADER openssl/hmac.h LIBRARY crypto PACKAGE libssl-dev)
 convoy_require(HEADER openssl/ssl.h LIBRARY ssl PACKAGE libssl-dev)
 convoy_component(net SOURCES address.cpp connection.cpp framing.cpp http.cpp loop.cpp ports.cpp
-                             stream.cpp tcp.cpp
+                             stream.cpp stream_server.cpp tcp.cpp
                  USES convoy_base ${CONVOY_ssl_LIBRARY} ${CONVOY_crypto_LIBRARY} ${CMAKE_DL_LIBS})
 if(CONVOY_STATIC_OPENSSL OR CONVOY_PORTABLE)
   target_sources(convoy_net PRIVATE system_authorities.cpp)

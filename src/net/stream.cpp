@@ -30,8 +30,6 @@ void Frame::resize(std::size_t size) {
 
 class Stream::Signer {
  public:
-  using Tag = std::array<char, 16>;
-
   explicit Signer(const std::string& key) {
     check(::EVP_EncryptInit_ex(context_.get(), ::EVP_aes_256_gcm(), nullptr, bytes_of(key.data()),
                                nullptr));
@@ -65,90 +63,118 @@ class Stream::Signer {
   std::uint64_t count_ = 0;
 };
 
+Stream::Stream(int socket, Framing::Side side, const std::string& token)
+    : socket_(socket), handshake_(std::make_unique<Framing>(side, token, 0)) {}
+
 Stream::Stream(int socket, Framing::Side side, const std::string& token, TimePoint deadline)
-    : socket_(socket) {
-  Framing framing(side, token, 0);
+    : Stream(socket, side, token) {
+  while (!try_open()) {
+    if (!wait_for_socket(socket_, POLLIN, deadline)) fail(ErrorKind::kTimeout, "no answer in time");
+  }
+}
+
+Stream::~Stream() = default;
+
+/// A new socket always has room for these few bytes. A failure shows in the next read.
+void Stream::send_handshake() {
+  const std::string bytes = handshake_->take_output();
+  if (!bytes.empty()) ::send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL);
+}
+
+bool Stream::try_open() {
   // Byte by byte, so that nothing of the first frame is taken.
-  for (char byte = 0; write({}, framing.take_output(), {}, deadline), !framing.is_open();) {
-    read_exactly(&byte, 1, deadline);
+  for (char byte = 0; send_handshake(), !handshake_->is_open();) {
+    if (!try_read(&byte, 1)) return false;
     try {
-      framing.receive({&byte, 1});
+      handshake_->receive({&byte, 1});
     } catch (const Error&) {
-      const std::string error_excerpt = framing.take_output();
-      ::send(socket_, error_excerpt.data(), error_excerpt.size(), MSG_NOSIGNAL);
+      send_handshake();
       // Closing a socket that holds unread bytes would reset it, and the peer might miss those.
       std::array<char, 256> unread{};
       ::recv(socket_, unread.data(), unread.size(), 0);
       throw;
     }
   }
-  if (token.empty()) return;
-  sent_ = std::make_unique<Signer>(framing.send_key());
-  received_ = std::make_unique<Signer>(framing.receive_key());
+  if (!handshake_->send_key().empty()) {
+    sent_ = std::make_unique<Signer>(handshake_->send_key());
+    received_ = std::make_unique<Signer>(handshake_->receive_key());
+  }
+  handshake_.reset();
+  return true;
 }
 
-Stream::~Stream() = default;
-
 void Stream::send(std::string_view payload, TimePoint deadline) {
-  const std::uint64_t length = payload.size();
-  const Signer::Tag tag = sent_ ? sent_->next(payload) : Signer::Tag();
-  write({reinterpret_cast<const char*>(&length), sizeof length}, payload,
-        {tag.data(), sent_ ? tag.size() : 0}, deadline);
+  for (begin_send(payload); !try_send();) {
+    if (!wait_for_socket(socket_, POLLOUT, deadline))
+      fail(ErrorKind::kTimeout, "the peer does not read what it is sent");
+  }
 }
 
 void Stream::receive(Frame& frame, std::size_t limit, TimePoint deadline) {
-  std::uint64_t length = 0;
-  read_exactly(reinterpret_cast<char*>(&length), sizeof length, deadline);
-  if (length > limit) fail_invalid("a frame of ", length, " bytes is over the limit of ", limit);
-  const std::size_t tag_bytes = received_ ? sizeof(Signer::Tag) : 0;
-  frame.resize(0);
-  frame.resize(length + tag_bytes);
-  read_exactly(frame.data(), frame.size(), deadline);
-  frame.resize(length);
-  if (received_ &&
-      ::CRYPTO_memcmp(received_->next(frame.view()).data(), frame.data() + length, tag_bytes) != 0)
-    fail_invalid("a frame was changed on its way");
-}
-
-std::size_t Stream::read_some(char* into, std::size_t size, TimePoint deadline) const {
-  // Waking a thread takes longer than most answers do, so poll briefly before sleeping.
-  constexpr Duration kEagerness = 200us;
-  ssize_t count = ::recv(socket_, into, size, 0);
-  for (const TimePoint end = Clock::now() + kEagerness;
-       count < 0 && errno == EAGAIN && Clock::now() < end;) {
-    std::this_thread::yield();
-    count = ::recv(socket_, into, size, 0);
+  for (TimePoint sleep_at = Clock::now() + kEagerness; !try_receive(frame, limit);) {
+    if (Clock::now() < sleep_at) {
+      std::this_thread::yield();
+      continue;
+    }
+    if (!wait_for_socket(socket_, POLLIN, deadline)) fail(ErrorKind::kTimeout, "no answer in time");
+    sleep_at = Clock::now() + kEagerness;
   }
-  if (count > 0) return count;
-  if (count == 0) throw Broken("the connection was closed");
-  if (errno != EAGAIN && errno != EINTR) throw Broken(errno_text(errno));
-  if (!wait_for_socket(socket_, POLLIN, deadline)) fail(ErrorKind::kTimeout, "no answer in time");
-  return 0;
 }
 
-void Stream::read_exactly(char* into, std::size_t size, TimePoint deadline) const {
-  for (std::size_t done = 0; done < size;) done += read_some(into + done, size - done, deadline);
+bool Stream::try_receive(Frame& frame, std::size_t limit) {
+  if (!has_length_) {
+    if (!try_read(reinterpret_cast<char*>(&length_in_), sizeof length_in_)) return false;
+    if (length_in_ > limit)
+      fail_invalid("a frame of ", length_in_, " bytes is over the limit of ", limit);
+    has_length_ = true;
+    frame.resize(0);
+    frame.resize(length_in_ + (received_ ? sizeof(Tag) : 0));
+  }
+  if (!try_read(frame.data(), frame.size())) return false;
+  has_length_ = false;
+  frame.resize(length_in_);
+  if (received_ && ::CRYPTO_memcmp(received_->next(frame.view()).data(), frame.data() + length_in_,
+                                   sizeof(Tag)) != 0)
+    fail_invalid("a frame was changed on its way");
+  return true;
 }
 
-void Stream::write(std::string_view head, std::string_view body, std::string_view tail,
-                   TimePoint deadline) const {
-  std::array parts{head, body, tail};
-  while (parts[0].size() + parts[1].size() + parts[2].size() > 0) {
+bool Stream::try_read(char* into, std::size_t size) {
+  while (read_ < size) {
+    const ssize_t count = ::recv(socket_, into + read_, size - read_, 0);
+    if (count == 0) throw Broken("the connection was closed");
+    if (count < 0 && (errno == EAGAIN || errno == EINTR)) return false;
+    if (count < 0) throw Broken(errno_text(errno));
+    read_ += count;
+  }
+  read_ = 0;
+  return true;
+}
+
+void Stream::begin_send(std::string_view payload) {
+  length_out_ = payload.size();
+  if (sent_) tag_out_ = sent_->next(payload);
+  unsent_ = {std::string_view(reinterpret_cast<const char*>(&length_out_), sizeof length_out_),
+             payload, std::string_view(tag_out_.data(), sent_ ? tag_out_.size() : 0)};
+}
+
+bool Stream::try_send() {
+  while (!std::ranges::all_of(unsent_, &std::string_view::empty)) {
     std::array<iovec, 3> vectors{};
-    for (std::size_t i = 0; i < parts.size(); ++i)
-      vectors.at(i) = {const_cast<char*>(parts.at(i).data()), parts.at(i).size()};
+    for (std::size_t i = 0; i < unsent_.size(); ++i)
+      vectors.at(i) = {const_cast<char*>(unsent_.at(i).data()), unsent_.at(i).size()};
     const msghdr message{.msg_iov = vectors.data(), .msg_iovlen = vectors.size()};
     const ssize_t count = ::sendmsg(socket_, &message, MSG_NOSIGNAL);
-    if (count < 0 && errno != EAGAIN && errno != EINTR) throw Broken(errno_text(errno));
-    if (count < 0 && !wait_for_socket(socket_, POLLOUT, deadline))
-      fail(ErrorKind::kTimeout, "the peer does not read what it is sent");
-    std::size_t left = std::max<ssize_t>(count, 0);
-    for (std::string_view& part : parts) {
+    if (count < 0 && (errno == EAGAIN || errno == EINTR)) return false;
+    if (count < 0) throw Broken(errno_text(errno));
+    std::size_t left = count;
+    for (std::string_view& part : unsent_) {
       const std::size_t taken = std::min(left, part.size());
       part.remove_prefix(taken);
       left -= taken;
     }
   }
+  return true;
 }
 
 }  // namespace convoy::net

@@ -108,7 +108,7 @@ void mark_as_background_traffic(const Fd& socket) {
 }
 
 bool wait_for_socket(int socket, short events, TimePoint deadline) {
-  // A server has a thread in this wait for each idle client. A signal ends the slice early.
+  // A signal ends the slice early.
   constexpr int kSliceMilliseconds = 100;
   pollfd watched{.fd = socket, .events = events};
   while (::poll(&watched, 1, kSliceMilliseconds) <= 0) {
