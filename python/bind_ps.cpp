@@ -4,8 +4,10 @@
 #include "bind.h"
 #include "bind_tensors.h"
 #include "ps/client_state.h"
+#include "train/embedding/bags.h"
 #include "train/embedding/dense_mirror.h"
 #include "train/embedding/table_saves.h"
+#include "train/embedding/trainer_role.h"
 
 namespace convoy::train {
 namespace {
@@ -47,7 +49,7 @@ void send_rows(const Client& client, Name table, Tensor given, Tensor values, bo
 void bind_client(py::module_& module) {
   py::class_<ps::TableOptions>(module, "TableOptions")
       .def(py::init<std::string, double, double, double, std::optional<double>, double,
-                    std::int64_t, int, double>());
+                    std::int64_t, int, double, double, bool>());
   py::class_<Client, Owner<Client>>(module, "Client")
       .def(py::init([](std::vector<std::string> servers, std::optional<std::string> token,
                        std::chrono::milliseconds timeout, int trainers, int rank) {
@@ -108,6 +110,10 @@ void bind_client(py::module_& module) {
 
 void bind_ps(py::module_& module) {
   bind_client(module);
+  using Padding = std::optional<std::int64_t>;
+  py::class_<TableUse>(module, "TableUse")
+      .def(py::init<std::string, std::int64_t, Padding, bool>());
+  py::class_<BagOptions>(module, "BagOptions").def(py::init<std::string, Padding, bool>());
   py::class_<EmbeddingSession, std::unique_ptr<EmbeddingSession, py::nodelete>>(module,
                                                                                 "EmbeddingSession")
       .def_static("get", EmbeddingSession::get, py::return_value_policy::reference, NoGil())

@@ -61,6 +61,9 @@ void bind_pipeline(py::module_& module) {
             self.set_parameters(parameters_from(rows));
           },
           NoGil())
+      .def("follow_tables", &UpdatePipeline::follow_tables)
+      .def("note_foreign_clipping", &UpdatePipeline::note_foreign_clipping)
+      .def("update_tables", &UpdatePipeline::update_tables, NoGil())
       .def("note_left_out", &UpdatePipeline::note_left_out)
       .def("note_grad_scaler", &UpdatePipeline::note_grad_scaler)
       .def("before_backward", &UpdatePipeline::before_backward, NoGil())

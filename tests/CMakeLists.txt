@@ -20,7 +20,8 @@ convoy_tests(threaded_tests LABEL threaded
           ../src/launch/output/writer.cpp
   USES convoy_checkpoint convoy_collective)
 convoy_tests(ps_tests LABEL threaded
-  SOURCES ps/modes_test.cpp ps/saves_test.cpp ps/table_test.cpp ps/wire_test.cpp
+  SOURCES ps/live_saves_test.cpp ps/modes_test.cpp ps/replay_test.cpp ps/saves_test.cpp
+          ps/table_test.cpp ps/wire_test.cpp
   USES convoy_ps)
 target_compile_definitions(ps_tests PRIVATE CONVOY_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 add_dependencies(threaded_tests ps_tests)

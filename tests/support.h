@@ -11,14 +11,16 @@ namespace convoy {
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-/// The message of the Error that `action` throws, or else a text that no test expects.
+inline constexpr const char* kNoError = "(nothing was thrown)";
+
+/// The message of the Error that `action` throws, or else kNoError.
 inline std::string error_of(const std::function<void()>& action) {
   try {
     action();
   } catch (const Error& error) {
     return error.what();
   }
-  return "(nothing was thrown)";
+  return kNoError;
 }
 
 }  // namespace convoy

@@ -1,7 +1,8 @@
 #pragma once
 
 // Modules whose parameters live on the job's parameter servers. A forward pass pulls what it needs,
-// and each backward pass ends with one push of all their gradients.
+// and each backward pass ends with one push of all their gradients. Under a DistributedOptimizer
+// the push is a part of its update.
 
 #include <convoy/ps_client.h>
 #include <torch/nn/module.h>
@@ -29,18 +30,25 @@ class EmbeddingImpl : public torch::nn::Module {
   void prefetch(const at::Tensor& keys);
 
   [[nodiscard]] const std::string& table() const { return table_; }
+  [[nodiscard]] std::int64_t dim() const { return dim_; }
+  [[nodiscard]] std::optional<std::int64_t> padding_idx() const { return padding_idx_; }
 
  private:
   std::string table_;
   std::int64_t dim_;
+  std::optional<std::int64_t> padding_idx_;
 };
 TORCH_MODULE(Embedding);
 
+/// Like each module's `prefetch` of its keys, with one round trip for all.
+void prefetch(const std::vector<std::pair<const EmbeddingImpl*, at::Tensor>>& batches);
+
 class EmbeddingBagImpl : public EmbeddingImpl {
  public:
-  /// `mode` is "sum", "mean" or "max".
+  /// `mode` is "sum", "mean" or "max". With `include_last_offset`, offsets end with the number of
+  /// keys.
   EmbeddingBagImpl(std::string table, std::int64_t dim, const TableOptions& options = {},
-                   std::string mode = "mean");
+                   std::string mode = "mean", bool include_last_offset = false);
 
   /// A bag for each row of a matrix of keys, or from each of `offsets` into a vector of them.
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
@@ -49,6 +57,7 @@ class EmbeddingBagImpl : public EmbeddingImpl {
 
  private:
   std::string mode_;
+  bool include_last_offset_;
 };
 TORCH_MODULE(EmbeddingBag);
 

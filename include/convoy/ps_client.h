@@ -24,6 +24,13 @@ class Client {
     std::span<const float> values;
   };
 
+  struct Lookup {
+    std::string table;
+    Keys keys;  ///< None for a dense table.
+    std::span<float> out;
+    bool create = true;
+  };
+
   /// Returns once all servers have answered.
   explicit Client(const ClientOptions& options);
 
@@ -40,12 +47,16 @@ class Client {
 
   /// Without `create`, a missing row reads as if it had just been created, but is not stored.
   void pull(const std::string& table, Keys keys, std::span<float> out, bool create = true) const;
+  /// Several batches, of any tables, in one round trip.
+  void pull(std::span<const Lookup> lookups) const;
   /// The optimizer's state: AdaGrad's sums, or Adam's means and then its squares.
   void pull_state(const std::string& table, Keys keys, std::span<float> out) const;
   void pull_dense(const std::string& table, std::span<float> out) const;
 
   /// One step. The gradients of equal keys in a table are added.
   void push(std::span<const Gradient> gradients) const;
+  /// The same, and in the same round trip the pull that follows it.
+  void push(std::span<const Gradient> gradients, std::span<const Lookup> next) const;
   void push(const std::string& table, Keys keys, std::span<const float> gradients) const;
   /// Sets rows, ignoring the admission rule, and leaves their optimizer state unchanged. A dense
   /// table takes no keys.
@@ -55,7 +66,8 @@ class Client {
   [[nodiscard]] std::int64_t shrink(const std::string& table, const ShrinkOptions& options) const;
 
   /// Stores all tables in a path or URL that the servers reach too, and returns the rows written.
-  /// One client calls it, while none pushes.
+  /// One client calls it. Others may go on pushing: each server saves its tables as they stood when
+  /// the call reached it.
   // NOLINTNEXTLINE(modernize-use-nodiscard)
   std::int64_t save(const std::string& directory, std::int64_t step,
                     const SaveOptions& options = {}) const;
@@ -71,6 +83,7 @@ class Client {
 
   /// Not for users.
   class State;
+  explicit Client(std::shared_ptr<State> state) : state_(std::move(state)) {}
   [[nodiscard]] State& state() const { return *state_; }
 
  private:

@@ -10,7 +10,8 @@ namespace convoy::ps {
 
 struct TableOptions {
   /// "sgd", "adagrad" or "adam", with the arithmetic of torch's SGD, Adagrad and SparseAdam. A
-  /// dense table's "adam" is torch's Adam.
+  /// dense table's "adam" is torch's Adam. "rowwise_adagrad" keeps one sum for a whole row, to
+  /// which it adds the mean of the gradient's squares.
   std::string optimizer = "sgd";
   double lr = 0.01;
   double beta1 = 0.9;
@@ -27,6 +28,13 @@ struct TableOptions {
   int admit_count = 1;
   /// Admission by chance: each push that names the key admits it with this probability.
   double admit_probability = 1;
+
+  /// Each row that a step names gets this times its weights added to its gradient.
+  double weight_decay = 0;
+  /// Whether a DistributedOptimizer's scheduler scales `lr`. `set_lr` turns it off.
+  bool follow_scheduler = true;
+  /// For a module: this key reads as zeros, gets no row, and does not count in a bag.
+  std::optional<std::int64_t> padding_idx = std::nullopt;
 };
 
 enum class Mode : std::uint8_t {

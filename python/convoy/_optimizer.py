@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from . import _inner, _model_switches, _native
+from . import _inner, _model_switches, _native, ps
 from ._compat import step_hooks
 from ._data_parallel import is_under_fsdp
 from ._errors import MismatchError
@@ -41,7 +41,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         strategy: How to train. It is copied.
         model: Needed by ``recompute``, ``sync_batch_norm``, and settings that name parameters. It
             also lets errors name parameters, keeps sparse gradients sparse, and shows that a stock
-            DistributedDataParallel has done the averaging.
+            DistributedDataParallel has done the averaging. Its parameter-server tables follow this
+            optimizer, as do all tables that a loss reaches in ``backward`` or ``minimize``.
     """
 
     def __init__(
@@ -80,7 +81,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self._switch_on_in(model)
 
     def _switch_on_in(self, model: nn.Module) -> None:
-        own = set(self._followed)
+        tables = [
+            module for module in model.modules() if isinstance(module, ps.Embedding | ps.Dense)
+        ]
+        self._pipeline.follow_tables({table.name for table in tables})
+        own = set(self._followed).union(*(map(id, table.parameters()) for table in tables))
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and id(parameter) not in own:
                 self._pipeline.note_left_out(name)
@@ -145,19 +150,20 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if not any(map(is_under_fsdp, parameters)):
             return self._following().clip(max_norm)
         self._following().prepare(may_guess=True)
+        self._pipeline.note_foreign_clipping()
         return nn.utils.clip_grad_norm_(parameters, max_norm)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if self._pipeline.has_stages:
             return self._step_through_units(closure)
         if closure is None:
-            self._reduce_and_end_batch()
+            self._following().update_tables()
             return self.optimizer.step()
 
         def evaluate_everywhere() -> Any:
             """A line search decides by the loss, so that too must be equal on all ranks."""
             loss = closure()
-            self._reduce_and_end_batch()
+            self._following().update_tables()
             if not isinstance(loss, torch.Tensor):
                 return loss
             mean = loss.detach() / self._pipeline.group.size()
@@ -165,10 +171,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
             return mean
 
         return self.optimizer.step(evaluate_everywhere)
-
-    def _reduce_and_end_batch(self) -> None:
-        self.reduce_gradients()
-        self._pipeline.forget_batch()
 
     def _step_through_units(self, closure: Callable[[], Any] | None) -> Any:
         with torch.enable_grad():

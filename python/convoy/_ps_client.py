@@ -39,15 +39,28 @@ def table_options(
     seed: int = 0,
     admit_count: int = 1,
     admit_probability: float = 1.0,
+    weight_decay: float = 0.0,
+    follow_scheduler: bool = True,
     **unknown: object,
 ) -> _native.TableOptions:
     if unknown:
         known = ", ".join(table_options.__kwdefaults__ or {})
         raise ValueError(f"a table has no option '{next(iter(unknown))}', only {known}")
     if not isinstance(optimizer, str):
-        raise ValueError(f"optimizer must be 'sgd', 'adagrad' or 'adam', not {optimizer!r}")
+        raise ValueError(
+            f"optimizer must be 'sgd', 'adagrad', 'rowwise_adagrad' or 'adam', not {optimizer!r}"
+        )
     return _native.TableOptions(
-        optimizer, lr, *betas, eps, init_range, seed, admit_count, admit_probability
+        optimizer,
+        lr,
+        *betas,
+        eps,
+        init_range,
+        seed,
+        admit_count,
+        admit_probability,
+        weight_decay,
+        follow_scheduler,
     )
 
 
@@ -95,6 +108,7 @@ class Client:
         self._core.create_dense(table, values, table_options(optimizer, lr, **options))
 
     def set_lr(self, table: str, lr: float) -> None:
+        """From now on no scheduler changes the table's rate."""
         self._core.set_lr(table, lr)
 
     def info(self, table: str) -> TableInfo:
@@ -146,7 +160,8 @@ class Client:
     ) -> int:
         """Stores all tables in a path or URL that the servers reach too. Returns the rows written.
 
-        One client calls it, while none pushes. ``job.epochs`` does this by itself.
+        One client calls it. Others may go on pushing: each server saves its tables as they stood
+        when the call reached it. ``job.epochs`` does this by itself.
         """
         return self._core.save(os.fspath(directory), step, incremental, keep)
 
@@ -197,9 +212,12 @@ def client() -> Client:
     return own
 
 
+def signed_key(key: int) -> int:
+    """A key is 64 bits, whether it is written with a sign or without."""
+    return key - (1 << 64) if 1 << 63 <= key < 1 << 64 else key
+
+
 def _as_keys(keys: Any) -> torch.Tensor:
     if isinstance(keys, list | tuple | range) and all(type(key) is int for key in keys):
-        # A key is 64 bits, whether it is written with a sign or without.
-        signed = [key - (1 << 64) if 1 << 63 <= key < 1 << 64 else key for key in keys]
-        return torch.tensor(signed, dtype=torch.int64)
+        return torch.tensor([signed_key(key) for key in keys], dtype=torch.int64)
     return torch.as_tensor(keys)

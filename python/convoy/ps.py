@@ -1,10 +1,13 @@
 """Modules whose parameters live on the job's parameter servers.
 
 A forward pass pulls what it needs, and each backward pass ends with one push of all their
-gradients. The servers run the optimizer.
+gradients. Under a DistributedOptimizer the push is a part of its step. The servers run the tables'
+optimizers.
 """
 
+import operator
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,10 +16,11 @@ from torch import nn
 from . import _compat, _job, _native
 from ._ps_client import Client, TableInfo, client
 from ._ps_client import session as _session
+from ._ps_client import signed_key as _signed_key
 from ._ps_client import table_options as _table_options
 from ._warn_once import warn_once as _warn_once
 
-__all__ = ["Client", "Dense", "Embedding", "EmbeddingBag", "TableInfo", "client"]
+__all__ = ["Client", "Dense", "Embedding", "EmbeddingBag", "TableInfo", "client", "prefetch"]
 
 
 class Embedding(nn.Module):
@@ -27,20 +31,32 @@ class Embedding(nn.Module):
     Args:
         name: Of the table. Modules of the same name share it.
         dim: The floats in a row.
-        optimizer: "sgd", "adagrad" or "adam", as torch's SGD, Adagrad and SparseAdam.
+        optimizer: "sgd", "adagrad" or "adam", as torch's SGD, Adagrad and SparseAdam, or
+            "rowwise_adagrad", with one sum for a whole row.
         lr: The learning rate. ``client().set_lr`` changes it.
+        padding_idx: This key reads as zeros, gets no row, and does not count in a bag.
         **options: ``betas`` and ``eps``, by default torch's. ``init_range`` (0.01) and ``seed``: a
             new row is uniform within that range, and follows from the seed, the name and the key.
             ``admit_count`` or ``admit_probability``: a key gets its row only after that many
             pushes, or with that chance in each, and reads as zeros until then.
+            ``weight_decay``: for the rows that a step names. ``follow_scheduler`` (True): whether
+            the scheduler of a DistributedOptimizer scales ``lr``.
     """
 
     def __init__(
-        self, name: str, dim: int, optimizer: str = "sgd", lr: float = 0.01, **options: Any
+        self,
+        name: str,
+        dim: int,
+        optimizer: str = "sgd",
+        lr: float = 0.01,
+        *,
+        padding_idx: int | None = None,
+        **options: Any,
     ) -> None:
         super().__init__()
         self.name = name
         self.dim = dim
+        self.padding_idx = None if padding_idx is None else _signed_key(operator.index(padding_idx))
         self._is_frozen = torch.tensor(False, device="cpu")  # A resume fills it in place.
         _session().create_table(name, dim, _table_options(optimizer, lr, **options))
         _save_with_tables(self)
@@ -50,7 +66,7 @@ class Embedding(nn.Module):
 
     def prefetch(self, keys: torch.Tensor) -> None:
         """Starts to pull for a later ``forward`` of equal keys."""
-        _native.EmbeddingSession.get().prefetch(self.name, self.dim, keys, self._trains)
+        prefetch([self], [keys])
 
     def requires_grad_(self, requires_grad: bool = True) -> "Embedding":
         """Freezes the rows, or trains them again. Call it on this module, not on its parent."""
@@ -58,12 +74,13 @@ class Embedding(nn.Module):
         return self
 
     @property
-    def _trains(self) -> bool:
-        return self.training and not self._is_frozen
+    def _use(self) -> _native.TableUse:
+        trains = self.training and not self._is_frozen
+        return _native.TableUse(self.name, self.dim, self.padding_idx, trains)
 
     @_compat.never_compiled
     def _lookup(self, keys: torch.Tensor) -> torch.Tensor:
-        return _native.EmbeddingSession.get().lookup(self.name, self.dim, keys, self._trains)
+        return _native.EmbeddingSession.get().lookup(self._use, keys)
 
     def _save_to_state_dict(self, *arguments: Any) -> None:
         super()._save_to_state_dict(*arguments)
@@ -81,7 +98,10 @@ class Embedding(nn.Module):
 
 
 class EmbeddingBag(Embedding):
-    """An :class:`Embedding` that reduces bags of rows by ``mode``: "sum", "mean" or "max"."""
+    """An :class:`Embedding` that reduces bags of rows by ``mode``: "sum", "mean" or "max".
+
+    With ``include_last_offset``, offsets end with the number of keys.
+    """
 
     def __init__(
         self,
@@ -91,11 +111,13 @@ class EmbeddingBag(Embedding):
         lr: float = 0.01,
         *,
         mode: str = "mean",
+        include_last_offset: bool = False,
         **options: Any,
     ) -> None:
         _native.check_bag_mode(mode)
         super().__init__(name, dim, optimizer, lr, **options)
         self.mode = mode
+        self.include_last_offset = include_last_offset
 
     @_compat.never_compiled
     def forward(
@@ -105,7 +127,15 @@ class EmbeddingBag(Embedding):
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """A bag for each row of a matrix of keys, or from each of ``offsets`` into a vector."""
-        return _native.reduce_bags(self._lookup(keys), offsets, per_sample_weights, self.mode)
+        options = _native.BagOptions(self.mode, self.padding_idx, self.include_last_offset)
+        return _native.reduce_bags(keys, self._lookup(keys), offsets, per_sample_weights, options)
+
+
+@_compat.never_compiled
+def prefetch(modules: Iterable[Embedding], keys: Iterable[torch.Tensor]) -> None:
+    """Like each module's ``prefetch`` of its keys, with one round trip for all."""
+    batches = [(module._use, own) for module, own in zip(modules, keys, strict=True)]
+    _session().prefetch(batches)
 
 
 class Dense(nn.Module):

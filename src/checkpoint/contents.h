@@ -9,6 +9,14 @@
 
 namespace convoy::checkpoint {
 
+/// A part of a checkpoint's state that other processes store. Either function may be empty, and any
+/// thread may call them.
+struct OutsidePart {
+  /// Waits until it is stored. Returns false if it never will be, which drops the checkpoint.
+  std::function<bool()> await;
+  std::function<void()> after_commit;
+};
+
 /// A state at one moment.
 class Contents {
  public:
@@ -38,9 +46,9 @@ class Contents {
 
   Values values;
   std::vector<TensorInfo> tensors;
-  /// Stores a part of the state that lives elsewhere. A save calls it with its step, on all ranks,
-  /// before anything is copied.
-  std::function<void(std::int64_t)> before_save;
+  /// Begins to store a part of the state that lives elsewhere. A save calls it with its step, on
+  /// all ranks, before anything is copied.
+  std::function<OutsidePart(std::int64_t)> before_save;
 
  protected:
   /// Returns the checksum of the bytes that `copy` writes.

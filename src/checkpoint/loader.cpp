@@ -173,6 +173,7 @@ Loaded load_newest(Peers& peers, const Directory& directory, const LoadOptions& 
                             : list_candidates(directory, options, origin ? origin->first_claim : 0);
   })[0];
   if (origin && candidates.empty()) {
+    options.on_origin(origin->directory);
     Loaded loaded = load_first_whole(peers, Directory(origin->directory, current_environment()),
                                      options, origin->id.name(), survey, stage);
     loaded.origin = origin->directory;

@@ -12,6 +12,8 @@ using Stage = std::function<std::function<void()>(const Reading&)>;
 struct LoadOptions {
   std::optional<std::int64_t> step;  ///< By default, the newest whole checkpoint.
   std::string resume_from;           ///< See `establish_origin`. It is empty for most runs.
+  /// Gets the directory, before a checkpoint that `resume_from` chose is staged.
+  std::function<void(const std::string&)> on_origin = [](const std::string&) {};
   Notes notes = [](const std::string&) {};
   /// Returns the snapshots that earlier workers left on this node. With true, it first waits until
   /// the launcher has stored them or has given up.

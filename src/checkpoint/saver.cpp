@@ -130,8 +130,9 @@ bool Saver::can_take_snapshot() {
   return slot && slots_.is_warm(*slot, expected_bytes_);
 }
 
-std::shared_ptr<Contents> Saver::capture_together(Label& label, const Capture& capture,
+std::shared_ptr<Contents> Saver::capture_together(Writer::Task& task, const Capture& capture,
                                                   bool& is_mirrored) {
+  Label& label = task.label;
   std::shared_ptr<Contents> contents;
   std::string structure;
   std::vector<std::string> summaries = callers_->together([&] {
@@ -142,7 +143,7 @@ std::shared_ptr<Contents> Saver::capture_together(Label& label, const Capture& c
     if (label.is_checkpoint && options_.is_independent && claim_) claim_->ensure();
     contents = capture();
     check_fits_manifest(contents->values);
-    if (contents->before_save) contents->before_save(label.id.step);
+    if (contents->before_save) task.outside = contents->before_save(label.id.step);
     if (callers_->size() > 1) structure = describe_structure(contents->tensors);
     // While the mirrored snapshot is being stored, to mirror the other would leave no slot free.
     const bool may_mirror =
@@ -185,7 +186,7 @@ void Saver::take(std::int64_t step, const Capture& capture, bool is_checkpoint, 
                  .generation = team_.generation,
                  .is_checkpoint = is_checkpoint};
   bool is_mirrored = false;
-  const std::shared_ptr<Contents> contents = capture_together(task->label, capture, is_mirrored);
+  const std::shared_ptr<Contents> contents = capture_together(*task, capture, is_mirrored);
   if (!contents) return;
   sequence_ = task->label.id.sequence;
   if (is_checkpoint && options_.is_independent && !begin_independent_save(task->label, *contents))
@@ -212,6 +213,7 @@ void Saver::take(std::int64_t step, const Capture& capture, bool is_checkpoint, 
     if (is_checkpoint) store_from_tensors(std::move(task), contents);
     return;
   }
+  const bool takes_long = is_deferred || task->outside.await;
   auto conclude = [=, this, task = std::move(task), &copied = *contents,
                    is_kept = is_kept_.emplace().get_future()]() mutable {
     return conclude_copy(std::move(task), is_deferred ? &copied : nullptr, label, is_mirrored,
@@ -219,7 +221,7 @@ void Saver::take(std::int64_t step, const Capture& capture, bool is_checkpoint, 
   };
   copied_ = contents;
   copying_ =
-      std::async(is_deferred ? std::launch::async : std::launch::deferred, std::move(conclude));
+      std::async(takes_long ? std::launch::async : std::launch::deferred, std::move(conclude));
   if (is_checkpoint) keep_snapshot();
 }
 
@@ -310,6 +312,8 @@ std::optional<Saver::Sealed> Saver::conclude_copy(std::unique_ptr<Writer::Task> 
   Snapshot& snapshot = *task->snapshot;
   try {
     task->is_dropped = (deferred != nullptr && !deferred->copy_deferred()) || !is_kept.get();
+    // Not later, since the launcher would store a sealed snapshot whatever else is missing.
+    if (task->outside.await && !task->outside.await()) task->is_dropped = true;
     if (!task->is_dropped) {
       snapshot.seal(task->label.id.step, task->layout->header.file_size(), label);
       task->source = std::make_unique<fs::MemorySource>(snapshot.image().value().bytes());
@@ -349,6 +353,12 @@ void Saver::store_from_tensors(std::unique_ptr<Writer::Task> task,
                           ", so training waits while each checkpoint is stored"));
   }
   const auto state_moved_on = std::make_shared<std::atomic<bool>>(false);
+  try {
+    task->is_dropped = task->outside.await && !task->outside.await();
+  } catch (...) {
+    writer_->submit(std::move(task));
+    throw;
+  }
   task->source = live_source(layout_, contents, state_moved_on);
   writer_->submit(std::move(task));
   try {

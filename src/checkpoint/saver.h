@@ -69,6 +69,8 @@ class Saver {
 
   /// Returns once the last save is committed, or throws the error that prevented that.
   void wait();
+  /// After `wait`: false on all ranks if the last save was dropped.
+  [[nodiscard]] bool is_last_committed() const { return writer_->has_committed(submitted_); }
 
  private:
   struct Sealed {
@@ -83,9 +85,9 @@ class Saver {
   };
 
   void take(std::int64_t step, const Capture& capture, bool is_checkpoint, bool may_overlap);
-  /// Completes the label. `is_mirrored` gets the same value on all ranks. Returns null on all ranks
-  /// if the snapshot is left out.
-  std::shared_ptr<Contents> capture_together(Label& label, const Capture& capture,
+  /// Completes the task's label. `is_mirrored` gets the same value on all ranks. Returns null on
+  /// all ranks if the snapshot is left out.
+  std::shared_ptr<Contents> capture_together(Writer::Task& task, const Capture& capture,
                                              bool& is_mirrored);
   void check_alike(const std::vector<std::string>& summaries, const std::string& structure);
   void compare_ranks(Contents& contents, std::uint64_t structure, bool is_checkpoint);

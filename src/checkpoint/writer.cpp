@@ -152,6 +152,7 @@ void Writer::store(Task& task) {
           : store_together(*peers_, directory_, task.label, part, damaged_, options_.notes);
   if (!retention) return;
   committed_ = task.label.id.sequence;
+  if (task.outside.after_commit) task.outside.after_commit();
   if (part.is_in_memory) task.snapshot->mark_stored();
   warn_of_non_finite(task, *retention);
   options_.on_stored(task.label, Clock::now() - start);

@@ -17,7 +17,8 @@ class Writer {
     std::optional<std::size_t> slot;
     Snapshot* snapshot = nullptr;
     std::unique_ptr<fs::Source> source;  ///< Null if the state could not be copied.
-    bool is_dropped = false;             ///< The state has changed during its copy.
+    bool is_dropped = false;             ///< The state changed during its copy, or a part was lost.
+    OutsidePart outside;
   };
 
   /// `peers` is for this thread alone. Only rank 0 has a `claim`, and no independent rank.

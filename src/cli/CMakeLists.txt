@@ -1,7 +1,7 @@
 add_executable(convoy_cli
   arguments.cpp checkpoint_commands.cpp doctor.cpp doctor_machine.cpp doctor_services.cpp
   job_commands.cpp main.cpp meter.cpp node_requests.cpp report_command.cpp serve_command.cpp
-  status_view.cpp)
+  status_view.cpp table_export_command.cpp)
 convoy_compile_by_folder(convoy_cli)
 set_target_properties(convoy_cli PROPERTIES OUTPUT_NAME convoy)
 target_compile_definitions(convoy_cli PRIVATE CONVOY_VERSION="${PROJECT_VERSION}")

@@ -14,6 +14,7 @@
 #include "checkpoint/retention.h"
 #include "cli/arguments.h"
 #include "cli/meter.h"
+#include "cli/table_export_command.h"
 #include "ps/lineage.h"
 
 namespace convoy {
@@ -37,6 +38,8 @@ constexpr std::string_view kCheckpointHelp = R"(Usage:
                                              write the model as a folder for from_pretrained
   convoy checkpoint export DIR OUTPUT --format dcp [--step N]
                                              write the whole state as a checkpoint of torch's DCP
+  convoy checkpoint export DIR FILE --table NAME [--step N] [--since STEP|DIR]
+                                             write a parameter-server table, or its changes
   convoy checkpoint import SOURCE DIR        begin DIR with another tool's checkpoint
 
 DIR and OUTPUT are local paths or s3://, hdfs:// or webhdfs:// URLs. OUTPUT is the current
@@ -201,6 +204,7 @@ class Inspection {
   [[nodiscard]] int export_model() const {
     std::string output = arguments_.positional.size() > 1 ? arguments_.positional[1] : "";
     const auto step = arguments_.integer("step", 0);
+    if (arguments_.has("table") || arguments_.has("since")) return run_table_export(arguments_);
     if (const std::string format = arguments_.text("format").value_or("safetensors");
         format == "dcp") {
       if (output.empty() || arguments_.has("key") || arguments_.has("max-shard-mb"))
@@ -227,10 +231,9 @@ class Inspection {
           is_file ? export_file(reading, place, options) : export_folder(reading, place, options);
       files = std::move(exported.files);
       std::vector<std::string>& warnings = exported.warnings;
-      if (const std::optional<Id> tables = ps::save_named_by(reading)) {
-        warnings.push_back(concat("the file lacks the parameter servers' tables. They are in ",
-                                  directory_.path_of(ps::kTablesFolder, tables->name()),
-                                  " and the saves that it builds on"));
+      if (ps::save_named_by(reading)) {
+        warnings.emplace_back(
+            "the file lacks the parameter servers' tables. Export each with --table");
       }
       return [warnings] {
         for (const std::string& warning : warnings) complain("warning: " + warning);
@@ -313,7 +316,10 @@ int run_checkpoint_command(std::span<const std::string> words) {
       {"prune", {{"keep=", "dry-run"}, 1, &Inspection::prune}},
       {"pin", {{"step="}, 1, &Inspection::pin}},
       {"unpin", {{"step="}, 1, &Inspection::unpin}},
-      {"export", {{"step=", "key=", "format=", "max-shard-mb="}, 2, &Inspection::export_model}},
+      {"export",
+       {{"step=", "key=", "format=", "max-shard-mb=", "table=", "since="},
+        2,
+        &Inspection::export_model}},
       {"import", {{}, 2, nullptr}}};
   if (!words.empty() && (words[0] == "--help" || words[0] == "-h")) return print(kCheckpointHelp);
   const auto verb = words.empty() ? verbs.end() : verbs.find(words[0]);

@@ -221,7 +221,7 @@ class Launcher {
       for (const WorkerPlan& plan : stage) text += describe_process(plan);
     }
     logs_.say(LogLevel::kDebug, text);
-    supervisor_.start(std::move(stages), where, listener());
+    supervisor_.start(std::move(stages), state, where, listener());
   }
 
   void on_signal(int signal) {

@@ -57,6 +57,8 @@ struct Failure {
   /// What the failure means for the job, such as "the job failed". In a live job, a failure ends
   /// the job only if this is set.
   std::string consequence;
+  /// The restarts that its node has spent in this attempt on replacing single processes.
+  int replacements = 0;
 
   bool operator==(const Failure&) const = default;
 };

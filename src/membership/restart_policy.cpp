@@ -77,6 +77,7 @@ void fail_job(JobState& state, int exit_code, const std::string& reason) {
 
 bool decide_after_stop(JobState& state, const Losses& losses, const Policy& policy) {
   const std::optional<Failure> failure = std::exchange(state.failure, std::nullopt);
+  if (failure) state.restarts += failure->replacements;
   if (state.is_live) {
     decide_for_live_job(state, failure, losses, policy);
   } else if (!failure) {

@@ -15,6 +15,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SnapshotsLent, passed_over, host, port, token
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Stored, directory, checkpoint, steps, rank, seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TablesStored, checkpoint)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(HandlesSignals, is_on)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Replaceable, is_on)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Stopping, signal, was_received_here)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TeamBroken, generation, cause)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Assignment, generation, rank, size, workers_by_node,
@@ -31,8 +32,8 @@ constexpr std::array kTypeNames{
     "joined",          "failing",        "progress_page",   "checkpointing", "save_policy_chosen",
     "snapshot",        "want_snapshots", "restored",        "stored",        "tables_stored",
     "handles_signals", "stopping",       "entered_steps",   "team_broken",   "mirror_snapshot",
-    "snapshot_whole",  "updates",        "flight_recorder", "assignment",    "snapshots_lent",
-    "other_version"};
+    "snapshot_whole",  "updates",        "flight_recorder", "replaceable",   "assignment",
+    "snapshots_lent",  "other_version"};
 static_assert(kTypeNames.size() == std::variant_size_v<Message>);
 
 template <std::size_t index = 0>

@@ -12,7 +12,7 @@
 namespace convoy::protocol {
 
 /// Raise it whenever a message, the progress page or a snapshot's layout changes.
-inline constexpr int kVersion = 3;
+inline constexpr int kVersion = 4;
 /// A longer traceback or cause is cut at its start, since its end names the error.
 inline constexpr std::size_t kMaxTextBytes = std::size_t{8} << 10;
 
@@ -75,6 +75,11 @@ struct Stored {
 struct TablesStored {
   std::int64_t checkpoint = 0;
 };
+/// In a job with parameter servers: whether this process could be replaced while the others go on.
+/// It says so again whenever it has made progress.
+struct Replaceable {
+  bool is_on = false;
+};
 /// Whether the worker saves on a stop signal. While it does, its children must not get the signal.
 struct HandlesSignals {
   bool is_on = false;
@@ -125,7 +130,7 @@ using Message =
     std::variant<Joined, Failing, ProgressPage, Checkpointing, SavePolicyChosen, Snapshot,
                  WantSnapshots, Restored, Stored, TablesStored, HandlesSignals, Stopping,
                  EnteredSteps, TeamBroken, MirrorSnapshot, SnapshotWhole, Updates, FlightRecorder,
-                 Assignment, SnapshotsLent, OtherVersion>;
+                 Replaceable, Assignment, SnapshotsLent, OtherVersion>;
 
 /// One JSON object, with the members `version`, `type` and `fields`.
 std::string encode(const Message& message);

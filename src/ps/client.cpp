@@ -1,36 +1,7 @@
-#include <list>
-#include <numeric>
-
 #include "ps/client_state.h"
 #include "ps/saves.h"
 
 namespace convoy::ps {
-namespace {
-
-/// A dense vector as rows, the last filled up with zeros.
-struct Blocks {
-  explicit Blocks(const Spec& spec, std::span<const float> vector)
-      : keys((spec.dense_size() + kDenseBlock - 1) / kDenseBlock),
-        values(keys.size() * kDenseBlock) {
-    if (spec.dense_size() == 0)
-      fail_invalid("table '", spec.name(), "' is sparse, so it needs keys");
-    if (vector.size() != spec.dense_size()) {
-      fail_invalid("table '", spec.name(), "' has ", spec.dense_size(), " floats, not ",
-                   vector.size());
-    }
-    std::iota(keys.begin(), keys.end(), 0);
-    std::copy(vector.begin(), vector.end(), values.begin());
-  }
-
-  void send(Router& router, const Spec& spec, Change change) const {
-    router.push(change, Pace::kNobody, 0, {{spec.name(), {&spec, {keys}, {values.data()}}}});
-  }
-
-  std::vector<Key> keys;
-  std::vector<float> values;
-};
-
-}  // namespace
 
 Client::Client(const ClientOptions& options) : state_(std::make_shared<State>(options)) {}
 
@@ -49,7 +20,7 @@ void Client::create_dense(const std::string& table, std::span<const float> initi
   state_->declare(spec);
   if (state_->links.options().rank == 0)
     Blocks(spec, initial).send(state_->router, spec, Change::kAssignIfAbsent);
-  state_->links.ask_all(Op::kBarrier);
+  state_->barrier();
 }
 
 void Client::set_lr(const std::string& table, double lr) const {
@@ -64,53 +35,35 @@ TableInfo Client::info(const std::string& table) const {
 
 void Client::pull(const std::string& table, Keys keys, std::span<float> out, bool create) const {
   const auto turn = state_->turn();
-  const Spec& spec = state_->sparse(table);
-  spec.check_size(out.size(), keys.size(), Columns::kWeights);
-  state_->pull(spec, keys, create, out.data());
+  const Lookup lookup{state_->sparse(table).name(), keys, out, create};
+  state_->pull({&lookup, 1});
+}
+
+void Client::pull(std::span<const Lookup> lookups) const {
+  const auto turn = state_->turn();
+  state_->pull(lookups);
 }
 
 void Client::pull_state(const std::string& table, Keys keys, std::span<float> out) const {
   const auto turn = state_->turn();
   const Spec& spec = state_->sparse(table);
   spec.check_size(out.size(), keys.size(), Columns::kState);
-  state_->router.pull(spec, keys, Columns::kState, false, out.data());
+  state_->router.pull({&spec, keys, Columns::kState, false, out.data()});
 }
 
 void Client::pull_dense(const std::string& table, std::span<float> out) const {
   const auto turn = state_->turn();
-  const Spec& spec = state_->known(table).spec;
-  Blocks blocks(spec, out);
-  state_->pull(spec, blocks.keys, true, blocks.values.data());
-  std::copy_n(blocks.values.begin(), out.size(), out.begin());
+  if (state_->known(table).spec.dense_size() == 0)
+    fail_invalid("table '", table, "' is sparse, so it needs keys");
+  const Lookup lookup{table, {}, out};
+  state_->pull({&lookup, 1});
 }
 
-void Client::push(std::span<const Gradient> gradients) const {
-  State& state = *state_;
-  const auto turn = state.turn();
-  Batches batches;
-  std::list<Blocks> dense;
-  for (const Gradient& gradient : gradients) {
-    const State::Known& known = state.known(gradient.table);
-    Batch& batch = batches[gradient.table];
-    batch.spec = &known.spec;
-    batch.steps = known.info.steps;
-    if (known.spec.dense_size() > 0 && gradient.keys.empty()) {
-      const Blocks& blocks = dense.emplace_back(known.spec, gradient.values);
-      batch.keys.emplace_back(blocks.keys);
-      batch.values.push_back(blocks.values.data());
-      continue;
-    }
-    state.sparse(gradient.table)
-        .check_size(gradient.values.size(), gradient.keys.size(), Columns::kWeights);
-    batch.keys.push_back(gradient.keys);
-    batch.values.push_back(gradient.values.data());
-  }
-  if (!state.is_geo()) {
-    const Pace pace = state.mode.mode == Mode::kSync ? Pace::kRound : Pace::kSlowest;
-    return state.router.push(Change::kGradient, pace, state.mode.staleness, batches);
-  }
-  state.geo.push(batches);
-  if (state.geo.steps_since_exchange() >= state.mode.geo_steps) state.flush();
+void Client::push(std::span<const Gradient> gradients) const { push(gradients, {}); }
+
+void Client::push(std::span<const Gradient> gradients, std::span<const Lookup> next) const {
+  const auto turn = state_->turn();
+  state_->push({}, gradients, next);
 }
 
 void Client::push(const std::string& table, Keys keys, std::span<const float> gradients) const {
@@ -126,7 +79,7 @@ void Client::assign(const std::string& table, Keys keys, std::span<const float> 
   if (spec.dense_size() > 0 && keys.empty())
     return Blocks(spec, rows).send(state_->router, spec, Change::kAssign);
   state_->sparse(table).check_size(rows.size(), keys.size(), Columns::kWeights);
-  state_->router.push(Change::kAssign, Pace::kNobody, 0, {{table, {&spec, {keys}, {rows.data()}}}});
+  state_->router.push({Change::kAssign}, {{table, {&spec, {keys}, {rows.data()}}}});
 }
 
 std::int64_t Client::shrink(const std::string& table, const ShrinkOptions& options) const {
@@ -142,7 +95,7 @@ std::int64_t Client::shrink(const std::string& table, const ShrinkOptions& optio
     out.integer(options.min_count).real(options.decay);
   };
   std::int64_t dropped = 0;
-  for (Reader reply : state_->links.ask_all(Op::kShrink, fill, 1h)) dropped += reply.integer();
+  for (Reader reply : state_->links.ask_all(Op::kShrink, fill, 6h)) dropped += reply.integer();
   if (state_->after_shrink) state_->after_shrink(table, options);
   return dropped;
 }
@@ -150,13 +103,17 @@ std::int64_t Client::shrink(const std::string& table, const ShrinkOptions& optio
 std::int64_t Client::save(const std::string& directory, std::int64_t step,
                           const SaveOptions& options) const {
   if (options.keep < 1) fail_invalid("keep must be at least 1, not ", options.keep);
-  const auto turn = state_->turn();
+  auto turn = state_->turn();
   state_->flush();
+  Saves saves(state_->links, directory);
+  const Saves::Begun save = saves.begin(step, options.incremental);
+  turn.unlock();
   const auto newest = [&](std::vector<checkpoint::Id> ids) {
     ids.resize(std::min<std::size_t>(ids.size(), options.keep));
     return ids;
   };
-  return Saves(state_->links, directory).save(step, options.incremental, newest).rows;
+  saves.store(save, newest);
+  return save.rows;
 }
 
 std::optional<std::int64_t> Client::load(const std::string& directory) const {
@@ -180,7 +137,7 @@ void Client::set_mode(const ModeOptions& options) const {
 void Client::barrier() const {
   const auto turn = state_->turn();
   state_->flush();
-  state_->links.ask_all(Op::kBarrier);
+  state_->barrier();
 }
 
 void Client::close() const {

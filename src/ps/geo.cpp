@@ -17,7 +17,7 @@ std::vector<float*> Geo::copies_of(const Spec& spec, Keys keys) {
   budget_.require(rows.bytes_for(missing.size(), spec.name()), spec.name());
   const std::size_t width = spec.width();
   std::vector<float> fetched(missing.size() * width);
-  router_.pull(spec, missing, Columns::kBoth, true, fetched.data());
+  router_.pull({&spec, missing, Columns::kBoth, true, fetched.data()});
   const float* next = fetched.data();
   for (std::size_t i = 0; i < keys.size(); ++i) {
     if (found[i] != nullptr) continue;
@@ -35,7 +35,7 @@ void Geo::pull(const Spec& spec, Keys keys, bool create, float* out) {
     set.index(keys);
     return spread(set.places(), copies_of(spec, set.unique()).data(), spec.dim(), out);
   }
-  router_.pull(spec, keys, Columns::kWeights, false, out);
+  router_.pull({&spec, keys, Columns::kWeights, false, out});
   const auto table = tables_.find(spec.name());
   if (table == tables_.end()) return;
   std::vector<float*> found;
@@ -43,7 +43,7 @@ void Geo::pull(const Spec& spec, Keys keys, bool create, float* out) {
   gather(found, 0, spec.dim(), out);
 }
 
-void Geo::push(const Batches& gradients) {
+void Geo::push(const Batches& gradients, double rate_factor) {
   struct Ready {
     const Batch* batch;
     std::vector<float> sums;
@@ -54,14 +54,15 @@ void Geo::push(const Batches& gradients) {
   for (const auto& [name, batch] : gradients) {
     KeySet set;
     set.index(batch.keys);
-    std::vector<float> sums = sum_by_key(set, batch.keys, batch.values, batch.spec->dim());
+    std::vector<float> sums(set.unique().size() * batch.spec->dim());
+    sum_by_key(set, batch.keys, batch.values, batch.spec->dim(), sums.data());
     batch.spec->check_finite(sums);
     all.push_back({&batch, std::move(sums), copies_of(*batch.spec, set.unique())});
   }
   for (const auto& [batch, sums, rows] : all) {
     std::int64_t& steps = steps_[batch->spec->name()];
     steps = std::max(steps, batch->steps) + 1;
-    optimize(*batch->spec, steps, rows, sums.data());
+    optimize(*batch->spec, steps, rate_factor, rows, sums.data());
     for (float* row : rows) head_of(row).is_unsaved = 1;
   }
   ++steps_since_exchange_;
@@ -77,7 +78,7 @@ void Geo::exchange(int trainers, int staleness) {
     Batches batches;
     for (const auto& [name, change] : changes)
       batches[name] = {&tables.at(name).spec, {change.first}, {change.second.data()}, steps_[name]};
-    router_.push(Change::kDifference, pace, staleness, batches);
+    router_.push({Change::kDifference, pace, staleness}, batches);
     changes.clear();
     bytes = 0;
   };

@@ -16,7 +16,7 @@ class Geo {
 
   void pull(const Spec& spec, Keys keys, bool create, float* out);
   /// One local step. The `steps` of a batch are the servers' count, as far as it is known.
-  void push(const Batches& gradients);
+  void push(const Batches& gradients, double rate_factor);
   [[nodiscard]] int steps_since_exchange() const { return steps_since_exchange_; }
 
   /// Sends each changed row's difference from what was fetched, divided by `trainers`.

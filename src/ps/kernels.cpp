@@ -3,6 +3,7 @@
 #include "ps/kernels.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "ps/spec.h"
 
@@ -62,6 +63,8 @@ struct Step {
   float eps;
   float mean_rate;
   float square_rate;
+  float decay;
+  float root = 0;  ///< For row-wise AdaGrad: what the row's gradient is divided by.
   float* row = nullptr;
   const float* gradient = nullptr;
 
@@ -73,10 +76,27 @@ struct Step {
     return moved;
   }
 
+  /// The order of the additions is fixed, so that it does not depend on the width of a vector.
+  HWY_INLINE void add_to_sum_of_row() {
+    constexpr std::size_t kSums = 8;
+    std::array<float, kSums> sums{};
+    for (std::size_t first = 0; first < dim; first += kSums) {
+      for (std::size_t i = 0; i < std::min(kSums, dim - first); ++i) {
+        const float value = gradient[first + i] + row[first + i] * decay;
+        sums[i] += value * value;
+      }
+    }
+    row[dim] += std::accumulate(sums.begin(), sums.end(), 0.0F) / static_cast<float>(dim);
+    root = std::sqrt(row[dim]) + eps;
+  }
+
   template <typename Tag>
   HWY_INLINE void at(Tag tag, std::size_t i) const {
     auto move = hn::LoadU(tag, gradient + i);
-    if constexpr (kKind == Optimizer::kAdagrad) {
+    if (decay != 0) move = hn::Add(move, hn::Mul(hn::LoadU(tag, row + i), hn::Set(tag, decay)));
+    if constexpr (kKind == Optimizer::kRowwiseAdagrad) {
+      move = hn::Div(move, hn::Set(tag, root));
+    } else if constexpr (kKind == Optimizer::kAdagrad) {
       const auto sum = hn::Add(hn::LoadU(tag, row + dim + i), hn::Mul(move, move));
       hn::StoreU(sum, tag, row + dim + i);
       move = hn::Div(move, hn::Add(hn::Sqrt(sum), hn::Set(tag, eps)));
@@ -90,36 +110,44 @@ struct Step {
 };
 
 template <Optimizer kKind>
-void optimize_by(const Spec& spec, std::int64_t number, std::span<float* const> rows,
-                 const float* gradients) {
+void optimize_by(const Spec& spec, std::int64_t number, double rate_factor,
+                 std::span<float* const> rows, const float* gradients) {
   const TableOptions& options = spec.options();
-  double rate = options.lr;
+  double rate = options.follow_scheduler ? options.lr * rate_factor : options.lr;
   double eps = *options.eps;
   if constexpr (kKind == Optimizer::kAdam) {
     const double correction = std::sqrt(1 - std::pow(options.beta2, number));
     rate *= correction / (1 - std::pow(options.beta1, number));
     if (spec.dense_size() > 0) eps *= correction;  // Adam adds it after the correction.
   }
-  Step<kKind> step{spec.dim(), static_cast<float>(rate), static_cast<float>(eps),
-                   static_cast<float>(1 - options.beta1), static_cast<float>(1 - options.beta2)};
+  Step<kKind> step{spec.dim(),
+                   static_cast<float>(rate),
+                   static_cast<float>(eps),
+                   static_cast<float>(1 - options.beta1),
+                   static_cast<float>(1 - options.beta2),
+                   static_cast<float>(options.weight_decay)};
   const std::size_t width = spec.width();
   for (std::size_t i = 0; i < rows.size(); ++i) {
     fetch_ahead(rows, i, width);
     step.row = rows[i];
     step.gradient = gradients + i * step.dim;
-    if (step.row != nullptr) over(step.dim, step);
+    if (step.row == nullptr) continue;
+    if constexpr (kKind == Optimizer::kRowwiseAdagrad) step.add_to_sum_of_row();
+    over(step.dim, step);
   }
 }
 
-void optimize_rows(const Spec& spec, std::int64_t step, std::span<float* const> rows,
-                   const float* gradients) {
+void optimize_rows(const Spec& spec, std::int64_t step, double rate_factor,
+                   std::span<float* const> rows, const float* gradients) {
   switch (spec.optimizer()) {
     case Optimizer::kSgd:
-      return optimize_by<Optimizer::kSgd>(spec, step, rows, gradients);
+      return optimize_by<Optimizer::kSgd>(spec, step, rate_factor, rows, gradients);
     case Optimizer::kAdagrad:
-      return optimize_by<Optimizer::kAdagrad>(spec, step, rows, gradients);
+      return optimize_by<Optimizer::kAdagrad>(spec, step, rate_factor, rows, gradients);
+    case Optimizer::kRowwiseAdagrad:
+      return optimize_by<Optimizer::kRowwiseAdagrad>(spec, step, rate_factor, rows, gradients);
     case Optimizer::kAdam:
-      return optimize_by<Optimizer::kAdam>(spec, step, rows, gradients);
+      return optimize_by<Optimizer::kAdam>(spec, step, rate_factor, rows, gradients);
   }
 }
 
@@ -175,9 +203,9 @@ HWY_EXPORT(spread_rows);
 HWY_EXPORT(gather_rows);
 HWY_EXPORT(all_finite);
 
-void optimize(const Spec& spec, std::int64_t step, std::span<float* const> rows,
+void optimize(const Spec& spec, std::int64_t step, double rate_factor, std::span<float* const> rows,
               const float* gradients) {
-  HWY_DYNAMIC_DISPATCH(optimize_rows)(spec, step, rows, gradients);
+  HWY_DYNAMIC_DISPATCH(optimize_rows)(spec, step, rate_factor, rows, gradients);
 }
 
 void add_up(std::span<const std::uint32_t> places, const float* values, std::size_t dim,
@@ -195,6 +223,12 @@ void gather(std::span<float* const> rows, std::size_t offset, std::size_t dim, f
 }
 
 bool are_finite(std::span<const float> values) { return HWY_DYNAMIC_DISPATCH(all_finite)(values); }
+
+double sum_of_squares(std::span<const float> values) {
+  double sum = 0;
+  for (const double value : values) sum += value * value;
+  return sum;
+}
 
 }  // namespace convoy::ps
 #endif

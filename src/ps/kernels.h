@@ -11,7 +11,8 @@ namespace convoy::ps {
 class Spec;
 
 /// Update number `step`, from 1, of each row that is not null, by its row of `gradients`.
-void optimize(const Spec& spec, std::int64_t step, std::span<float* const> rows,
+/// `rate_factor` is the scheduler's.
+void optimize(const Spec& spec, std::int64_t step, double rate_factor, std::span<float* const> rows,
               const float* gradients);
 
 /// Adds row i of `values` to `sums[places[i]]`. Places first come in rising order, and that first
@@ -27,5 +28,7 @@ void spread(std::span<const std::uint32_t> places, const float* const* rows, std
 void gather(std::span<float* const> rows, std::size_t offset, std::size_t dim, float* out);
 
 bool are_finite(std::span<const float> values);
+
+double sum_of_squares(std::span<const float> values);
 
 }  // namespace convoy::ps

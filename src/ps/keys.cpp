@@ -1,11 +1,27 @@
 #include "ps/keys.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "base/error.h"
 #include "ps/kernels.h"
 
 namespace convoy::ps {
+
+std::size_t stripes_for(int threads) {
+  return std::min(std::bit_ceil(static_cast<std::size_t>(threads)), kMaxStripes);
+}
+
+Stripes::Stripes(Keys keys, std::size_t count) : joined_(kMaxStripes / count) {
+  std::size_t stripe = 0;
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    const std::size_t own = stripe_of(keys[i]);
+    if (own == stripe) continue;
+    if (own < stripe) fail_invalid("a message is malformed: its keys are out of order");
+    while (stripe < own) starts_[++stripe] = i;
+  }
+  while (stripe < kMaxStripes) starts_[++stripe] = keys.size();
+}
 
 void KeySet::index(std::span<const Keys> lists) {
   constexpr std::size_t kMaxKeys = std::size_t{1} << 30;
@@ -37,9 +53,8 @@ void KeySet::index(std::span<const Keys> lists) {
   unique_.erase(unique_.begin());
 }
 
-std::vector<float> sum_by_key(const KeySet& set, std::span<const Keys> keys,
-                              std::span<const float* const> values, std::size_t dim) {
-  std::vector<float> sums(set.unique().size() * dim);
+void sum_by_key(const KeySet& set, std::span<const Keys> keys, std::span<const float* const> values,
+                std::size_t dim, float* sums) {
   std::vector<float*> rows(set.unique().size());
   for (std::size_t i = 0; i < rows.size(); ++i) rows[i] = &sums[i * dim];
   std::span<const std::uint32_t> places = set.places();
@@ -48,7 +63,6 @@ std::vector<float> sum_by_key(const KeySet& set, std::span<const Keys> keys,
     add_up(places.first(keys[list].size()), values[list], dim, rows.data(), seen);
     places = places.subspan(keys[list].size());
   }
-  return sums;
 }
 
 }  // namespace convoy::ps

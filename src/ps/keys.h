@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -22,6 +23,35 @@ constexpr std::size_t server_of(Key key, std::size_t servers) {
   return ((mix(static_cast<std::uint64_t>(key) + kGolden) >> 32) * servers) >> 32;
 }
 
+/// A server locks a table's rows by *stripes* of keys, and its threads share a batch by stripes. So
+/// the keys of a request come in the order of their stripes.
+inline constexpr std::size_t kMaxStripes = 64;
+
+constexpr std::size_t stripe_of(Key key) {
+  return (static_cast<std::uint64_t>(key) * 0xd6e8feb86659fd93) >> 58;
+}
+
+/// A server with few threads joins neighbouring stripes. Returns how many it has.
+std::size_t stripes_for(int threads);
+
+/// Where the stripes lie in a request's keys.
+class Stripes {
+ public:
+  /// Throws if the keys are out of order.
+  Stripes(Keys keys, std::size_t count);
+
+  [[nodiscard]] std::size_t first(std::size_t stripe) const { return starts_.at(stripe * joined_); }
+  /// A stripe's part of an array that has an element for each key.
+  template <typename T>
+  [[nodiscard]] std::span<T> part(std::span<T> all, std::size_t stripe) const {
+    return all.subspan(first(stripe), first(stripe + 1) - first(stripe));
+  }
+
+ private:
+  std::array<std::uint32_t, kMaxStripes + 1> starts_{};
+  std::size_t joined_;
+};
+
 /// A batch's keys without repeats, in the order in which they first come.
 class KeySet {
  public:
@@ -39,8 +69,9 @@ class KeySet {
   std::vector<std::uint32_t> slots_;
 };
 
-/// A row for each unique key of `set`, which has indexed `keys`: the sum of its rows in `values`.
-std::vector<float> sum_by_key(const KeySet& set, std::span<const Keys> keys,
-                              std::span<const float* const> values, std::size_t dim);
+/// Writes a row for each unique key of `set`, which has indexed `keys`: the sum of its rows in
+/// `values`.
+void sum_by_key(const KeySet& set, std::span<const Keys> keys, std::span<const float* const> values,
+                std::size_t dim, float* sums);
 
 }  // namespace convoy::ps

@@ -13,7 +13,7 @@ using checkpoint::Damage;
 using checkpoint::Id;
 using checkpoint::Json;
 
-constexpr int kTablesFormat = 1;
+constexpr int kTablesFormat = 2;
 
 }  // namespace
 
@@ -33,9 +33,10 @@ Lineage lineage_of(const checkpoint::Directory& directory, const Id& id) {
   const std::string path = fs::join_path(directory.url(), id.name());
   const auto decode = [&](const Json& state) {
     const Json& pairs = state.at("dict");
-    if (const auto format = checkpoint::integer_of(pairs.at(0).at(1)); format != kTablesFormat) {
-      fail(ErrorKind::kMismatch, path, " has tables of format ", format, ", and this build reads ",
-           kTablesFormat, ". Install a later Convoy");
+    if (const auto format = checkpoint::integer_of(pairs.at(0).at(1));
+        format < 1 || format > kTablesFormat) {
+      fail(ErrorKind::kMismatch, path, " has tables of format ", format,
+           ", and this build reads up to ", kTablesFormat, ". Install a later Convoy");
     }
     const std::string parent = pairs.at(1).at(1);
     if (!parent.empty() && !Id::parse(parent)) throw Damage("the name of its parent is malformed");
@@ -58,6 +59,17 @@ std::vector<Id> chain_of(const checkpoint::Directory& directory, Id id) {
     chain.insert(chain.begin(), *next);
   }
   return chain;
+}
+
+std::optional<Id> save_with_stamp(const checkpoint::Directory& directory,
+                                  const std::string& stamp) {
+  for (const Id& id : directory.list().committed()) {
+    try {
+      if (lineage_of(directory, id).stamp == stamp) return id;
+    } catch (const Damage&) {  // NOLINT(bugprone-empty-catch): it is of no use to anyone.
+    }
+  }
+  return std::nullopt;
 }
 
 std::optional<Id> save_named_by(const checkpoint::Reading& reading) {

@@ -28,6 +28,9 @@ Lineage lineage_of(const checkpoint::Directory& directory, const checkpoint::Id&
 /// From a full save to this one, through those that build on it. Throws as `lineage_of` does.
 std::vector<checkpoint::Id> chain_of(const checkpoint::Directory& directory, checkpoint::Id id);
 
+std::optional<checkpoint::Id> save_with_stamp(const checkpoint::Directory& directory,
+                                              const std::string& stamp);
+
 /// Nothing for the checkpoint of a job without servers.
 std::optional<checkpoint::Id> save_named_by(const checkpoint::Reading& reading);
 

@@ -39,11 +39,21 @@ class Writer {
   /// An array to be filled, before the next field is added.
   template <typename T>
   T* room_for(std::size_t count) {
+    return at<T>(reserve<T>(count));
+  }
+
+  /// Adds an array to be filled later, and returns its offset for `at`.
+  template <typename T>
+  std::size_t reserve(std::size_t count) {
     integer(count);
     const std::size_t bytes = padded_size(count * sizeof(T));
     char* start = extend(bytes);
     std::fill(start + count * sizeof(T), start + bytes, '\0');
-    return reinterpret_cast<T*>(start);
+    return frame_->size() - bytes;
+  }
+  template <typename T>
+  [[nodiscard]] T* at(std::size_t offset) const {
+    return reinterpret_cast<T*>(frame_->data() + offset);
   }
 
  private:

@@ -2,16 +2,12 @@
 
 #include "checkpoint/contents.h"
 #include "checkpoint/json.h"
-#include "checkpoint/reading.h"
 
 namespace convoy::ps {
 namespace {
 
 using checkpoint::Damage;
 using checkpoint::Json;
-
-/// A load holds one block at a time.
-constexpr std::size_t kBlockBytes = std::size_t{64} << 20;
 
 /// A stretch of each row, as a tensor.
 struct Field {
@@ -35,160 +31,149 @@ std::vector<Field> fields_of(const Spec& spec, bool of_candidates) {
   return fields;
 }
 
-std::string tensor_name(const Spec& spec, bool of_candidates, int server, std::int64_t block,
-                        const Field& field) {
-  return concat(spec.name(), of_candidates ? ":candidates:" : ":rows:", server, ':', block, ':',
-                field.name);
+std::string prefix_of(const Spec& spec, bool of_candidates, int part, std::int64_t block) {
+  return concat(spec.name(), of_candidates ? ":candidates:" : ":rows:", part, ':', block, ':');
 }
 
-std::byte* bytes_at(float* row, const Field& field) {
-  return reinterpret_cast<std::byte*>(&head_of(row)) + field.offset;
-}
+const char* count_name(bool of_candidates) { return of_candidates ? "candidates" : "rows"; }
 
-class TableContents : public checkpoint::Contents {
+class BlockContents : public checkpoint::Contents {
  public:
-  /// Returns the number of blocks.
-  std::int64_t add(Table& table, bool of_candidates, int server, bool only_unsaved) {
-    const Rows& rows = of_candidates ? table.candidates : table.rows;
-    const auto picks = only_unsaved ? std::make_shared<std::vector<std::uint32_t>>() : nullptr;
-    for (std::size_t number = 0; number < rows.size(); ++number) {
-      RowHead& head = head_of(rows.at(number));
-      if (head.is_unsaved == 0) continue;
-      head.is_unsaved = 0;
-      if (picks) picks->push_back(number);
+  void add(const Spec& spec, const RawBlock& block, int part, std::int64_t number) {
+    const std::size_t floats = block.of_candidates ? 0 : spec.width();
+    const std::size_t stride = sizeof(RowHead) + floats * sizeof(float);
+    for (std::size_t i = 0; i < block.count; ++i)
+      reinterpret_cast<RowHead*>(block.rows + i * stride)->generation = 0;
+    for (const Field& field : fields_of(spec, block.of_candidates)) {
+      const checkpoint::Shape shape = field.shape(block.count);
+      tensors.push_back({prefix_of(spec, block.of_candidates, part, number) + field.name,
+                         field.dtype, shape, checkpoint::Box::all_of(shape),
+                         checkpoint::Sharing::kOwn});
+      origins_.push_back({block.rows + field.offset, stride, field.bytes()});
     }
-    const std::size_t total = picks ? picks->size() : rows.size();
-    if (!of_candidates) rows_written += total;
-    const std::size_t most = kBlockBytes / (sizeof(RowHead) + table.spec().width() * sizeof(float));
-    std::int64_t blocks = 0;
-    for (std::size_t first = 0; first < total; first += most, ++blocks) {
-      for (const Field& field : fields_of(table.spec(), of_candidates)) {
-        const checkpoint::Shape shape = field.shape(std::min(most, total - first));
-        tensors.push_back({tensor_name(table.spec(), of_candidates, server, blocks, field),
-                           field.dtype, shape, checkpoint::Box::all_of(shape),
-                           checkpoint::Sharing::kOwn});
-        origins_.push_back({&rows, picks, first, field});
-      }
-    }
-    return blocks;
   }
 
   void copy(std::size_t tensor, std::int64_t first_row, std::int64_t rows,
             std::byte* out) override {
-    const Origin& origin = origins_[tensor];
-    const std::size_t bytes = origin.field.bytes();
-    for (std::int64_t i = 0; i < rows; ++i) {
-      const std::size_t at = origin.first + first_row + i;
-      float* row = origin.rows->at(origin.picks ? (*origin.picks)[at] : at);
-      std::memcpy(out + i * bytes, bytes_at(row, origin.field), bytes);
-    }
+    const auto [start, stride, bytes] = origins_[tensor];
+    for (std::int64_t i = 0; i < rows; ++i)
+      std::memcpy(out + i * bytes, start + (first_row + i) * stride, bytes);
   }
-
-  std::size_t rows_written = 0;
 
  private:
   struct Origin {
-    const Rows* rows;
-    std::shared_ptr<std::vector<std::uint32_t>> picks;
-    std::size_t first;
-    Field field;
+    const std::byte* start;
+    std::size_t stride;
+    std::size_t bytes;
   };
   std::vector<Origin> origins_;
 };
 
-struct BlockReader {
-  const checkpoint::Reading& reading;
-  Partition partition;
-  Budget& budget;
-
-  void read(Table& table, bool of_candidates, int server, std::int64_t block) const {
-    const Spec& spec = table.spec();
-    std::vector<float*> targets;
-    for (const Field& field : fields_of(spec, of_candidates)) {
-      const std::string name = tensor_name(spec, of_candidates, server, block, field);
-      const checkpoint::Piece& piece = reading.about(name);
-      const bool is_keys = field.offset == 0;
-      const std::size_t count = is_keys ? checkpoint::volume_of(piece.whole) : targets.size();
-      if (piece.dtype != field.dtype || piece.whole != field.shape(count))
-        throw Damage(concat("the tensor '", name, "' does not fit its table"));
-      // One at a time, since the fields of a block lie far apart in the file.
-      const Memory data = reading.fetch({{name}})[0];
-      if (is_keys) {
-        targets = place(of_candidates ? table.candidates : table.rows, spec,
-                        {reinterpret_cast<const Key*>(data.get()), count});
-        continue;
-      }
-      const std::size_t bytes = field.bytes();
-      for (std::size_t i = 0; i < count; ++i) {
-        if (targets[i] != nullptr)
-          std::memcpy(bytes_at(targets[i], field), data.get() + i * bytes, bytes);
-      }
-    }
+/// Returns the row for each key, or null where that is another server's.
+std::vector<float*> place_rows(Rows& rows, const Spec& spec, Keys keys, Partition partition,
+                               Budget& budget) {
+  const auto is_own = [&](Key key) {
+    return std::cmp_equal(server_of(key, partition.servers), partition.server);
+  };
+  std::vector<float*> targets;
+  rows.find(keys, targets);
+  std::size_t missing = 0;
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    if (targets[i] == nullptr && is_own(keys[i])) ++missing;
   }
-
-  /// The row for each key, or null where that is another server's.
-  [[nodiscard]] std::vector<float*> place(Rows& rows, const Spec& spec, Keys keys) const {
-    const auto is_own = [&](Key key) {
-      return std::cmp_equal(server_of(key, partition.servers), partition.server);
-    };
-    std::vector<float*> targets;
-    rows.find(keys, targets);
-    std::size_t missing = 0;
-    for (std::size_t i = 0; i < keys.size(); ++i) {
-      if (targets[i] == nullptr && is_own(keys[i])) ++missing;
-    }
-    budget.require(rows.bytes_for(missing, spec.name()), spec.name());
-    for (std::size_t i = 0; i < keys.size(); ++i) {
-      if (targets[i] == nullptr && is_own(keys[i])) targets[i] = rows.add(keys[i]);
-    }
-    rows.settle();
-    return targets;
+  budget.require(rows.bytes_for(missing, spec.name()), spec.name());
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    if (targets[i] == nullptr && is_own(keys[i])) targets[i] = rows.add(keys[i]);
   }
-};
+  rows.settle();
+  return targets;
+}
 
 }  // namespace
 
-Written write_tables(const checkpoint::Directory& directory, const checkpoint::Id& id,
-                     Partition partition, const std::vector<Table*>& tables, bool only_unsaved) {
-  const auto contents = std::make_shared<TableContents>();
-  Json listed = Json::array();
-  for (Table* table : tables) {
-    table->unsaved = 0;
-    listed.push_back({{"spec", Json::parse(table->spec().encode())},
-                      {"steps", table->steps},
-                      {"declared_lr", table->declared_lr},
-                      {"rows", contents->add(*table, false, partition.server, only_unsaved)},
-                      {"candidates", contents->add(*table, true, partition.server, only_unsaved)}});
+checkpoint::Manifest write_part(const checkpoint::Directory& directory, checkpoint::Label label,
+                                Partition partition, const std::vector<SavedTable>& tables,
+                                std::span<const RawBlock> blocks, bool is_first) {
+  std::map<std::size_t, Json> entries;
+  const auto entry_of = [&](std::size_t table) -> Json& {
+    if (entries.contains(table)) return entries[table];
+    return entries[table] = {{"spec", Json::parse(tables[table].spec.encode())},
+                             {"steps", tables[table].steps},
+                             {"declared_lr", tables[table].declared_lr},
+                             {"rows", 0},
+                             {"candidates", 0}};
+  };
+  for (std::size_t table = 0; is_first && table < tables.size(); ++table) entry_of(table);
+  const auto contents = std::make_shared<BlockContents>();
+  for (const RawBlock& block : blocks) {
+    Json& count = entry_of(block.table)[count_name(block.of_candidates)];
+    contents->add(tables[block.table].spec, block, label.rank, count);
+    count = count.get<std::int64_t>() + 1;
   }
-  const checkpoint::Label label{.id = id,
-                                .rank = partition.server,
-                                .world_size = partition.servers,
-                                .time = wall_microseconds(),
-                                .values = {.own = checkpoint::text_of({{"tables", listed}})}};
-  return {encode_manifest(write_live_part(directory, label, contents)), contents->rows_written};
+  Json listed = Json::array();
+  for (auto& [table, entry] : entries) listed.push_back(std::move(entry));
+  label.values.own = checkpoint::text_of(
+      {{"tables", listed}, {"server", partition.server}, {"servers", partition.servers}});
+  return write_live_part(directory, label, contents);
 }
 
-void read_tables(const checkpoint::Directory& directory, const checkpoint::Id& id,
-                 Partition partition, Budget& budget, TablesByName& tables) {
-  const checkpoint::Reading reading(directory, id);
-  const BlockReader blocks{reading, partition, budget};
-  for (const checkpoint::Part& part : reading.manifest().parts) {
-    if (reading.manifest().world_size == partition.servers && part.rank != partition.server)
+StoredBlock::StoredBlock(const checkpoint::Reading& reading, const Spec& spec, bool of_candidates,
+                         int part, std::int64_t number)
+    : reading_(reading),
+      spec_(spec),
+      of_candidates_(of_candidates),
+      prefix_(prefix_of(spec, of_candidates, part, number)),
+      size_(checkpoint::volume_of(reading.about(prefix_ + "keys").whole)) {
+  for (const Field& field : fields_of(spec, of_candidates)) {
+    const checkpoint::Piece& piece = reading.about(prefix_ + field.name);
+    if (piece.dtype != field.dtype || piece.whole != field.shape(size_))
+      throw Damage(concat("the tensor '", prefix_, field.name, "' does not fit its table"));
+  }
+}
+
+Memory StoredBlock::fetch(std::string_view field) const {
+  return reading_.fetch({{concat(prefix_, field)}})[0];
+}
+
+void StoredBlock::load_into(Table& table, Partition partition, Budget& budget) const {
+  std::vector<float*> targets;
+  for (const Field& field : fields_of(spec_, of_candidates_)) {
+    const Memory data = fetch(field.name);
+    if (field.offset == 0) {
+      targets = place_rows(of_candidates_ ? table.candidates : table.rows, spec_,
+                           {reinterpret_cast<const Key*>(data.get()), size_}, partition, budget);
       continue;
+    }
+    const std::size_t bytes = field.bytes();
+    for (std::size_t i = 0; i < size_; ++i) {
+      if (targets[i] == nullptr) continue;
+      RowHead& head = head_of(targets[i]);
+      std::memcpy(reinterpret_cast<std::byte*>(&head) + field.offset, data.get() + i * bytes,
+                  bytes);
+      head.generation = head.is_unsaved = 0;  // The counts of saved rows depend on these.
+    }
+  }
+}
+
+void visit_tables(
+    const checkpoint::Reading& reading, Partition partition,
+    const std::function<void(const SavedTable&, std::span<const StoredBlock>)>& visit) {
+  for (const checkpoint::Part& part : reading.manifest().parts) {
     checkpoint::read_json(part.own, "a part's list of tables", [&](const Json& own) {
+      // In format 1, each server has written one part.
+      const Partition writer{own.value("server", part.rank),
+                             own.value("servers", reading.manifest().world_size)};
+      if (writer.servers == partition.servers && writer != partition) return;
       for (const Json& entry : own.at("tables")) {
-        const Spec spec = Spec::decode(checkpoint::text_of(entry.at("spec")));
-        std::unique_ptr<Table>& table = tables[spec.name()];
-        if (!table) table = std::make_unique<Table>(spec, budget);
-        table->redeclare(spec);
-        table->declared_lr = entry.at("declared_lr");
-        table->steps = std::max(table->steps, checkpoint::integer_of(entry.at("steps")));
+        const SavedTable table{Spec::decode(checkpoint::text_of(entry.at("spec"))),
+                               checkpoint::integer_of(entry.at("steps")), entry.at("declared_lr")};
+        std::vector<StoredBlock> blocks;
         for (const bool of_candidates : {false, true}) {
-          const auto count =
-              checkpoint::integer_of(entry.at(of_candidates ? "candidates" : "rows"));
+          const auto count = checkpoint::integer_of(entry.at(count_name(of_candidates)));
           for (std::int64_t block = 0; block < count; ++block)
-            blocks.read(*table, of_candidates, part.rank, block);
+            blocks.emplace_back(reading, table.spec, of_candidates, part.rank, block);
         }
+        visit(table, blocks);
       }
     });
   }

@@ -1,11 +1,10 @@
 #pragma once
 
-// A server's part of a save: its tables as tensors of a checkpoint. docs/parameter-server.md has
-// the format.
+// A save's files: tables as tensors of a checkpoint. docs/parameter-server.md has the format.
 
 #include <map>
 
-#include "checkpoint/directory.h"
+#include "checkpoint/reading.h"
 #include "ps/table.h"
 
 namespace convoy::ps {
@@ -18,20 +17,52 @@ struct Partition {
   bool operator==(const Partition&) const = default;
 };
 
-struct Written {
-  std::string receipt;
-  std::size_t rows = 0;
+/// A table as a file describes it.
+struct SavedTable {
+  Spec spec;
+  std::int64_t steps = 0;
+  double declared_lr = 0;
 };
 
-/// Stores all rows, or those that are unsaved. They count as saved from then on, even if it throws.
-Written write_tables(const checkpoint::Directory& directory, const checkpoint::Id& id,
-                     Partition partition, const std::vector<Table*>& tables, bool only_unsaved);
+/// Rows for a file, one behind the other with their heads, as a table holds them.
+struct RawBlock {
+  std::size_t table = 0;  ///< An index into the list of tables.
+  bool of_candidates = false;
+  std::byte* rows = nullptr;
+  std::size_t count = 0;
+};
 
-using TablesByName = std::map<std::string, std::unique_ptr<Table>>;
+/// Stores the file that `label` names, and returns its receipt. Only a server's first file
+/// describes the tables that it has no block of.
+checkpoint::Manifest write_part(const checkpoint::Directory& directory, checkpoint::Label label,
+                                Partition partition, const std::vector<SavedTable>& tables,
+                                std::span<const RawBlock> blocks, bool is_first);
 
-/// Reads this partition's rows of a save into `tables`, on top of the rows there. The save may be
-/// from any number of servers. Throws Damage.
-void read_tables(const checkpoint::Directory& directory, const checkpoint::Id& id,
-                 Partition partition, Budget& budget, TablesByName& tables);
+/// A block of a stored file. Its functions throw Damage.
+class StoredBlock {
+ public:
+  StoredBlock(const checkpoint::Reading& reading, const Spec& spec, bool of_candidates, int part,
+              std::int64_t number);
+
+  [[nodiscard]] bool is_of_candidates() const { return of_candidates_; }
+  [[nodiscard]] std::size_t size() const { return size_; }
+  /// Returns the checked bytes of "keys", "usage", "weights" or "state".
+  [[nodiscard]] Memory fetch(std::string_view field) const;
+  /// Adds the rows of this partition to `table`, or replaces them there.
+  void load_into(Table& table, Partition partition, Budget& budget) const;
+
+ private:
+  const checkpoint::Reading& reading_;
+  const Spec& spec_;
+  bool of_candidates_;
+  std::string prefix_;
+  std::size_t size_;
+};
+
+/// Calls `visit` for each table of each file of a save, with the table's blocks there. It leaves
+/// out the files that have no rows of `partition`. Throws Damage.
+void visit_tables(
+    const checkpoint::Reading& reading, Partition partition,
+    const std::function<void(const SavedTable&, std::span<const StoredBlock>)>& visit);
 
 }  // namespace convoy::ps

@@ -11,24 +11,53 @@
 
 namespace convoy::ps {
 
-inline constexpr std::int64_t kProtocolVersion = 1;
+inline constexpr std::int64_t kProtocolVersion = 2;
 inline constexpr int kMaxServers = 4096;
 inline constexpr int kMaxTrainers = 4096;
 
 enum class Op : std::uint8_t {
-  kHello,     ///< version, client, server, servers, rank, trainers, timeout in ms -> incarnation
-  kDeclare,   ///< spec, whether it only changes the rate
-  kDescribe,  ///< table -> spec, rows, bytes, steps
-  kPull,      ///< table, Columns, create, keys -> values
-  kPush,      ///< Change, Pace, staleness, and for each table: name, steps, keys, values
-  kShrink,    ///< table, max_idle, min_count, decay -> rows dropped
-  kBarrier,
-  kStatus,   ///< -> the stamp of the save that the tables build on, rows, rows changed since
-  kSave,     ///< directory, name, stamp, that of the parent or "" -> receipt, rows written
-  kStage,    ///< directory, stamp, is_again, names from the full save on -> Saves::Staged
-  kAdopt,    ///< whether to: otherwise what is staged is dropped
-  kResumes,  ///< the directory of a loop that begins -> whether another client ran it
-  kGoodbye,  ///< The last.
+  kHello,       ///< version, client, server, servers, rank, trainers, timeout in ms, Greeting
+                ///< -> incarnation
+  kDeclare,     ///< spec, whether it only changes the rate
+  kDescribe,    ///< table -> spec, rows, bytes, steps
+  kPull,        ///< for each table: name, Columns, create, keys
+                ///< -> for each table: values; then whether any row was created
+  kPush,        ///< Change, Pace, staleness, rate factor, scale, and for each table: name, steps,
+                ///< keys, values -> sum of squares, whether a client without a log has changed rows
+  kShrink,      ///< table, max_idle, min_count, decay -> rows dropped
+  kBarrier,     ///< a note -> trainer 0's note, how many trainers have been replaced
+  kStatus,      ///< -> the stamp of the save that the tables build on, rows, rows changed since
+  kBeginSave,   ///< stamp, that of the parent or "" -> files, rows
+  kWriteSave,   ///< directory, name, stamp, the first file's number, all servers' files -> receipts
+  kStage,       ///< directory, stamp, is_again, names from the full save on -> Saves::Staged
+  kAdopt,       ///< Adoption
+  kResumes,     ///< the directory of a loop that begins -> whether another client ran it
+  kRestore,     ///< a ReplayOffer -> the stamp of the save that the server has loaded
+  kBeginEpoch,  ///< loop, epoch
+  kGoodbye,     ///< The last.
+};
+
+/// What a client says of itself.
+struct Greeting {
+  bool keeps_log = false;       ///< It can send its requests again to a server's replacement.
+  bool is_replay = false;       ///< This connection is for that.
+  bool is_replacement = false;  ///< It takes the place of a lost trainer.
+};
+
+/// What one trainer can send again to a server's replacement. Saves are named by their stamps, and
+/// "" is the job's start.
+struct ReplayOffer {
+  std::string directory;             ///< Of `stored`.
+  std::string stored;                ///< The newest save that it knows to be committed.
+  std::vector<std::string> reaches;  ///< The saves since which it has all its requests.
+};
+
+/// What becomes of the tables that a server has read from a save.
+enum class Adoption : std::uint8_t {
+  kDrop,
+  kResume,   ///< A rate from `set_lr` stays, unless the table is now declared with another rate.
+  kNewRun,   ///< All tables get the rate with which they are now declared.
+  kRestore,  ///< They count as declared, with the options that were saved.
 };
 
 enum class Columns : std::uint8_t { kWeights, kState, kBoth };
@@ -38,6 +67,8 @@ enum class Change : std::uint8_t {
   kDifference,  ///< Of geo mode, with optimizer state.
   kAssign,
   kAssignIfAbsent,
+  kMeasure,   ///< Of a round: the server keeps the mean gradient, and returns its sum of squares.
+  kMeasured,  ///< Of a round, with no tables: that mean times the scale is the step's gradient.
 };
 
 /// For whom a push waits.

@@ -1,79 +1,133 @@
 #include "ps/router.h"
 
+#include <numeric>
+
 #include "ps/kernels.h"
 #include "ps/table.h"
 
 namespace convoy::ps {
 
-void Router::route(std::span<const Keys> lists) {
-  set_.index(lists);
-  const Keys unique = set_.unique();
-  for (std::vector<Key>& share : shares_) share.clear();
-  owners_.resize(unique.size());
-  rows_.resize(unique.size());
-  for (std::size_t i = 0; i < unique.size(); ++i) {
-    owners_[i] = server_of(unique[i], shares_.size());
-    shares_[owners_[i]].push_back(unique[i]);
+void Router::Route::plan(std::span<const Keys> lists, std::size_t servers) {
+  set.index(lists);
+  const Keys unique = set.unique();
+  std::array<std::uint32_t, kMaxStripes> next{};
+  for (const Key key : unique) ++next[stripe_of(key)];
+  std::exclusive_scan(next.begin(), next.end(), next.begin(), 0U);
+  order.resize(unique.size());
+  for (std::size_t i = 0; i < unique.size(); ++i) order[next[stripe_of(unique[i])]++] = i;
+
+  shares.resize(servers);
+  for (std::vector<Key>& share : shares) share.clear();
+  places.resize(unique.size());
+  for (const std::uint32_t i : order) {
+    const std::size_t server = servers == 1 ? 0 : server_of(unique[i], servers);
+    places[i] = {server, shares[server].size()};
+    shares[server].push_back(unique[i]);
   }
 }
 
-void Router::pull(const Spec& spec, Keys keys, Columns columns, bool create, float* out) {
-  route({&keys, 1});
-  links_.begin();
-  for (std::size_t server = 0; server < shares_.size(); ++server) {
-    if (shares_[server].empty()) continue;
-    Writer request = links_.request(server, Op::kPull);
-    request.text(spec.name()).integer(columns).integer(create).array<Key>(shares_[server]);
-  }
-  links_.exchange();
-
-  const std::size_t width = spec.width(columns);
-  std::vector<const float*> next(shares_.size());
-  for (std::size_t server = 0; server < shares_.size(); ++server) {
-    if (shares_[server].empty()) continue;
-    const std::span<const float> values = links_.reply(server).array<float>();
-    spec.check_size(values.size(), shares_[server].size(), columns);
-    next[server] = values.data();
-  }
-  for (std::size_t i = 0; i < rows_.size(); ++i)
-    rows_[i] = const_cast<float*>(std::exchange(next[owners_[i]], next[owners_[i]] + width));
-  spread(set_.places(), rows_.data(), width, out);
+void Router::Route::locate(std::span<float* const> starts, std::size_t width) {
+  rows.resize(places.size());
+  for (std::size_t i = 0; i < rows.size(); ++i)
+    rows[i] = starts[places[i].first] + places[i].second * width;
 }
 
-void Router::push(Change change, Pace pace, int staleness, const Batches& batches) {
-  links_.begin();
-  for (std::size_t server = 0; server < shares_.size(); ++server)
-    links_.request(server, Op::kPush).integer(change).integer(pace).integer(staleness);
-
-  std::vector<float*> next(shares_.size());
-  for (const auto& [name, batch] : batches) {
-    route(batch.keys);
-    const std::size_t width = batch.spec->width(columns_of(change));
-    for (std::size_t server = 0; server < shares_.size(); ++server) {
-      Writer out = links_.more(server).text(name).integer(batch.steps).array<Key>(shares_[server]);
-      next[server] = out.room_for<float>(shares_[server].size() * width);
-    }
-    for (std::size_t i = 0; i < rows_.size(); ++i)
-      rows_[i] = std::exchange(next[owners_[i]], next[owners_[i]] + width);
-
-    std::span<const std::uint32_t> places = set_.places();
-    std::uint32_t seen = 0;
-    for (std::size_t list = 0; list < batch.keys.size(); ++list) {
-      const auto own = places.first(batch.keys[list].size());
-      places = places.subspan(own.size());
-      if (change == Change::kGradient) {
-        add_up(own, batch.values[list], width, rows_.data(), seen);
-        continue;
-      }
-      for (std::size_t i = 0; i < own.size(); ++i)
-        std::copy_n(batch.values[list] + i * width, width, rows_[own[i]]);
-    }
-    for (std::size_t server = 0; server < shares_.size(); ++server) {
-      const std::size_t floats = shares_[server].size() * width;
-      batch.spec->check_finite({next[server] - floats, floats});
+void Router::write_pulls(std::span<const Fetch> fetches) {
+  pulled_.clear();
+  spare_.clear();
+  for (const Fetch& fetch : fetches) {
+    Route* route = &last_pulls_[fetch.spec->name()];
+    if (std::ranges::count(pulled_, route) > 0) route = &spare_.emplace_back();
+    route->given.clear();
+    route->plan({&fetch.keys, 1}, links_.size());
+    if (fetch.create) route->given.assign(fetch.keys.begin(), fetch.keys.end());
+    pulled_.push_back(route);
+  }
+  for (std::size_t server = 0; server < links_.size(); ++server) {
+    bool has_request = false;
+    for (std::size_t i = 0; i < fetches.size(); ++i) {
+      if (pulled_[i]->shares[server].empty()) continue;
+      if (!std::exchange(has_request, true)) links_.request(server, Op::kPull);
+      Writer out = links_.more(server).text(fetches[i].spec->name()).integer(fetches[i].columns);
+      out.integer(fetches[i].create).array<Key>(pulled_[i]->shares[server]);
     }
   }
+}
+
+void Router::read_pulls(std::span<const Fetch> fetches) {
+  std::vector<std::optional<Reader>> replies(links_.size());
+  std::vector<float*> starts(links_.size());
+  for (std::size_t i = 0; i < fetches.size(); ++i) {
+    const Fetch& fetch = fetches[i];
+    Route& route = *pulled_[i];
+    for (std::size_t server = 0; server < links_.size(); ++server) {
+      if (route.shares[server].empty()) continue;
+      if (!replies[server]) replies[server] = links_.reply(server);
+      const std::span<const float> values = replies[server]->array<float>();
+      fetch.spec->check_size(values.size(), route.shares[server].size(), fetch.columns);
+      starts[server] = const_cast<float*>(values.data());
+    }
+    const std::size_t width = fetch.spec->width(fetch.columns);
+    route.locate(starts, width);
+    spread(route.set.places(), route.rows.data(), width, fetch.out);
+  }
+}
+
+void Router::pull(std::span<const Fetch> fetches) {
+  links_.begin();
+  write_pulls(fetches);
   links_.exchange();
+  read_pulls(fetches);
+}
+
+void Router::write_batch(const std::string& name, const Batch& batch, Change change) {
+  const auto pulled = last_pulls_.find(name);
+  const bool was_pulled = pulled != last_pulls_.end() && batch.keys.size() == 1 &&
+                          !batch.keys[0].empty() &&
+                          std::ranges::equal(batch.keys[0], pulled->second.given);
+  Route& route = was_pulled ? pulled->second : of_push_;
+  if (!was_pulled) route.plan(batch.keys, links_.size());
+
+  const std::size_t width = batch.spec->width(columns_of(change));
+  std::vector<float*> starts(links_.size());
+  for (std::size_t server = 0; server < links_.size(); ++server) {
+    const std::vector<Key>& share = route.shares[server];
+    Writer out = links_.more(server).text(name).integer(batch.steps).array<Key>(share);
+    starts[server] = out.room_for<float>(share.size() * width);
+  }
+  route.locate(starts, width);
+
+  std::span<const std::uint32_t> places = route.set.places();
+  std::uint32_t seen = 0;
+  for (std::size_t list = 0; list < batch.keys.size(); ++list) {
+    const auto own = places.first(batch.keys[list].size());
+    places = places.subspan(own.size());
+    if (change == Change::kGradient || change == Change::kMeasure) {
+      add_up(own, batch.values[list], width, route.rows.data(), seen);
+      continue;
+    }
+    for (std::size_t i = 0; i < own.size(); ++i)
+      std::copy_n(batch.values[list] + i * width, width, route.rows[own[i]]);
+  }
+  for (std::size_t server = 0; server < links_.size(); ++server)
+    batch.spec->check_finite({starts[server], route.shares[server].size() * width});
+}
+
+double Router::push(const PushHeader& header, const Batches& batches, std::span<const Fetch> then) {
+  links_.begin();
+  for (std::size_t server = 0; server < links_.size(); ++server) {
+    Writer out = links_.request(server, Op::kPush).integer(header.change).integer(header.pace);
+    out.integer(header.staleness).real(header.rate_factor).real(header.scale);
+  }
+  for (const auto& [name, batch] : batches) write_batch(name, batch, header.change);
+  links_.send();
+  write_pulls(then);
+  links_.exchange();
+  read_pulls(then);
+  double squares = 0;
+  for (std::size_t server = 0; server < links_.size(); ++server)
+    squares += links_.first_reply(server).real();
+  return squares;
 }
 
 }  // namespace convoy::ps

@@ -88,9 +88,11 @@ void Rows::guess(Keys keys, float** rows) const {
   for (std::size_t i = 0; i < keys.size(); ++i) __builtin_prefetch(&head_of(rows[i]));
 }
 
-std::size_t Rows::find(Keys keys, std::vector<float*>& rows) const {
-  rows.assign(keys.size(), nullptr);
-  if (size_ == 0) return keys.size();
+std::size_t Rows::find(Keys keys, float** rows) const {
+  if (size_ == 0) {
+    std::fill_n(rows, keys.size(), nullptr);
+    return keys.size();
+  }
   std::vector<std::size_t> left;
   for (std::size_t first = 0; first < keys.size(); first += kKeysAtOnce) {
     const std::size_t end = std::min(first + kKeysAtOnce, keys.size());

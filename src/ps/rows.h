@@ -13,7 +13,8 @@ namespace convoy::ps {
 /// The header that is stored just before a row's floats.
 struct RowHead {
   std::array<char, sizeof(Key)> key_bytes;  ///< Not a Key, whose alignment would waste 4 bytes.
-  std::uint16_t count;                      ///< How many pushes have named the row.
+  std::uint16_t count : 15;                 ///< How many pushes have named the row.
+  std::uint16_t generation : 1;             ///< See SavedRows.
   std::uint16_t idle : 15;                  ///< The shrinks since the last such push.
   std::uint16_t is_unsaved : 1;
 
@@ -27,7 +28,7 @@ static_assert(sizeof(RowHead) == 12);
 
 inline RowHead& head_of(float* row) { return reinterpret_cast<RowHead*>(row)[-1]; }
 
-/// A map from keys to rows of floats, for one thread at a time.
+/// A map from keys to rows of floats. Threads may look rows up side by side, while none adds any.
 ///
 /// Rows lie one behind the other, in chunks that never move. The index is 256 hash tables that grow
 /// apart, from staggered sizes, so that a batch rehashes about one 256th of it at most. A row costs
@@ -40,6 +41,8 @@ class Rows {
   ~Rows();
 
   [[nodiscard]] std::size_t size() const { return size_; }
+  /// The bytes of a row, with its head.
+  [[nodiscard]] std::size_t stride() const { return stride_; }
   [[nodiscard]] std::size_t bytes() const { return size_ * stride_ + buckets_ * sizeof(Bucket); }
 
   /// Returns a row by its number. Rows are numbered in the order of their creation.
@@ -52,7 +55,11 @@ class Rows {
   /// Null if it is missing.
   [[nodiscard]] float* find(Key key) const;
   /// The same for a batch, with the cache misses overlapped. Returns how many are missing.
-  std::size_t find(Keys keys, std::vector<float*>& rows) const;
+  std::size_t find(Keys keys, float** rows) const;
+  std::size_t find(Keys keys, std::vector<float*>& rows) const {
+    rows.resize(keys.size());
+    return find(keys, rows.data());
+  }
 
   /// What `count` more rows would take. Throws, naming the table, if there can be no more.
   [[nodiscard]] std::uint64_t bytes_for(std::size_t count, const std::string& table) const;

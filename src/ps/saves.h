@@ -2,15 +2,17 @@
 
 #include <functional>
 
+#include "checkpoint/directory_lock.h"
 #include "ps/lineage.h"
 #include "ps/server_connections.h"
 
 namespace convoy::ps {
 
-/// A directory of saved tables, as the client that leads a save or a load sees it.
+/// A directory of saved tables, as the client that leads a save or a load sees it. From its first
+/// save on it holds the directory's claim.
 ///
-/// A save is a checkpoint with a part from each server. An incremental one names its *parent*, and
-/// a *chain* leads from a full save through those that build on it.
+/// A save is a checkpoint with files from each server. An incremental one names its *parent*, and a
+/// *chain* leads from a full save through those that build on it.
 class Saves {
  public:
   /// A load reads at most this many saves, and one damaged save spoils at most this many.
@@ -18,13 +20,26 @@ class Saves {
 
   Saves(ServerConnections& links, const std::string& url);
 
-  struct Saved {
+  [[nodiscard]] const std::string& url() const { return directory_.url(); }
+
+  /// A save whose contents are fixed.
+  struct Begun {
     checkpoint::Id id;
+    Lineage lineage;
+    std::size_t chain_length = 1;
     std::int64_t rows = 0;
+    std::vector<int> files;  ///< By server.
   };
+  /// Has the servers fix their tables as they stand. Once this object has stored a save, it needs
+  /// no storage for that. `store` must follow at once.
+  Begun begin(std::int64_t step, bool incremental);
+
   /// Which of the committed saves, the newest first, are to stay.
   using Retention = std::function<std::vector<checkpoint::Id>(std::vector<checkpoint::Id>)>;
-  Saved save(std::int64_t step, bool incremental, const Retention& retention);
+  /// Has the servers write the save, and commits it. It uses connections of its own, so any thread
+  /// may call it, though not beside `begin`. Throws a lost-peer error if a server has lost the
+  /// save.
+  void store(const Begun& save, const Retention& retention);
 
   struct Staged {
     std::int64_t rows = 0;
@@ -35,7 +50,7 @@ class Saves {
   /// that they have just loaded this save, so they drop those rows first and need no room for both
   /// copies.
   Staged stage(const checkpoint::Id& id, bool is_again = false);
-  void adopt(bool wanted = true);
+  void adopt(Adoption adoption);
 
   /// Passes over those that are damaged.
   std::optional<checkpoint::Id> load_newest();
@@ -43,11 +58,18 @@ class Saves {
  private:
   /// Throws for a checkpoint of something else, which must be neither buried nor deleted.
   void check_kind(const checkpoint::Id& id) const;
-  std::optional<checkpoint::Id> choose_parent(const checkpoint::Listing& listing);
+  void claim();
+  /// Returns the stamp of the parent, or "" where a full save is needed or is hardly larger.
+  std::string choose_parent(Begun& save);
+  void write_and_commit(const Begun& save);
   void prune(const checkpoint::Id& newest, const Retention& retention) const;
 
   ServerConnections& links_;
   checkpoint::Directory directory_;
+  std::optional<checkpoint::DirectoryLock> claim_;
+  std::int64_t sequence_ = 0;
+  std::optional<Begun> last_;  ///< The last save that this object has stored.
+  bool must_be_full_ = false;  ///< The last save that it has begun was not stored.
 };
 
 }  // namespace convoy::ps

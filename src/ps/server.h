@@ -1,17 +1,14 @@
 #pragma once
 
-#include <list>
-#include <thread>
-
+#include "net/stream_server.h"
 #include "ps/service.h"
 
 namespace convoy::ps {
 
-/// A Service on a port. It has a thread for each connection, so a request that waits for other
-/// trainers simply blocks.
+/// A Service on a port.
 class Server {
  public:
-  static constexpr std::size_t kMaxConnections = 8192;
+  static constexpr std::size_t kMaxConnections = 16384;
 
   /// Listens when it returns. An empty token means none.
   Server(const net::Endpoint& address, std::string token, ServiceOptions options = {});
@@ -20,25 +17,13 @@ class Server {
   /// Closes all connections. A save or a load that is under way ends first.
   ~Server();
 
-  [[nodiscard]] int port() const { return net::port_of(listener_.get()); }
+  [[nodiscard]] int port() const { return streams_.port(); }
   Service& service() { return service_; }
 
  private:
-  struct Connection {
-    Fd socket;
-    std::atomic<bool> has_ended = false;
-    std::thread thread;
-  };
-
-  void accept_all();
-  void converse(int socket);
-
-  std::string token_;
+  int threads_;
   Service service_;
-  Fd listener_;
-  std::atomic<bool> is_stopping_ = false;
-  std::list<Connection> connections_;  ///< The acceptor's alone.
-  std::thread acceptor_;
+  net::StreamServer streams_;
 };
 
 }  // namespace convoy::ps

@@ -1,30 +1,32 @@
 #include "ps/server_connections.h"
 
-#include <thread>
-
 #include "base/checksum.h"
-#include "base/interrupt.h"
 #include "base/system.h"
 #include "ps/role.h"
 
 namespace convoy::ps {
 namespace {
 
-constexpr Duration kOneTry = 30s;
+constexpr Duration kGoodbyeTimeout = 30s;
 constexpr Duration kReconnectTimeout = 60s;
-/// A server's own timeout error, which says for whom it waited, should come first.
-constexpr Duration kMargin = 30s;
 constexpr int kMaxResends = 5;
 
-[[noreturn]] void fail_lost(const std::string& name, const std::string& why) {
-  fail(ErrorKind::kPeerLost, "lost a peer: ", name, ": ", why,
-       ". Its rows can come back only from a save");
+/// Whether a server's replacement needs such a request again.
+bool is_logged(Op op) {
+  constexpr std::array kLogged{Op::kDeclare, Op::kPull,  Op::kPush,    Op::kShrink,    Op::kBarrier,
+                               Op::kStage,   Op::kAdopt, Op::kResumes, Op::kBeginEpoch};
+  return std::ranges::count(kLogged, op) > 0;
+}
+
+/// The replies to pulls and pushes end with a flag.
+bool last_flag_of(const net::Frame& reply) {
+  return reply.view().substr(reply.size() - sizeof(std::int64_t))[0] != 0;
 }
 
 }  // namespace
 
-ServerConnections::ServerConnections(ClientOptions options)
-    : options_(std::move(options)), id_(static_cast<std::int64_t>(checksum_of(random_hex(32)))) {
+ServerConnections::ServerConnections(ClientOptions options, const RecoveryOptions& recovery)
+    : options_(std::move(options)), greeting_{.keeps_log = recovery.replay_limit > 0} {
   const auto count = std::ssize(options_.servers);
   if (count < 1 || count > kMaxServers)
     fail_invalid("a client needs from 1 to ", kMaxServers, " servers, not ", count);
@@ -36,119 +38,138 @@ ServerConnections::ServerConnections(ClientOptions options)
   if (options_.timeout <= 0ms) fail_invalid("the timeout must be above 0");
   options_.timeout = std::min<std::chrono::milliseconds>(options_.timeout, 24h * 3650);
   if (!options_.token) options_.token = token_in(current_environment());
-  links_.resize(count);
-  for (std::size_t server = 0; server < size(); ++server) {
-    links_[server].endpoint = net::parse_endpoint(options_.servers[server]);
-    links_[server].name = concat("server ", server, " at ", options_.servers[server]);
-  }
-  for (ServerConnection& link : links_) connect(link, options_.timeout);
-}
+  const auto id = static_cast<std::int64_t>(checksum_of(random_hex(32)));
+  links_.reserve(count);
+  for (std::int64_t server = 0; server < count; ++server)
+    links_.push_back({ServerLink(options_, id, server)});
 
-void ServerConnections::handshake(ServerConnection& link, TimePoint deadline) {
-  link.socket = net::connect_tcp(link.endpoint, deadline);
-  try {
-    link.stream = std::make_unique<net::Stream>(link.socket.get(), net::Framing::Side::kClient,
-                                                *options_.token, deadline);
-  } catch (const Error& error) {
-    if (error.kind() == ErrorKind::kPeerLost || error.kind() == ErrorKind::kTimeout) throw;
-    fail(error.kind(), link.name, ": ", error.what());
-  }
-  net::Frame frame;
-  Writer out = Writer(frame).integer(Op::kHello).integer(0).integer(kProtocolVersion).integer(id_);
-  out.integer(&link - links_.data()).integer(size());
-  out.integer(options_.rank).integer(options_.trainers).integer(options_.timeout.count());
-  link.stream->send(frame.view(), deadline);
-  link.stream->receive(frame, kMaxFrameBytes, deadline);
-  const std::string incarnation = read_reply(frame, link.name).text();
-  if (link.incarnation.empty()) link.incarnation = incarnation;
-  if (incarnation != link.incarnation) fail_lost(link.name, "it has been restarted");
-}
-
-void ServerConnections::connect(ServerConnection& link, Duration patience) {
-  const TimePoint deadline = Clock::now() + patience;
-  for (Duration pause = 1ms;; pause = std::min<Duration>(2 * pause, 100ms)) {
-    std::string why;
-    bool was_refused = false;
+  std::vector<std::string> incarnations;
+  for (Connection& own : links_) {
     try {
-      return handshake(link, Clock::now() + std::clamp<Duration>(patience, 1s, kOneTry));
+      own.incarnation = own.link.open({greeting_.keeps_log, false, recovery.is_replacement},
+                                      options_.timeout, false);
     } catch (const net::Broken& error) {
-      why = error.what();
-      was_refused = error.was_refused;
-    } catch (const Error& error) {
-      link.drop();
-      if (error.kind() != ErrorKind::kTimeout) throw;
-      why = error.what();
+      fail(ErrorKind::kTimeout, "could not reach ", own.link.name(), " within ",
+           seconds_text(options_.timeout), ": ", error.what());
     }
-    link.drop();
-    const bool is_late = Clock::now() >= deadline;
-    if (!link.incarnation.empty() && (was_refused || is_late)) fail_lost(link.name, why);
-    if (is_late) {
-      fail(ErrorKind::kTimeout, "could not reach ", link.name, " within ", seconds_text(patience),
-           ": ", why);
-    }
-    check_interrupt();
-    std::this_thread::sleep_for(pause);
+    incarnations.push_back(own.incarnation);
   }
+  if (!keeps_log()) return;
+  replayer_ = std::make_shared<Replayer>(options_, id, recovery.replay_limit, incarnations);
+  if (recovery.is_replacement) {
+    replayer_->use_log(
+        [](RequestLog& log) { log.invalidate("this trainer was replaced since the last save"); });
+  }
+}
+
+ServerConnections::~ServerConnections() {
+  if (!is_owner()) abandon();
+}
+
+void ServerConnections::reconnect(std::size_t server) {
+  Connection& own = links_[server];
+  if (replayer_) own.incarnation = replayer_->await(server);
+  std::string incarnation;
+  try {
+    incarnation =
+        own.link.open(greeting_, std::min<Duration>(kReconnectTimeout, options_.timeout), true);
+  } catch (const net::Broken& error) {
+    if (replayer_) throw;
+    own.link.fail_lost(error.what());
+  }
+  if (incarnation == own.incarnation) return;
+  own.link.drop();
+  if (replayer_) throw net::Broken("it has been restarted");
+  own.link.fail_lost("it has been restarted");
 }
 
 void ServerConnections::begin() {
   if (!is_owner()) fail_invalid("a forked process cannot use its parent's parameter client");
   if (is_closed_) fail_invalid("the parameter client is closed");
-  ++sequence_;
-  for (ServerConnection& link : links_) link.request.resize(0);
+  sequence_ += 2;
+  for (Connection& own : links_) {
+    // A late reply would be mistaken for the reply to the next request.
+    if (own.answered < own.sent) own.link.drop();
+    own.written = own.logged = own.sent = own.answered = 0;
+    own.breaks = 0;
+  }
 }
 
 Writer ServerConnections::request(std::size_t server, Op op) {
-  return more(server).integer(op).integer(sequence_);
+  Connection& own = links_[server];
+  Request& added = own.requests.at(own.written);
+  added.op = op;
+  added.sequence = sequence_ - 1 + static_cast<std::int64_t>(own.written++);
+  added.frame.resize(0);
+  return Writer(added.frame).integer(op).integer(added.sequence);
 }
 
-void ServerConnections::send(ServerConnection& link, Duration patience) {
-  while (true) {
-    if (!link.stream) connect(link, std::min<Duration>(kReconnectTimeout, options_.timeout));
-    if (survives(link, [&] { link.stream->send(link.request.view(), Clock::now() + patience); }))
-      return;
+Writer ServerConnections::more(std::size_t server) {
+  return Writer(links_[server].requests.at(links_[server].written - 1).frame);
+}
+
+void ServerConnections::advance(std::size_t server, bool reads, Duration patience) {
+  Connection& own = links_[server];
+  while ((reads ? own.answered : own.sent) < own.written) {
+    try {
+      if (!own.link.is_open()) reconnect(server);
+      for (; own.sent < own.written; ++own.sent)
+        own.link.send(own.requests.at(own.sent).frame.view(), Clock::now() + patience);
+      for (; reads && own.answered < own.sent; ++own.answered)
+        own.link.receive(own.requests.at(own.answered).reply, Clock::now() + patience);
+    } catch (const net::Broken& error) {
+      own.sent = own.answered;
+      if (++own.breaks > kMaxResends) own.link.fail_lost(error.what());
+    }
   }
 }
 
-template <typename Action>
-bool ServerConnections::survives(ServerConnection& link, const Action& action) {
-  try {
-    action();
-    return true;
-  } catch (const net::Broken& error) {
-    link.drop();
-    if (++link.breaks > kMaxResends) fail_lost(link.name, error.what());
-    return false;
-  } catch (const Error& error) {
-    fail(error.kind(), link.name, ": ", error.what());
+void ServerConnections::advance_all(bool reads, Duration patience) {
+  for (std::size_t server = 0; replayer_ && server < size(); ++server) {
+    for (Connection& own = links_[server]; own.logged < own.written; ++own.logged) {
+      const Request& request = own.requests.at(own.logged);
+      if (!is_logged(request.op)) continue;
+      replayer_->use_log(
+          [&](RequestLog& log) { log.add(server, request.sequence, request.frame.view()); });
+    }
   }
+  for (std::size_t server = 0; server < size(); ++server) advance(server, reads, patience);
 }
+
+void ServerConnections::send() { advance_all(false, options_.timeout + kTimeoutMargin); }
 
 void ServerConnections::exchange(std::optional<Duration> patience) {
-  const Duration limit = std::max<Duration>(patience.value_or(0s), options_.timeout) + kMargin;
-  try {
-    for (ServerConnection& link : links_) {
-      link.breaks = 0;
-      if (link.request.size() > 0) send(link, limit);
-    }
-    for (ServerConnection& link : links_) {
-      const auto receive = [&] {
-        link.stream->receive(link.reply, kMaxFrameBytes, Clock::now() + limit);
-      };
-      while (link.request.size() > 0 && !survives(link, receive)) send(link, limit);
-    }
-  } catch (...) {
-    // A late reply would be mistaken for the reply to the next request.
-    for (ServerConnection& link : links_) link.drop();
-    throw;
+  send();
+  advance_all(true, std::max<Duration>(patience.value_or(0s), options_.timeout) + kTimeoutMargin);
+  if (replayer_) log_replies();
+  for (const Connection& own : links_) {
+    for (std::size_t i = 0; i < own.written; ++i)
+      read_reply(own.requests.at(i).reply, own.link.name());
   }
-  for (const ServerConnection& link : links_) {
-    if (link.request.size() > 0) read_reply(link.reply, link.name);
-  }
+}
+
+void ServerConnections::log_replies() {
+  replayer_->use_log([&](RequestLog& log) {
+    for (std::size_t server = 0; server < size(); ++server) {
+      for (const Request& request :
+           std::span(links_[server].requests).first(links_[server].written)) {
+        const bool has_succeeded = Reader(request.reply).integer() == kSucceeded;
+        const bool flag = has_succeeded && last_flag_of(request.reply);
+        log.note_reply(server, request.sequence, request.op == Op::kPull ? flag : has_succeeded);
+        if (request.op == Op::kPush && flag)
+          log.invalidate("a client that is no trainer has changed tables since the last save");
+      }
+    }
+  });
+}
+
+Reader ServerConnections::first_reply(std::size_t server) const {
+  return read_reply(links_[server].requests[0].reply, links_[server].link.name());
 }
 
 Reader ServerConnections::reply(std::size_t server) const {
-  return read_reply(links_[server].reply, links_[server].name);
+  const Connection& own = links_[server];
+  return read_reply(own.requests.at(own.written - 1).reply, own.link.name());
 }
 
 std::vector<Reader> ServerConnections::ask_all(Op op, const std::function<void(Writer)>& fill,
@@ -165,26 +186,44 @@ std::vector<Reader> ServerConnections::ask_all(Op op, const std::function<void(W
   return replies;
 }
 
+void ServerConnections::mark_save(const std::string& stamp) {
+  if (replayer_) replayer_->use_log([&](RequestLog& log) { log.mark(stamp, sequence_); });
+}
+
+std::function<void()> ServerConnections::on_stored(const std::string& directory,
+                                                   const std::string& stamp) const {
+  return [directory, stamp, weak = std::weak_ptr(replayer_)] {
+    if (const auto replayer = weak.lock()) replayer->note_stored(directory, stamp);
+  };
+}
+
 void ServerConnections::abandon() {
   is_closed_ = true;
-  for (ServerConnection& link : links_) link.socket.reset();
+  for (Connection& own : links_) own.link.abandon();
+  if (replayer_ && !is_owner()) {
+    replayer_->abandon();
+    // A forked child has the object, but not its threads.
+    [[maybe_unused]] const auto* leaked = new std::shared_ptr(std::move(replayer_));
+  }
+  replayer_.reset();
 }
 
 void ServerConnections::close() {
   if (is_closed_ || !is_owner()) return;
   begin();
   is_closed_ = true;
-  const TimePoint deadline = Clock::now() + kOneTry;
+  replayer_.reset();
+  const TimePoint deadline = Clock::now() + kGoodbyeTimeout;
   for (std::size_t server = 0; server < size(); ++server) {
-    ServerConnection& link = links_[server];
+    Connection& own = links_[server];
     request(server, Op::kGoodbye);
     try {
-      if (!link.stream) handshake(link, std::min(deadline, Clock::now() + 1s));
-      link.stream->send(link.request.view(), deadline);
-      link.stream->receive(link.reply, kMaxFrameBytes, deadline);
+      if (!own.link.is_open()) own.link.open(greeting_, 0s, true);
+      own.link.send(own.requests[0].frame.view(), deadline);
+      own.link.receive(own.requests[0].reply, deadline);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it will count this trainer as lost.
     }
-    link.drop();
+    own.link.drop();
   }
 }
 

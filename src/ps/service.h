@@ -2,7 +2,10 @@
 
 // A server without its sockets: requests go in, replies come out.
 
+#include <future>
+
 #include "base/environment.h"
+#include "ps/restoration.h"
 #include "ps/trainer_sync.h"
 
 namespace convoy::ps {
@@ -15,67 +18,61 @@ struct ServiceOptions {
   std::function<checkpoint::Directory(const std::string&)> open = [](const std::string& url) {
     return checkpoint::Directory(url, current_environment());
   };
+  SnapshotLimits snapshot_limits;
+  int threads = 0;  ///< By default, one for each core.
 };
 
+/// What a server's connections share. A Caller answers each connection's requests.
 class Service {
  public:
   /// How many clients' last replies are remembered, beside those that are connected.
   static constexpr std::size_t kMaxSessions = 16384;
 
-  explicit Service(ServiceOptions options);
+  explicit Service(ServiceOptions options, Parallel parallel = {});
 
   TrainerSync& sync() { return sync_; }
   TableRegistry& registry() { return registry_; }
 
-  /// One connection, for its thread.
-  class Caller {
-   public:
-    explicit Caller(Service& service) : service_(service) {}
-    Caller(const Caller&) = delete;
-    Caller& operator=(const Caller&) = delete;
-    ~Caller();
-
-    /// Any fault of the request becomes the reply.
-    void answer(const net::Frame& request, net::Frame& reply);
-    [[nodiscard]] Duration timeout() const { return timeout_; }
-
-   private:
-    friend class Service;
-    struct Session {
-      std::mutex mutex;
-      std::int64_t sequence = 0;
-      std::string reply;
-    };
-
-    void handshake(Reader& in, Writer out);
-    void perform(Op op, Reader& in, Writer out);
-    void pull(Reader& in, Writer out);
-    void push(Reader& in);
-    void leave(const Reader& in);
-    void save(Reader& in, Writer out);
-    void stage(Reader& in, Writer out);
-
-    Service& service_;
-    std::shared_ptr<Session> session_;
-    std::int64_t client_ = 0;
-    Partition partition_;
-    std::optional<int> rank_;
-    Duration timeout_ = 1min;
-  };
+  /// Ends the waits whose deadlines have passed. Call it often.
+  void tick();
+  /// Waits for saves and loads, and forgets all other requests. Call it once none comes any more.
+  void stop();
 
  private:
-  std::shared_ptr<Caller::Session> admit(std::int64_t client, Partition partition);
+  friend class Caller;
+
+  /// One client, over all its connections.
+  struct Session {
+    std::mutex mutex;
+    std::int64_t sequence = 0;
+    std::string reply;
+    bool is_busy = false;
+    std::vector<std::function<void()>> queued;  ///< To run when it is no longer busy.
+  };
+
+  std::shared_ptr<Session> admit(std::int64_t client, Partition partition);
+  void forget(std::int64_t client);
   /// Returns whether the last loop was another client's, for the same directory.
   bool begin_loop(std::int64_t client, const std::string& directory);
+  /// Runs a task that may take long on a thread of its own.
+  void run_aside(std::function<void()> task);
+  void restore(const ReplayOffer& offer, Partition partition);
 
   ServiceOptions options_;
   std::string incarnation_;
+  Parallel parallel_;
   TableRegistry registry_;
   TrainerSync sync_;
+  Restoration restoration_;
+  /// A client without a log has changed tables since the last save began.
+  std::atomic<bool> has_unlogged_changes_ = false;
+  std::atomic<bool> has_offered_replacement_ = false;
+
   std::mutex mutex_;
   std::optional<Partition> partition_;  ///< As the first client said.
-  std::map<std::int64_t, std::shared_ptr<Caller::Session>> sessions_;
+  std::map<std::int64_t, std::shared_ptr<Session>> sessions_;
   std::pair<std::int64_t, std::string> last_loop_;
+  std::list<std::future<void>> tasks_;
 };
 
 }  // namespace convoy::ps

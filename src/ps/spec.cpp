@@ -11,6 +11,9 @@ namespace {
 constexpr std::size_t kMaxName = 128;
 constexpr std::int64_t kMaxDenseSize = std::int64_t{1} << 40;
 constexpr double kLargest = 1e30;
+/// In the order of Optimizer.
+constexpr std::array<std::string_view, 4> kOptimizerNames{"sgd", "adagrad", "adam",
+                                                          "rowwise_adagrad"};
 
 bool is_good_name(const std::string& name) {
   return !name.empty() && name.size() <= kMaxName &&
@@ -33,11 +36,13 @@ Spec::Spec(std::string name, std::int64_t dim, std::int64_t dense_size, TableOpt
   };
   const TableOptions& given = options_;
   const std::string optimizer = lower_case(given.optimizer);
-  require(optimizer == "sgd" || optimizer == "adagrad" || optimizer == "adam",
-          "the optimizer must be sgd, adagrad or adam, not '", given.optimizer, '\'');
+  const auto* const known = std::ranges::find(kOptimizerNames, optimizer);
+  require(known != kOptimizerNames.end(),
+          "the optimizer must be sgd, adagrad, rowwise_adagrad or adam, not '", given.optimizer,
+          '\'');
   options_.optimizer = optimizer;
-  if (optimizer != "sgd") optimizer_ = optimizer == "adam" ? Optimizer::kAdam : Optimizer::kAdagrad;
-  options_.eps = given.eps.value_or(optimizer_ == Optimizer::kAdagrad ? 1e-10 : 1e-8);
+  optimizer_ = static_cast<Optimizer>(known - kOptimizerNames.begin());
+  options_.eps = given.eps.value_or(optimizer.ends_with("adagrad") ? 1e-10 : 1e-8);
 
   require(dim >= 1 && dim <= kMaxDim, "dim must be from 1 to ", kMaxDim, ", not ", dim);
   require(given.lr >= 0 && given.lr <= kLargest, "lr must be finite, and 0 or more");
@@ -52,6 +57,11 @@ Spec::Spec(std::string name, std::int64_t dim, std::int64_t dense_size, TableOpt
           "admit_probability must be above 0, and at most 1");
   require(given.admit_count == 1 || given.admit_probability == 1,
           "give admit_count or admit_probability, not both");
+  require(given.weight_decay >= 0 && given.weight_decay <= kLargest,
+          "weight_decay must be finite, and 0 or more");
+  require(dense_size == 0 || optimizer_ != Optimizer::kRowwiseAdagrad,
+          "a dense table has no rows for rowwise_adagrad. Use adagrad");
+  require(!given.padding_idx, "padding_idx is an option of Embedding and EmbeddingBag alone");
   require(dense_size >= 0 && dense_size <= kMaxDenseSize, "the size is out of range");
   require(dense_size == 0 || (admits_all() && dim == kDenseBlock),
           "a dense table has no rule of admission");
@@ -60,6 +70,7 @@ Spec::Spec(std::string name, std::int64_t dim, std::int64_t dense_size, TableOpt
 Spec Spec::with_lr(double lr) const {
   TableOptions options = options_;
   options.lr = lr;
+  options.follow_scheduler = false;
   return {name_, static_cast<std::int64_t>(dim_), static_cast<std::int64_t>(dense_size_), options};
 }
 
@@ -75,7 +86,9 @@ std::string Spec::encode() const {
                               {"init_range", options_.init_range},
                               {"seed", options_.seed},
                               {"admit_count", options_.admit_count},
-                              {"admit_probability", options_.admit_probability}});
+                              {"admit_probability", options_.admit_probability},
+                              {"weight_decay", options_.weight_decay},
+                              {"follow_scheduler", options_.follow_scheduler}});
 }
 
 Spec Spec::decode(std::string_view json) {
@@ -86,12 +99,14 @@ Spec Spec::decode(std::string_view json) {
     return Spec(all.at("name"), integer_of(all.at("dim")), integer_of(all.at("dense_size")),
                 {all.at("optimizer"), real("lr"), real("beta1"), real("beta2"), real("eps"),
                  real("init_range"), integer_of(all.at("seed")), static_cast<int>(count),
-                 real("admit_probability")});
+                 real("admit_probability"), all.value("weight_decay", 0.0),
+                 all.value("follow_scheduler", true)});
   });
 }
 
 std::size_t Spec::width(Columns columns) const {
-  const std::size_t state = dim_ * static_cast<std::size_t>(optimizer_);
+  const std::size_t state =
+      optimizer_ == Optimizer::kRowwiseAdagrad ? 1 : dim_ * static_cast<std::size_t>(optimizer_);
   return (columns == Columns::kState ? 0 : dim_) + (columns == Columns::kWeights ? 0 : state);
 }
 

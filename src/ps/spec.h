@@ -13,7 +13,7 @@ inline constexpr int kMaxCount = 32767;  ///< A row's counts stop there.
 /// the optimizers and the saves are written once.
 inline constexpr std::int64_t kDenseBlock = 256;
 
-enum class Optimizer : std::uint8_t { kSgd, kAdagrad, kAdam };
+enum class Optimizer : std::uint8_t { kSgd, kAdagrad, kAdam, kRowwiseAdagrad };
 
 /// A table's name, size and options. The constructor validates them.
 class Spec {
@@ -22,6 +22,7 @@ class Spec {
   Spec(std::string name, std::int64_t dim, std::int64_t dense_size, TableOptions options);
   static Spec decode(std::string_view json);
   [[nodiscard]] std::string encode() const;
+  /// With a rate that no scheduler changes.
   [[nodiscard]] Spec with_lr(double lr) const;
 
   [[nodiscard]] const std::string& name() const { return name_; }

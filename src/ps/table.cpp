@@ -20,10 +20,27 @@ bool is_assignment(Change change) {
   return change == Change::kAssign || change == Change::kAssignIfAbsent;
 }
 
+void add_differences(const Spec& spec, std::span<float* const> rows, const float* values) {
+  const std::size_t width = spec.width();
+  const std::size_t added = spec.additive_width();
+  for (float* row : rows) {
+    if (row != nullptr) {
+      for (std::size_t i = 0; i < added; ++i) row[i] += values[i];
+      std::copy(values + added, values + width, row + added);
+    }
+    values += width;
+  }
+}
+
 }  // namespace
 
-Table::Table(Spec spec, Budget& budget)
-    : rows(spec.width(), budget), candidates(0, budget), spec_(spec), budget_(budget) {
+Table::Table(Spec spec, Budget& budget, const Parallel& parallel)
+    : rows(spec.width(), budget),
+      candidates(0, budget),
+      spec_(spec),
+      budget_(budget),
+      parallel_(parallel),
+      locks_(stripes_for(parallel.threads)) {
   redeclare(std::move(spec));
 }
 
@@ -43,113 +60,152 @@ void Table::initialize(Key key, float* weights) const {
   }
 }
 
-void Table::mark_unsaved(float* row) {
-  unsaved += 1 - head_of(row).is_unsaved;
-  head_of(row).is_unsaved = 1;
-}
-
-/// A client sends no key twice, but the table does not depend on that.
-float* Table::find_or_create(Key key) {
-  float* row = rows.find(key);
-  if (row != nullptr) return row;
-  row = rows.add(key);
+float* Table::create(Key key) {
+  float* row = rows.add_unsaved(key);
   initialize(key, row);
-  mark_unsaved(row);
   return row;
 }
 
-void Table::pull(Keys keys, Columns columns, bool create, float* out) {
-  const std::size_t missing = rows.find(keys, found_);
+Table::Found Table::find(Keys keys, std::size_t width) {
+  Found found{Stripes(keys, locks_.size()), std::vector<float*>(keys.size())};
+  std::atomic<std::size_t> missing = 0;
+  const auto lock = index_.share();
+  parallel_.run(locks_.size(), keys.size() * width, [&](std::size_t stripe) {
+    missing += rows.find(found.stripes.part(keys, stripe),
+                         found.rows.data() + found.stripes.first(stripe));
+  });
+  found.missing = missing;
+  return found;
+}
+
+void Table::for_stripes(Found& found, std::size_t width,
+                        const std::function<void(std::size_t, std::span<float*>)>& action) {
+  parallel_.run(locks_.size(), found.rows.size() * width, [&](std::size_t stripe) {
+    const std::span<float*> own = found.stripes.part(std::span(found.rows), stripe);
+    if (own.empty()) return;
+    const std::scoped_lock lock(locks_[stripe].mutex);
+    action(found.stripes.first(stripe), own);
+  });
+}
+
+bool Table::pull(Keys keys, Columns columns, bool create, float* out) {
   const std::size_t width = spec_.width(columns);
-  create &= spec_.admits_all();
-  if (create) budget_.require(rows.bytes_for(missing, spec_.name()), spec_.name());
-  for (std::size_t i = 0; missing > 0 && i < keys.size(); ++i) {
-    if (found_[i] != nullptr) continue;
-    if (create) {
-      found_[i] = find_or_create(keys[i]);
-      continue;
-    }
+  Found found = find(keys, width);
+  create = create && spec_.admits_all() && found.missing > 0;
+  if (create) {
+    const auto lock = index_.own();
+    budget_.require(rows.bytes_for(found.missing, spec_.name()), spec_.name());
+    add_missing(Change::kAssign, keys, found, 0);
+  }
+  for (std::size_t i = 0; !create && found.missing > 0 && i < keys.size(); ++i) {
+    if (found.rows[i] != nullptr) continue;
     std::fill_n(out + i * width, width, 0.0F);
     if (spec_.admits_all() && columns != Columns::kState) initialize(keys[i], out + i * width);
   }
-  gather(found_, columns == Columns::kState ? spec_.dim() : 0, width, out);
-  rows.settle();
+  for_stripes(found, width, [&](std::size_t first, std::span<float*> own) {
+    gather(own, columns == Columns::kState ? spec_.dim() : 0, width, out + first * width);
+  });
+  return create;
 }
 
-bool Table::wins_draw(Key key) const {
-  const std::uint64_t draw = mix(mix(seed_ + steps) ^ static_cast<std::uint64_t>(key));
-  return static_cast<double>(draw >> 11) * 0x1p-53 < spec_.options().admit_probability;
-}
-
-bool Table::would_admit(Key key) const {
-  if (spec_.options().admit_count == 1) return wins_draw(key);
+bool Table::would_admit(Key key, std::int64_t step) const {
+  if (spec_.options().admit_count == 1) {
+    const std::uint64_t draw = mix(mix(seed_ + step) ^ static_cast<std::uint64_t>(key));
+    return static_cast<double>(draw >> 11) * 0x1p-53 < spec_.options().admit_probability;
+  }
   float* candidate = candidates.find(key);
   return candidate != nullptr && head_of(candidate).count + 1 >= spec_.options().admit_count;
 }
 
-float* Table::admit(Key key) {
-  if (would_admit(key)) {
-    float* row = find_or_create(key);
+float* Table::admit(Key key, std::int64_t step) {
+  if (would_admit(key, step)) {
+    float* row = create(key);
     head_of(row).count = spec_.options().admit_count - 1;
     return row;
   }
   if (spec_.options().admit_count == 1) return nullptr;
   float* candidate = candidates.find(key);
-  RowHead& head = head_of(candidate != nullptr ? candidate : candidates.add(key));
-  count_push(head);
-  head.is_unsaved = 1;
+  if (candidate == nullptr) candidate = candidates.add_unsaved(key);
+  candidates.before_change({&candidate, 1});
+  count_push(head_of(candidate));
   return nullptr;
 }
 
-std::uint64_t Table::prepare(Change change, const Update& update) {
-  spec_.check_size(update.values.size(), update.keys.size(), columns_of(change));
-  spec_.check_finite(update.values);
-  const std::size_t missing = rows.find(update.keys, found_);
-  if (spec_.admits_all() || is_assignment(change)) return rows.bytes_for(missing, spec_.name());
-  std::size_t admitted = 0;
-  std::size_t noticed = 0;
-  for (std::size_t i = 0; i < found_.size(); ++i) {
-    if (found_[i] != nullptr) continue;
-    if (would_admit(update.keys[i])) {
-      ++admitted;
-    } else if (spec_.options().admit_count > 1 && candidates.find(update.keys[i]) == nullptr) {
-      ++noticed;
+/// Call it with the index owned. Another thread may have added some of the rows since they were
+/// looked for.
+void Table::add_missing(Change change, Keys keys, Found& found, std::int64_t step) {
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    float*& row = found.rows[i];
+    if (row == nullptr) row = rows.find(keys[i]);
+    if (row == nullptr) {
+      row = is_assignment(change) ? create(keys[i]) : admit(keys[i], step);
+    } else if (change == Change::kAssignIfAbsent) {
+      row = nullptr;
     }
-  }
-  return rows.bytes_for(admitted, spec_.name()) + candidates.bytes_for(noticed, spec_.name());
-}
-
-void Table::apply(Change change, const Update& update) {
-  const float* values = update.values.data();
-  for (std::size_t i = 0; i < found_.size(); ++i) {
-    float*& row = found_[i];
-    if (row != nullptr && change == Change::kAssignIfAbsent) continue;
-    if (row == nullptr)
-      row = is_assignment(change) ? find_or_create(update.keys[i]) : admit(update.keys[i]);
-    if (row == nullptr) continue;
-    count_push(head_of(row));
-    mark_unsaved(row);
-    if (is_assignment(change)) std::copy_n(values + i * spec_.dim(), spec_.dim(), row);
-  }
-  if (change == Change::kGradient) optimize(spec_, ++steps, found_, values);
-  if (change == Change::kDifference) {
-    add_differences(values);
-    steps = std::max(steps + 1, update.steps);
   }
   rows.settle();
   candidates.settle();
 }
 
-void Table::add_differences(const float* values) const {
-  const std::size_t width = spec_.width();
-  const std::size_t added = spec_.additive_width();
-  for (float* row : found_) {
-    if (row != nullptr) {
-      for (std::size_t i = 0; i < added; ++i) row[i] += values[i];
-      std::copy(values + added, values + width, row + added);
+void Table::check(Change change, const Update& update) const {
+  spec_.check_size(update.values.size(), update.keys.size(), columns_of(change));
+  spec_.check_finite(update.values);
+}
+
+Table::Found Table::prepare(Change change, const Update& update) {
+  check(change, update);
+  Found found = find(update.keys, spec_.width());
+  if (found.missing == 0) return found;
+  const auto lock = index_.share();
+  std::size_t admitted = 0;
+  std::size_t noticed = 0;
+  for (std::size_t i = 0; i < found.rows.size(); ++i) {
+    if (found.rows[i] != nullptr) continue;
+    if (spec_.admits_all() || is_assignment(change) || would_admit(update.keys[i], steps)) {
+      ++admitted;
+    } else if (spec_.options().admit_count > 1 && candidates.find(update.keys[i]) == nullptr) {
+      ++noticed;
     }
-    values += width;
   }
+  found.bytes =
+      rows.bytes_for(admitted, spec_.name()) + candidates.bytes_for(noticed, spec_.name());
+  return found;
+}
+
+void Table::apply(Change change, const Update& update, Found& found, double rate_factor) {
+  std::int64_t before = steps;
+  const std::int64_t least = change == Change::kDifference ? update.steps : 0;
+  while (!is_assignment(change) &&
+         !steps.compare_exchange_weak(before, std::max(before + 1, least))) {
+  }
+  if (found.missing > 0 || change == Change::kAssignIfAbsent) {
+    const auto lock = index_.own();
+    add_missing(change, update.keys, found, before);
+  }
+  const std::size_t width = spec_.width(columns_of(change));
+  for_stripes(found, spec_.width(), [&](std::size_t first, std::span<float*> own) {
+    const float* values = update.values.data() + first * width;
+    rows.before_change(own);
+    for (std::size_t i = 0; i < own.size(); ++i) {
+      if (own[i] == nullptr) continue;
+      count_push(head_of(own[i]));
+      if (is_assignment(change)) std::copy_n(values + i * width, width, own[i]);
+    }
+    if (change == Change::kGradient) optimize(spec_, before + 1, rate_factor, own, values);
+    if (change == Change::kDifference) add_differences(spec_, own, values);
+  });
+}
+
+std::size_t Table::scan(SavedRows& of, std::byte* out, std::size_t most) {
+  if (&of == &candidates) {
+    const auto index = index_.own();
+    return of.scan(out, most);
+  }
+  const auto index = index_.share();
+  std::vector<std::unique_lock<std::mutex>> all;
+  all.reserve(locks_.size());
+  for (StripeLock& stripe : locks_) all.emplace_back(stripe.mutex);
+  return of.scan(out, most);
 }
 
 std::size_t Table::shrink(const ShrinkOptions& options) {
@@ -167,9 +223,7 @@ std::size_t Table::shrink(const ShrinkOptions& options) {
   });
   const std::size_t before = rows.size();
   rows.keep_if([&](float* row) {
-    const bool stays = survives(head_of(row)) && head_of(row).count >= options.min_count;
-    if (!stays) unsaved -= head_of(row).is_unsaved;
-    return stays;
+    return survives(head_of(row)) && head_of(row).count >= options.min_count;
   });
   return before - rows.size();
 }

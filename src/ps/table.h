@@ -1,6 +1,7 @@
 #pragma once
 
-#include "ps/rows.h"
+#include "ps/parallel.h"
+#include "ps/saved_rows.h"
 #include "ps/spec.h"
 
 namespace convoy::ps {
@@ -13,44 +14,67 @@ struct Update {
   std::span<const float> values;
 };
 
-/// One server's share of a table, for one thread at a time.
+/// One server's share of a table.
+///
+/// Any number of threads may pull, push and scan side by side: one lock guards the index, and each
+/// stripe of keys has a lock for its rows. All else needs the table to itself.
 class Table {
  public:
-  Table(Spec spec, Budget& budget);
+  Table(Spec spec, Budget& budget, const Parallel& parallel);
 
   [[nodiscard]] const Spec& spec() const { return spec_; }
   /// Takes the options of a description of the same rows.
   void redeclare(Spec spec);
 
-  void pull(Keys keys, Columns columns, bool create, float* out);
+  /// Returns whether it has created rows.
+  bool pull(Keys keys, Columns columns, bool create, float* out);
 
-  /// Checks an update, and returns the memory that it needs. It changes nothing.
-  std::uint64_t prepare(Change change, const Update& update);
-  /// Right after `prepare` of the same update.
-  void apply(Change change, const Update& update);
+  /// The rows of a batch.
+  struct Found {
+    Stripes stripes;
+    std::vector<float*> rows;  ///< Null for a key that has none.
+    std::size_t missing = 0;
+    std::uint64_t bytes = 0;  ///< The memory that an update needs.
+  };
+  /// Throws if `prepare` would for the update's contents.
+  void check(Change change, const Update& update) const;
+  /// Checks an update, and finds its rows. It changes nothing.
+  Found prepare(Change change, const Update& update);
+  /// `rate_factor` is the scheduler's.
+  void apply(Change change, const Update& update, Found& found, double rate_factor);
 
   /// Returns how many rows it has dropped.
   std::size_t shrink(const ShrinkOptions& options);
 
-  Rows rows;
-  Rows candidates;  ///< Keys that are counted towards their admission. They have no floats.
-  std::int64_t steps = 0;
-  double declared_lr = 0;   ///< Before any `set_lr`.
-  std::size_t unsaved = 0;  ///< Of `rows`.
+  /// SavedRows::scan of `rows` or `candidates`, under the locks that it needs.
+  std::size_t scan(SavedRows& of, std::byte* out, std::size_t most);
+
+  SavedRows rows;
+  SavedRows candidates;  ///< Keys that are counted towards their admission. They have no floats.
+  std::atomic<std::int64_t> steps = 0;
+  double declared_lr = 0;  ///< Before any `set_lr`.
 
  private:
-  [[nodiscard]] bool wins_draw(Key key) const;
-  [[nodiscard]] bool would_admit(Key key) const;
-  float* admit(Key key);
-  float* find_or_create(Key key);
+  struct alignas(64) StripeLock {
+    std::mutex mutex;
+  };
+
+  Found find(Keys keys, std::size_t width);
+  /// Calls `action` with the first position and the rows of each stripe, which is locked.
+  void for_stripes(Found& found, std::size_t width,
+                   const std::function<void(std::size_t, std::span<float*>)>& action);
+  [[nodiscard]] bool would_admit(Key key, std::int64_t step) const;
+  float* admit(Key key, std::int64_t step);
+  float* create(Key key);
+  void add_missing(Change change, Keys keys, Found& found, std::int64_t step);
   void initialize(Key key, float* weights) const;
-  void mark_unsaved(float* row);
-  void add_differences(const float* values) const;
 
   Spec spec_;
   Budget& budget_;
+  const Parallel& parallel_;
   std::uint64_t seed_ = 0;
-  std::vector<float*> found_;
+  FairMutex index_;  ///< Also guards the candidates.
+  std::vector<StripeLock> locks_;
 };
 
 /// What a row of a push holds.

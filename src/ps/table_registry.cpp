@@ -1,20 +1,12 @@
 #include "ps/table_registry.h"
 
+#include "ps/kernels.h"
+
 namespace convoy::ps {
 
-std::shared_lock<std::shared_mutex> TableRegistry::share() {
-  const std::scoped_lock gate(gate_);
-  return std::shared_lock(all_);
-}
-
-std::unique_lock<std::shared_mutex> TableRegistry::own() {
-  const std::scoped_lock gate(gate_);
-  return std::unique_lock(all_);
-}
-
-TableRegistry::Entry& TableRegistry::entry_of(const std::string& name) {
+Table& TableRegistry::table_of(const std::string& name) {
   const auto found = entries_.find(name);
-  if (found != entries_.end()) return found->second;
+  if (found != entries_.end()) return *found->second.table;
   std::vector<std::string> names;
   names.reserve(entries_.size());
   for (const auto& [known, entry] : entries_) names.push_back(known);
@@ -25,12 +17,12 @@ TableRegistry::Entry& TableRegistry::entry_of(const std::string& name) {
 }
 
 void TableRegistry::declare(const Spec& spec, bool is_new_rate) {
-  const auto lock = own();
+  const auto lock = all_.own();
   if (const auto found = entries_.find(spec.name()); found != entries_.end()) {
     found->second.table->redeclare(spec);
   } else {
     if (entries_.size() >= kMaxTables) fail_invalid("a server has at most ", kMaxTables, " tables");
-    auto table = std::make_unique<Table>(spec, budget_);
+    auto table = std::make_unique<Table>(spec, budget_, parallel_);
     entries_[spec.name()].table = std::move(table);
   }
   if (is_new_rate) return;
@@ -38,73 +30,101 @@ void TableRegistry::declare(const Spec& spec, bool is_new_rate) {
   entries_[spec.name()].table->declared_lr = spec.options().lr;
 }
 
-void TableRegistry::use(const std::string& name, const std::function<void(Table&)>& action) {
-  const auto shared = share();
-  Entry& entry = entry_of(name);
-  const std::scoped_lock lock(entry.mutex);
-  action(*entry.table);
+void TableRegistry::inspect(const std::string& name,
+                            const std::function<void(const Table&)>& action) {
+  const auto lock = all_.own();
+  action(table_of(name));
 }
 
-void TableRegistry::check(std::span<const Update> gradients) {
-  for (const Update& update : gradients) {
-    use(update.table, [&](const Table& table) {
-      table.spec().check_size(update.values.size(), update.keys.size(), Columns::kWeights);
-      table.spec().check_finite(update.values);
-    });
+bool TableRegistry::pull(std::span<const Pull> pulls, Writer out) {
+  const auto lock = all_.share();
+  std::vector<Table*> tables;
+  std::vector<std::size_t> offsets;  // The frame moves as it grows.
+  std::size_t floats = 0;
+  for (const Pull& pull : pulls) {
+    const Table& table = *tables.emplace_back(&table_of(pull.table));
+    const std::size_t count = pull.keys.size() * table.spec().width(pull.columns);
+    offsets.push_back(out.reserve<float>(count));
+    floats += count;
+  }
+  std::atomic<bool> has_created = false;
+  parallel_.run(pulls.size(), floats, [&](std::size_t i) {
+    if (tables[i]->pull(pulls[i].keys, pulls[i].columns, pulls[i].create,
+                        out.at<float>(offsets[i])))
+      has_created = true;
+  });
+  return has_created;
+}
+
+void TableRegistry::check(const Push& push) {
+  const auto lock = all_.share();
+  for (const Update& update : push.updates) {
+    table_of(update.table).check(push.change, update);
+    std::ignore = Stripes(update.keys, 1);
   }
 }
 
-void TableRegistry::apply(Change change, std::span<const Update> updates) {
-  const auto shared = share();
-  std::vector<std::unique_lock<std::mutex>> locks;
-  locks.reserve(updates.size());
+void TableRegistry::apply(const Push& push) { apply(push.change, push.updates, push.rate_factor); }
+
+void TableRegistry::apply(Change change, std::span<const Update> updates, double rate_factor) {
+  const auto lock = all_.share();
+  std::size_t floats = 0;
+  for (const Update& update : updates) floats += update.values.size();
+  std::vector<std::optional<Table::Found>> found(updates.size());
+  parallel_.run(updates.size(), floats, [&](std::size_t i) {
+    found[i] = table_of(updates[i].table).prepare(change, updates[i]);
+  });
   std::uint64_t bytes = 0;
-  for (const Update& update : updates) {
-    Entry& entry = entry_of(update.table);
-    locks.emplace_back(entry.mutex);
-    const std::uint64_t more = entry.table->prepare(change, update);
-    bytes += more;
-    if (more > 0) budget_.require(bytes, update.table);
+  for (std::size_t i = 0; i < updates.size(); ++i) {
+    if (found[i]->bytes > 0) budget_.require(bytes += found[i]->bytes, updates[i].table);
   }
-  for (const Update& update : updates) entry_of(update.table).table->apply(change, update);
-  ++steps_since_base_;
+  parallel_.run(updates.size(), floats, [&](std::size_t i) {
+    table_of(updates[i].table).apply(change, updates[i], *found[i], rate_factor);
+  });
+  ++steps_;
 }
 
-void TableRegistry::apply_mean(std::span<const std::vector<Update>* const> pushes) {
-  if (pushes.size() == 1) return apply(Change::kGradient, *pushes[0]);
-  struct Sum {
-    std::vector<Keys> keys;
-    std::vector<const float*> values;
-    KeySet set;
-    std::vector<float> mean;
-  };
-  std::map<std::string, Sum> sums;
-  for (const std::vector<Update>* push : pushes) {
-    for (const Update& update : *push) {
-      sums[update.table].keys.push_back(update.keys);
-      sums[update.table].values.push_back(update.values.data());
+double TableRegistry::apply_round(std::span<const Push* const> pushes) {
+  const Push& first = *pushes[0];
+  std::map<std::string, std::vector<const Update*>> by_table;
+  for (const Push* push : pushes) {
+    if (push->change != first.change) {
+      fail(ErrorKind::kMismatch,
+           "some trainers clip the tables' gradients in this step, and others do not");
     }
+    for (const Update& update : push->updates) by_table[update.table].push_back(&update);
   }
-  std::vector<Update> means;
-  means.reserve(sums.size());
-  for (auto& [name, sum] : sums) {
-    std::size_t dim = 0;
-    use(name, [&](const Table& table) { dim = table.spec().dim(); });
-    sum.set.index(sum.keys);
-    sum.mean = sum_by_key(sum.set, sum.keys, sum.values, dim);
-    const float share = 1 / static_cast<float>(pushes.size());
-    for (float& value : sum.mean) value *= share;
-    means.push_back({name, 0, sum.set.unique(), sum.mean});
+  std::vector<GradientMean> means = std::exchange(measured_, {});
+  if (first.change == Change::kGradient && pushes.size() == 1) {
+    apply(first);
+    return 0;
   }
-  apply(Change::kGradient, means);
+  if (first.change == Change::kMeasured) {
+    for (GradientMean& mean : means) mean.scale(static_cast<float>(first.scale));
+  } else {
+    means.clear();
+    const auto lock = all_.share();
+    for (const auto& [name, updates] : by_table)
+      means.emplace_back(updates, pushes.size(), table_of(name).spec().dim(), parallel_);
+  }
+  std::vector<Update> updates;
+  updates.reserve(means.size());
+  for (const GradientMean& mean : means) updates.push_back(mean.update());
+  if (first.change != Change::kMeasure) {
+    apply(Change::kGradient, updates, first.rate_factor);
+    return 0;
+  }
+  double squares = 0;
+  for (const Update& update : updates) squares += sum_of_squares(update.values);
+  measured_ = std::move(means);
+  return squares;
 }
 
 std::size_t TableRegistry::shrink(const std::string& name, const ShrinkOptions& options) {
-  std::size_t dropped = 0;
-  use(name, [&](Table& table) {
-    dropped = table.shrink(options);
-    has_shrunk_ = true;
-  });
+  const Lock slow = lock_out_saves();
+  const auto lock = all_.own();
+  const std::size_t dropped = table_of(name).shrink(options);
+  has_shrunk_ = true;
   return dropped;
 }
 
@@ -112,94 +132,18 @@ TableRegistry::Status TableRegistry::status_while_owned() const {
   Status status{.base = has_shrunk_ ? "" : base_};
   for (const auto& [name, entry] : entries_) {
     status.rows += entry.table->rows.size();
-    status.unsaved_rows += entry.table->unsaved;
+    status.unsaved_rows += entry.table->rows.unsaved();
   }
   return status;
 }
 
 TableRegistry::Status TableRegistry::status() {
-  const auto lock = own();
+  const auto lock = all_.own();
   return status_while_owned();
 }
 
 std::optional<std::int64_t> TableRegistry::unsaved_steps() const {
-  return has_had_base_ ? std::optional(steps_since_base_.load()) : std::nullopt;
-}
-
-Written TableRegistry::save(const checkpoint::Directory& directory, const checkpoint::Id& id,
-                            const std::string& stamp, const std::string& parent,
-                            Partition partition) {
-  const auto lock = own();
-  if (!parent.empty() && status_while_owned().base != parent)
-    fail(ErrorKind::kMismatch, "another client has saved, loaded or shrunk during this save");
-  std::vector<Table*> tables;
-  tables.reserve(entries_.size());
-  for (const auto& [name, entry] : entries_) tables.push_back(entry.table.get());
-  base_.clear();
-  Written written = write_tables(directory, id, partition, tables, !parent.empty());
-  base_ = stamp;
-  has_shrunk_ = false;
-  has_had_base_ = true;
-  steps_since_base_ = 0;
-  return written;
-}
-
-TableRegistry::Staged TableRegistry::stage(const checkpoint::Directory& directory,
-                                           const std::vector<checkpoint::Id>& chain,
-                                           const std::string& stamp, bool is_again,
-                                           Partition partition) {
-  const auto lock = own();
-  staged_.clear();
-  staged_base_.clear();
-  const Status now = status_while_owned();
-  if (now.base == stamp && now.unsaved_rows == 0 && steps_since_base_ == 0) return {now.rows};
-  for (auto& [name, entry] : entries_) {
-    if (!is_again || entry.loaded_from != stamp) continue;
-    entry.table->rows.keep_if([](float*) { return false; });
-    entry.table->unsaved = 0;
-    base_.clear();
-  }
-
-  TablesByName tables;
-  for (const checkpoint::Id& id : chain) read_tables(directory, id, partition, budget_, tables);
-  Staged staged;
-  for (const auto& [name, table] : tables) {
-    const auto found = entries_.find(name);
-    if (found != entries_.end())
-      found->second.table->spec().check_same_rows(table->spec(), "the saved one");
-    if (found == entries_.end() || !found->second.is_declared) staged.undeclared.push_back(name);
-    staged.rows += table->rows.size();
-  }
-  for (const auto& [name, entry] : entries_) {
-    if (!tables.contains(name)) staged.unsaved.push_back(name);
-  }
-  staged_ = std::move(tables);
-  staged_base_ = stamp;
-  return staged;
-}
-
-void TableRegistry::adopt(bool wanted) {
-  const auto lock = own();
-  TablesByName tables = std::exchange(staged_, {});
-  const std::string base = std::exchange(staged_base_, "");
-  if (!wanted || base.empty()) return;
-  for (auto& [name, table] : tables) {
-    const auto found = entries_.find(name);
-    if (found == entries_.end() || !found->second.is_declared) continue;
-    const Table& live = *found->second.table;
-    const bool goes_on = live.declared_lr == table->declared_lr;
-    table->redeclare(goes_on ? live.spec().with_lr(table->spec().options().lr) : live.spec());
-    table->declared_lr = live.declared_lr;
-  }
-  for (auto& [name, table] : tables) {
-    entries_[name].table = std::move(table);
-    entries_[name].loaded_from = base;
-  }
-  // A table that the save lacks stays as it is, so only a full save would have all of it.
-  base_ = entries_.size() == tables.size() ? base : "";
-  has_shrunk_ = false;
-  has_had_base_ = true;
-  steps_since_base_ = 0;
+  return steps_at_base_ >= 0 ? std::optional(steps_ - steps_at_base_) : std::nullopt;
 }
 
 }  // namespace convoy::ps

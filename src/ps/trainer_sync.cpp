@@ -1,9 +1,17 @@
 #include "ps/trainer_sync.h"
 
 namespace convoy::ps {
+namespace {
 
-void TrainerSync::connect(int rank, int trainers) {
-  const Lock lock(mutex_);
+template <typename... Parts>
+std::exception_ptr failure_of(ErrorKind kind, const Parts&... parts) {
+  return std::make_exception_ptr(Error(kind, concat(parts...)));
+}
+
+}  // namespace
+
+void TrainerSync::connect(int rank, int trainers, const Greeting& greeting) {
+  Lock lock(mutex_);
   if (trainers_.empty()) trainers_.resize(trainers);
   if (std::ssize(trainers_) != trainers) {
     fail(ErrorKind::kMismatch, "this server has ", counted(std::ssize(trainers_), "trainer"),
@@ -16,14 +24,34 @@ void TrainerSync::connect(int rank, int trainers) {
   if (std::ranges::all_of(trainers_, is_gone)) {
     std::ranges::fill(trainers_, Trainer());
     pace_.reset();
+    replacements_ = 0;
   }
+  Waits ended;
+  if (greeting.is_replacement) replace(rank, ended);
   Trainer& trainer = trainers_.at(rank);
   if (is_lost(trainer) || trainer.has_finished) {  // The others have not waited for it.
     for (const Trainer& other : trainers_) trainer.clock = std::max(trainer.clock, other.clock);
   }
   ++trainer.connections;
   trainer.has_finished = false;
+  trainer.keeps_log = greeting.keeps_log;
   trainer.gone_since.reset();
+  review(lock, std::move(ended));
+}
+
+void TrainerSync::replace(int rank, Waits& ended) {
+  Trainer& trainer = trainers_.at(rank);
+  if (!trainer.epoch || pace_ == Pace::kRound) {
+    fail(ErrorKind::kPeerLost, "lost a peer: trainer ", rank, " cannot be replaced alone, since ",
+         trainer.epoch ? "the job is synchronous" : "this server was restarted in its epoch");
+  }
+  end(ended, [&](Wait& wait) {
+    if (wait.rank == rank) wait.outcome.failure = failure_of(ErrorKind::kPeerLost, "replaced");
+    return wait.rank == rank;
+  });
+  trainer.is_repeating = trainer.is_behind = true;
+  trainer.repeated.reset();
+  ++replacements_;
 }
 
 void TrainerSync::disconnect(int rank) {
@@ -33,9 +61,9 @@ void TrainerSync::disconnect(int rank) {
 }
 
 void TrainerSync::finish(int rank) {
-  const Lock lock(mutex_);
+  Lock lock(mutex_);
   trainers_.at(rank).has_finished = true;
-  changed_.notify_all();
+  review(lock);
 }
 
 void TrainerSync::end_grace() {
@@ -44,9 +72,9 @@ void TrainerSync::end_grace() {
 }
 
 void TrainerSync::stop() {
+  Waits ended;  // Destroyed after the lock, since a wait may own a connection.
   const Lock lock(mutex_);
-  is_stopped_ = true;
-  changed_.notify_all();
+  end(ended, [](Wait&) { return true; });
 }
 
 bool TrainerSync::is_lost(const Trainer& trainer) const {
@@ -65,27 +93,20 @@ TrainerSync::TrainerCounts TrainerSync::counts() {
   return counts;
 }
 
-void TrainerSync::wait(Lock& lock, const char* where, Duration timeout,
-                       const std::function<bool()>& is_done,
-                       const std::function<bool(const Trainer&)>& is_late) {
-  constexpr Duration kSlice = 100ms;  // Nothing announces the end of a grace period.
-  const TimePoint deadline = Clock::now() + timeout;
-  const auto holds_up = [&](const Trainer& trainer) {
-    return is_late(trainer) && !trainer.has_finished && !is_lost(trainer);
-  };
-  while (!is_done()) {
-    const auto late = std::find_if(trainers_.begin(), trainers_.end(), holds_up);
-    if (late == trainers_.end()) return;
-    if (is_stopped_) fail(ErrorKind::kPeerLost, "lost a peer: the server is stopping");
-    if (Clock::now() >= deadline) {
-      fail(ErrorKind::kTimeout, "waited ", seconds_text(timeout), ' ', where, " for trainer ",
-           late - trainers_.begin(),
-           late->connections == 0 ? ", which is not connected"
-                                  : ". Trainers with unequal numbers of batches must meet at "
-                                    "job.barrier() before any other collective");
-    }
-    changed_.wait_for(lock, kSlice);
+bool TrainerSync::holds_up(const Trainer& trainer, const Wait& wait) const {
+  if (trainer.has_finished || trainer.is_at_barrier) return false;
+  if (wait.kind == Wait::Kind::kStaleness) {
+    const bool is_away = trainer.is_repeating || (trainer.keeps_log && trainer.gone_since);
+    return trainer.clock < wait.least_clock && !is_away && !is_lost(trainer);
   }
+  if (wait.kind == Wait::Kind::kRound && trainer.is_in_round) return false;
+  return (trainer.keeps_log && grace_ > 0s) || !is_lost(trainer);
+}
+
+std::optional<std::size_t> TrainerSync::late_for(const Wait& wait) const {
+  const auto late =
+      std::ranges::find_if(trainers_, [&](const Trainer& other) { return holds_up(other, wait); });
+  return late == trainers_.end() ? std::nullopt : std::optional(late - trainers_.begin());
 }
 
 void TrainerSync::keep_pace(int rank, Pace pace) {
@@ -97,76 +118,160 @@ void TrainerSync::keep_pace(int rank, Pace pace) {
   pace_ = pace;
 }
 
-void TrainerSync::round(int rank, const std::vector<Update>& push, TableRegistry& registry,
-                        Duration timeout) {
+void TrainerSync::round(int rank, std::shared_ptr<const Push> push, Duration timeout, Done done) {
   Lock lock(mutex_);
   keep_pace(rank, Pace::kRound);
-  Trainer& self = trainers_.at(rank);
-  if (self.push != nullptr) fail(ErrorKind::kMismatch, "two clients push as trainer ", rank);
-  self.push = &push;
-  try {
-    wait(
-        lock, "in a synchronous step", timeout, [&] { return self.push != &push; },
-        [](const Trainer& other) { return other.push == nullptr && !other.is_at_barrier; });
-  } catch (...) {
-    self.push = nullptr;
-    throw;
-  }
-  if (self.push == &push) {  // This thread is the first to see the round complete.
-    std::vector<const std::vector<Update>*> pushes;
-    for (const Trainer& trainer : trainers_) {
-      if (trainer.push != nullptr) pushes.push_back(trainer.push);
-    }
-    std::exception_ptr failure;
-    try {
-      registry.apply_mean(pushes);
-    } catch (...) {
-      failure = std::current_exception();
-    }
-    for (Trainer& trainer : trainers_) {
-      if (std::exchange(trainer.push, nullptr) != nullptr) trainer.failure = failure;
-    }
-    changed_.notify_all();
-  }
-  if (self.failure) std::rethrow_exception(self.failure);
+  if (std::exchange(trainers_.at(rank).is_in_round, true))
+    fail(ErrorKind::kMismatch, "two clients push as trainer ", rank);
+  waits_.push_back({Wait::Kind::kRound, rank, timeout, std::move(done), std::move(push)});
+  review(lock);
 }
 
-void TrainerSync::advance(int rank, const std::function<void()>& apply, std::int64_t staleness,
-                          Duration timeout) {
+void TrainerSync::advance(int rank, const Push& push, std::int64_t staleness, Duration timeout,
+                          Done done) {
   Lock lock(mutex_);
   keep_pace(rank, Pace::kSlowest);
   lock.unlock();
-  apply();
+  registry_.apply(push);
   lock.lock();
-  const std::int64_t least = ++trainers_.at(rank).clock - staleness;
-  changed_.notify_all();
-  wait(
-      lock, "at the bound on staleness", timeout, [] { return false; },
-      [&](const Trainer& other) { return other.clock < least && !other.is_at_barrier; });
+  waits_.push_back({Wait::Kind::kStaleness, rank, timeout, std::move(done), nullptr,
+                    ++trainers_.at(rank).clock - staleness});
+  review(lock);
 }
 
-void TrainerSync::barrier(int rank, Duration timeout) {
+void TrainerSync::barrier(int rank, const std::string& note, Duration timeout, Done done) {
   Lock lock(mutex_);
   Trainer& self = trainers_.at(rank);
+  if (self.is_repeating && (!self.repeated || self.repeated->first < barriers_)) {
+    if (self.repeated) self.repeated = {self.repeated->first + 1, 0};
+    extend_waits();
+    lock.unlock();
+    return done({});
+  }
+  self.is_repeating = self.is_behind = false;
   self.is_at_barrier = true;
-  changed_.notify_all();
+  if (rank == 0) note_ = note;
+  waits_.push_back({Wait::Kind::kBarrier, rank, timeout, std::move(done)});
+  review(lock);
+}
+
+/// A replacement is far behind, so the others wait for as long as it gets on.
+void TrainerSync::extend_waits() {
+  for (Wait& wait : waits_) wait.deadline = Clock::now() + wait.timeout;
+}
+
+bool TrainerSync::is_repeat(int rank) {
+  const Lock lock(mutex_);
+  Trainer& self = trainers_.at(rank);
+  if (self.is_repeating && (!self.repeated || *self.repeated < Position(barriers_, self.changes))) {
+    if (self.repeated) ++self.repeated->second;
+    extend_waits();
+    return true;
+  }
+  if (self.is_behind) extend_waits();
+  if (std::exchange(self.is_repeating, false)) {
+    for (const Trainer& other : trainers_) self.clock = std::max(self.clock, other.clock);
+  }
+  ++self.changes;
+  return false;
+}
+
+void TrainerSync::begin_epoch(int rank, std::int64_t loop, std::int64_t epoch) {
+  const Lock lock(mutex_);
+  Trainer& self = trainers_.at(rank);
+  const std::pair own(loop, epoch);
+  if (self.is_repeating && own <= *self.epoch) {
+    if (own == *self.epoch) self.repeated = self.epoch_start;
+    return;
+  }
+  if (self.is_repeating) {
+    fail(ErrorKind::kPeerLost, "lost a peer: the replacement of trainer ", rank,
+         " is past the epoch in which that was lost");
+  }
+  self.epoch = own;
+  self.epoch_start = {barriers_, self.changes};
+}
+
+void TrainerSync::end(Waits& ended, const std::function<bool(Wait&)>& has_ended) {
+  for (auto next = waits_.begin(); next != waits_.end();) {
+    const auto wait = next++;
+    if (!has_ended(*wait)) continue;
+    if (wait->kind == Wait::Kind::kRound) trainers_.at(wait->rank).is_in_round = false;
+    if (wait->kind == Wait::Kind::kBarrier) trainers_.at(wait->rank).is_at_barrier = false;
+    ended.splice(ended.end(), waits_, wait);
+  }
+}
+
+void TrainerSync::finish_round(Waits& ended) {
+  std::vector<const Push*> pushes(trainers_.size());
+  for (const Wait& wait : waits_) {
+    if (wait.kind == Wait::Kind::kRound) pushes.at(wait.rank) = wait.push.get();
+  }
+  std::erase(pushes, nullptr);
+  Outcome outcome;
   try {
-    wait(
-        lock, "at the barrier", timeout, [&] { return !self.is_at_barrier; },
-        [](const Trainer& other) { return !other.is_at_barrier; });
+    outcome.squares = registry_.apply_round(pushes);
   } catch (...) {
-    self.is_at_barrier = false;
-    throw;
+    outcome.failure = std::current_exception();
   }
-  if (!self.is_at_barrier) return;
-  std::int64_t latest = 0;
-  for (const Trainer& trainer : trainers_) latest = std::max(latest, trainer.clock);
+  end(ended, [&](Wait& wait) {
+    if (wait.kind == Wait::Kind::kRound) wait.outcome = outcome;
+    return wait.kind == Wait::Kind::kRound;
+  });
+}
+
+void TrainerSync::finish_barrier(Waits& ended) {
+  end(ended, [&](Wait& wait) {
+    wait.outcome = {.note = note_, .replacements = replacements_};
+    return wait.kind == Wait::Kind::kBarrier;
+  });
+  const std::int64_t latest = std::ranges::max(trainers_, {}, &Trainer::clock).clock;
   for (Trainer& trainer : trainers_) {
-    trainer.is_at_barrier = false;
     trainer.clock = latest;
+    trainer.changes = 0;
   }
+  ++barriers_;
+  note_.clear();
   pace_.reset();
-  changed_.notify_all();
+}
+
+void TrainerSync::review(Lock& lock, Waits ended) {
+  const auto is_complete = [this](Wait::Kind kind) {
+    const auto first = std::ranges::find(waits_, kind, &Wait::kind);
+    return first != waits_.end() && !late_for(*first);
+  };
+  if (is_complete(Wait::Kind::kRound)) finish_round(ended);
+  if (is_complete(Wait::Kind::kBarrier)) finish_barrier(ended);
+  // The waits for the same clock, or for a later one, are held up by the same trainer.
+  std::int64_t slowest = INT64_MAX;
+  end(ended, [&](Wait& wait) {
+    if (wait.kind != Wait::Kind::kStaleness || wait.least_clock > slowest) return false;
+    const std::optional<std::size_t> late = late_for(wait);
+    if (late) slowest = trainers_[*late].clock;
+    return !late;
+  });
+  lock.unlock();
+  for (const Wait& wait : ended) wait.done(wait.outcome);
+}
+
+void TrainerSync::tick() {
+  constexpr std::array kPlaces{"in a synchronous step", "at the bound on staleness",
+                               "at the barrier"};
+  Lock lock(mutex_);
+  Waits ended;
+  end(ended, [&](Wait& wait) {
+    const auto late = Clock::now() >= wait.deadline ? late_for(wait) : std::nullopt;
+    if (!late) return false;
+    wait.outcome.failure =
+        failure_of(ErrorKind::kTimeout, "waited ", seconds_text(wait.timeout), ' ',
+                   kPlaces.at(static_cast<std::size_t>(wait.kind)), " for trainer ", *late,
+                   trainers_[*late].connections == 0
+                       ? ", which is not connected"
+                       : ". Trainers with unequal numbers of batches must meet at "
+                         "job.barrier() before any other collective");
+    return true;
+  });
+  review(lock, std::move(ended));
 }
 
 }  // namespace convoy::ps

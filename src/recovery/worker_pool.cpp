@@ -28,7 +28,7 @@ Duration back_off(int false_starts) {
 }  // namespace
 
 WorkerPool::WorkerPool(std::size_t slots, const membership::Policy& policy)
-    : policy_(policy), slots_(slots) {}
+    : budget_(policy), slots_(slots) {}
 
 int WorkerPool::offer(const NodeStatus& node) {
   offered_.clear();
@@ -43,8 +43,7 @@ void WorkerPool::begin_generation(const membership::JobState& state, std::string
   CONVOY_CHECK(state.generation > generation_);
   where_ = std::move(where);
   generation_ = state.generation;
-  restarts_ = std::max(restarts_, state.restarts);
-  policy_.max_restarts = state.max_restarts;
+  budget_.follow(state.restarts, state.max_restarts);
   is_running_ = true;
   is_ending_ |= state.is_ending;
   has_reported_success_ = false;
@@ -83,7 +82,7 @@ PoolEffects WorkerPool::review(const NodeStatus& node, TimePoint now) {
   if (final_failure_) {
     effects.event = membership::event::WorkersFailed{*final_failure_};
   } else if (reason) {
-    effects.event = membership::event::RegroupNeeded{*reason, restarts_};
+    effects.event = membership::event::RegroupNeeded{*reason, budget_.restarts()};
   } else if (is_ending_ && std::ranges::none_of(slots_, is_busy) &&
              !std::exchange(has_reported_success_, true)) {
     effects.event = membership::event::WorkersSucceeded{};
@@ -143,17 +142,13 @@ void WorkerPool::on_failure(Slot& slot, const WorkerStatus& worker, TimePoint no
       failure, is_ending_ && !slot.must_finish ? "the job ends without it" : "replacing a worker"));
 }
 
-/// A replacement costs one restart of the job's budget, as a restart of all workers does.
 void WorkerPool::charge_restart(Slot& slot, const Failure& failure) {
-  if (policy_.restarts_are_default) {
-    if (slot.failures.add(steps_) >= membership::kMaxFailuresWithoutProgress) {
-      return give_up(failure, concat("the job failed ", membership::kMaxFailuresWithoutProgress,
-                                     " times in a row without a new step"));
-    }
-  } else if (restarts_ >= policy_.max_restarts) {
-    return give_up(failure);
+  const RestartBudget::Verdict verdict = budget_.charge(slot.failures, steps_);
+  if (verdict == RestartBudget::Verdict::kSpent) give_up(failure);
+  if (verdict == RestartBudget::Verdict::kNoProgress) {
+    give_up(failure, concat("the job failed ", membership::kMaxFailuresWithoutProgress,
+                            " times in a row without a new step"));
   }
-  ++restarts_;
 }
 
 void WorkerPool::fill_slots(bool can_start, TimePoint now, PoolEffects& effects) {

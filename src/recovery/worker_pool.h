@@ -9,6 +9,7 @@
 #include "membership/policy.h"
 #include "protocol/messages.h"
 #include "protocol/worker_phase.h"
+#include "recovery/restart_budget.h"
 
 namespace convoy::recovery {
 
@@ -80,14 +81,6 @@ class WorkerPool {
   [[nodiscard]] std::int64_t steps() const { return steps_; }
 
  private:
-  /// Counts the failures in a row between which no step was committed.
-  struct Streak {
-    int add(std::int64_t steps) {
-      return count = std::exchange(at, steps) == steps ? count + 1 : 1;
-    }
-    int count = 0;
-    std::int64_t at = -1;
-  };
   struct Slot {
     std::optional<WorkerStatus> worker;
     bool was_in_a_team = false;
@@ -107,7 +100,7 @@ class WorkerPool {
   void fill_slots(bool can_start, TimePoint now, PoolEffects& effects);
   [[nodiscard]] std::optional<std::string> reason_to_regroup();
 
-  membership::Policy policy_;
+  RestartBudget budget_;
   std::vector<Slot> slots_;
   std::string where_;
   std::int64_t generation_ = 0;
@@ -116,8 +109,6 @@ class WorkerPool {
   bool is_ending_ = false;
   bool is_resumable_ = false;
   bool has_reported_success_ = false;
-  int restarts_ =
-      0;  ///< The job's count, including replacements that the leader does not know of yet.
   Streak breaks_;
   std::int64_t steps_ = 0;
   std::optional<std::int64_t> steps_at_success_;

@@ -4,7 +4,7 @@
 
 #include <cstdlib>
 
-#include "ps/service.h"
+#include "ps/caller.h"
 
 using namespace convoy;
 using namespace convoy::ps;
@@ -26,40 +26,61 @@ void check_stream(std::string_view bytes) {
 
 /// A valid request of each kind, since random bytes are too far from one.
 void write_request(Op op, std::int64_t sequence, net::Frame& frame) {
-  const std::vector<Key> keys{1, -2, 3};
+  std::vector<Key> keys{1, -2, 3};
+  std::ranges::sort(keys, {}, stripe_of);
   frame.resize(0);
   Writer out = Writer(frame).integer(op).integer(sequence);
   if (op == Op::kHello) {
-    for (const int field : {1, 42, 0, 1, 0, 1, 0}) out.integer(field);
+    for (const int field : {int{kProtocolVersion}, 42, 0, 1, 0, 1, 0, 0, 0, 0}) out.integer(field);
   } else if (op == Op::kDeclare) {
     out.text(Spec("t", 2, 0, {.optimizer = "adam", .admit_count = sequence == 1 ? 1 : 2}).encode())
         .integer(false);
   } else if (op == Op::kPull) {
     out.text("t").integer(Columns::kWeights).integer(true).array<Key>(keys);
   } else if (op == Op::kPush) {
-    out.integer(Change::kGradient).integer(Pace::kRound).integer(0).text("t").integer(0);
+    out.integer(Change::kGradient).integer(Pace::kRound).integer(0).real(1).real(1);
+    out.text("t").integer(0);
     out.array<Key>(keys).array<float>(std::vector<float>(6, 1));
   } else if (op == Op::kShrink) {
     out.text("t").integer(1).integer(1).real(0.5);
-  } else if (op == Op::kSave) {
-    out.text("directory").text(checkpoint::Id().name()).text("stamp").text("");
+  } else if (op == Op::kBeginSave || op == Op::kRestore) {
+    out.text("stamp").text("");
+  } else if (op == Op::kWriteSave) {
+    out.text("directory").text(checkpoint::Id().name()).text("stamp").integer(0).integer(1);
+  } else if (op == Op::kBeginEpoch) {
+    out.integer(0).integer(1);
   } else if (op == Op::kStage) {
     out.text("directory").text("stamp").integer(false).text(checkpoint::Id().name());
-  } else if (op == Op::kDescribe || op == Op::kResumes) {
+  } else if (op == Op::kDescribe || op == Op::kResumes || op == Op::kBarrier) {
     out.text("t");
   }
 }
 
 std::string contents_of(Service& service) {
   std::string all;
-  service.registry().use("t", [&](const Table& table) {
-    all = concat(table.spec().encode(), table.steps, ' ', table.candidates.size());
+  service.registry().inspect("t", [&](const Table& table) {
+    all = concat(table.spec().encode(), table.steps.load(), ' ', table.candidates.size());
     for (std::size_t row = 0; row < table.rows.size(); ++row) {
       all.append(reinterpret_cast<char*>(&head_of(table.rows.at(row))),
                  sizeof(RowHead) + table.spec().width() * sizeof(float));
     }
   });
   return all;
+}
+
+/// Answers one request, as a connection's thread would.
+net::Frame answer(Caller& caller, net::Frame request) {
+  struct Call : net::Call {
+    void respond(Duration /*patience*/) override { answered.set_value(); }
+    void after(Duration /*delay*/, std::function<void()> action) override { action(); }
+    std::promise<void> answered;
+  };
+  const auto call = std::make_shared<Call>();
+  call->request = std::move(request);
+  std::future<void> answered = call->answered.get_future();
+  caller.answer(call);
+  answered.wait();
+  return std::move(call->reply);
 }
 
 /// The input is a row of edits: a kind of request, a place in it, a length, and that many bytes.
@@ -70,16 +91,17 @@ void check_requests(std::string_view bytes) {
          fail_invalid("there is no storage here");
        }});
   static std::int64_t sequence = 0;
-  Service::Caller caller(service);
-  net::Frame request;
-  net::Frame reply;
+  Caller caller(service);
   for (const Op op : {Op::kHello, Op::kDeclare}) {
+    net::Frame request;
     write_request(op, op == Op::kHello ? 0 : ++sequence, request);
-    caller.answer(request, reply);
+    answer(caller, std::move(request));
   }
   while (bytes.size() >= 3) {
     const auto byte = [&](int index) { return static_cast<unsigned char>(bytes[index]); };
-    write_request(static_cast<Op>(byte(0) % 13), ++sequence, request);
+    net::Frame request;
+    write_request(static_cast<Op>(byte(0) % (static_cast<int>(Op::kGoodbye) + 1)), ++sequence,
+                  request);
     // The sequence number stays, or a large one would make all later requests out of date.
     const std::size_t at = std::min<std::size_t>(16 + byte(1), request.size());
     const std::string_view edit = bytes.substr(3, byte(2) % 32);
@@ -88,8 +110,12 @@ void check_requests(std::string_view bytes) {
     bytes.remove_prefix(3 + edit.size());
 
     const std::string before = contents_of(service);
-    caller.answer(request, reply);
+    const net::Frame reply = answer(caller, std::move(request));
     if (Reader(reply).integer() != kSucceeded && contents_of(service) != before) std::abort();
+    // A save that nobody writes would hold up the next request.
+    service.registry().stop();
+    service.registry().push_delay();
+    service.tick();
   }
 }
 

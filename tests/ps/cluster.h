@@ -31,6 +31,12 @@ struct Cluster {
     return Client({addresses, "secret", 2min, trainers, rank});
   }
 
+  /// Puts an empty server on the same port.
+  void replace(std::size_t index) {
+    servers[index].reset();
+    servers[index] = std::make_unique<Server>(net::parse_endpoint(addresses[index]), "secret");
+  }
+
   /// Runs `action` for each trainer, side by side.
   void train(int trainers, const std::function<void(const Client&, int)>& action) const {
     std::vector<std::future<void>> all;

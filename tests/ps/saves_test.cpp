@@ -133,6 +133,19 @@ TEST(Saves, AfterOneThatFailsTheNextIsFull) {
   EXPECT_EQ(client.save(folder.path, 3), 100);
 }
 
+TEST(Saves, OfFormat2StayReadable) {
+  for (const int servers : {2, 3}) {
+    const Cluster cluster(servers);
+    const Client client = cluster.client();
+    ASSERT_EQ(client.load(CONVOY_FIXTURES "/tables-format-2"), 2);
+    EXPECT_EQ(client.info("t").rows, 8);
+    EXPECT_THAT(rows_of(client, "t", {-1, 2}), ElementsAre(0, 1, 3, 4));
+    EXPECT_THAT(state_of(client, "t", {-1, 2}), ElementsAre(4, 0));
+    client.push("t", KeyList{2}, Floats{0.5, 0});  // Its weight decay is 0.5.
+    EXPECT_THAT(state_of(client, "t", {2}), ElementsAre(4));
+  }
+}
+
 TEST(Saves, OfFormat1StayReadable) {
   const Cluster cluster(3);
   const Client client = cluster.client();

@@ -163,8 +163,44 @@ TEST(Table, ADenseOneIsSplitOverTheServers) {
     EXPECT_GT(server->service().registry().status().rows, 5);
 }
 
-TEST(Table, LosesNoUpdateAmongClientsThatGrowShrinkAndSaveIt) {
+TEST(Table, LargeBatchesGiveTheSameBitsOnAnyNumberOfThreads) {
+  constexpr int kDim = 67;
+  const auto train = [](int threads) {
+    const Cluster cluster(1, {.threads = threads});
+    cluster.train(2, [](const Client& client, int rank) {
+      client.create_table("t", kDim, {.optimizer = "rowwise_adagrad", .weight_decay = 0.1});
+      const KeyList keys = keys_below(8000 + rank * 1000);
+      for (int step = 0; step < 2; ++step) client.push("t", keys, rows_of(client, "t", keys, true));
+    });
+    return rows_of(cluster.client(), "t", keys_below(9000));
+  };
+  EXPECT_TRUE(train(1) == train(5));
+}
+
+TEST(Table, APushAndThePullsOfSeveralTablesShareARoundTrip) {
   const Cluster cluster(2);
+  const Client client = cluster.client();
+  client.create_table("a", 1, kCounter);
+  client.create_table("b", 2, kCounter);
+  client.create_dense("dense", Floats{5, 6}, kCounter);
+  const KeyList keys{3, 4, 3};
+  const KeyList others{4, 9};
+  const Floats values{1, 2, 3, 4, 5, 6};
+  std::array<Floats, 4> out{Floats(3), Floats(6), Floats(2), Floats(2)};
+  const std::vector<Client::Gradient> gradients{{"a", keys, std::span(values).first(3)},
+                                                {"b", keys, values}};
+  const std::vector<Client::Lookup> next{{"a", keys, out[0]},
+                                         {"b", keys, out[1]},
+                                         {"a", others, out[2], false},
+                                         {"dense", {}, out[3]}};
+  for (int step = 0; step < 2; ++step) client.push(gradients, next);
+  EXPECT_THAT(out, ElementsAre(Floats{-8, -4, -8}, Floats{-12, -16, -6, -8, -12, -16},
+                               Floats{-4, 0}, Floats{5, 6}));
+  EXPECT_EQ(client.info("a").rows, 2);
+}
+
+TEST(Table, LosesNoUpdateAmongClientsThatGrowShrinkAndSaveIt) {
+  const Cluster cluster(2, {.threads = 4});
   const Folder folder;
   cluster.client().create_table("t", 1, kCounter);
   const auto work = [&](int number) {

@@ -2,6 +2,7 @@
 #include <sys/socket.h>
 
 #include <cmath>
+#include <list>
 
 #include "ps/cluster.h"
 #include "ps/server_connections.h"
@@ -114,7 +115,7 @@ TEST(Wire, TheServerChecksWhatAClientShouldHave) {
   const auto push = [&](const char* second, const Floats& values) {
     return error_of([&] {
       links.ask_all(Op::kPush, [&](Writer out) {
-        out.integer(Change::kGradient).integer(Pace::kNobody).integer(0);
+        out.integer(Change::kGradient).integer(Pace::kNobody).integer(0).real(1).real(1);
         out.text("a").integer(0).array<Key>(KeyList{1}).array<float>(Floats{1, 1});
         out.text(second).integer(0).array<Key>(KeyList{1}).array<float>(values);
       });
@@ -127,6 +128,29 @@ TEST(Wire, TheServerChecksWhatAClientShouldHave) {
   EXPECT_THAT(error_of([&] { links.ask_all(Op::kPull); }), HasSubstr("cut short"));
   EXPECT_THAT(error_of([&] { links.ask_all(static_cast<Op>(99)); }), HasSubstr("malformed"));
   EXPECT_EQ(client.info("a").rows, 0);
+}
+
+TEST(Wire, TwoThreadsServeManyTrainersThatWaitForEachOther) {
+  constexpr int kTrainers = 100;
+  const auto threads = [] {
+    return std::distance(std::filesystem::directory_iterator("/proc/self/task"), {});
+  };
+  const Cluster cluster(1, {.threads = 2});
+  cluster.client().create_table("t", 1, kCounter);
+  const auto before = threads();
+  std::list<ServerConnections> trainers;
+  for (int rank = 0; rank < kTrainers; ++rank) {
+    ServerConnections& links =
+        trainers.emplace_back(ClientOptions{cluster.addresses, "secret", 2min, kTrainers, rank});
+    links.begin();
+    Writer out = links.request(0, Op::kPush).integer(Change::kGradient).integer(Pace::kRound);
+    out.integer(0).real(1).real(1).text("t").integer(0).array<Key>(KeyList{1});
+    out.array<float>(Floats{2.0F * rank});
+    links.send();
+  }
+  EXPECT_LE(threads(), before + 1);
+  for (ServerConnections& links : trainers) links.exchange();
+  EXPECT_THAT(rows_of(cluster.client(), "t", {1}), ElementsAre(1 - kTrainers));
 }
 
 TEST(Wire, AFrameOverTheLimitIsRefusedByItsLength) {

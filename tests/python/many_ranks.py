@@ -121,7 +121,7 @@ class Launcher:
                 "port": state_port,
                 "token": "secret",
             }
-            message = {"version": 3, "type": "assignment", "fields": fields}
+            message = {"version": 4, "type": "assignment", "fields": fields}
             self.in_loop[pid].send(json.dumps(message).encode())
 
 

@@ -13,6 +13,14 @@ from ranks import join
 sys.path.append(str(ROOT / "examples" / "recommender"))
 
 _NUMBERS = itertools.count(100)  # Apart from those of the fixture `launch`.
+# `convoy serve` for the servers, which saves each of them the import of torch.
+BY_ROLE = [
+    "/bin/sh",
+    "-c",
+    f"""[ $TRAINING_ROLE = TRAINER ] && exec {sys.executable} -u "$@"
+    echo $$ >server.$PADDLE_PORT; exec {CONVOY} serve""",
+    "sh",
+]
 
 
 def movielens():

@@ -14,11 +14,11 @@ signal.pause()
 def test_the_launcher_ends_a_worker_of_another_version(run, tmp_path):
     (tmp_path / "train.py").write_text(OLD_LIBRARY)
     error = run("train.py", code=137).err
-    assert "speaks version 3 of Convoy's protocol, and the program's library version 1" in error
+    assert "speaks version 4 of Convoy's protocol, and the program's library version 1" in error
 
 
 def test_the_library_refuses_a_launcher_of_another_version(run):
     script = "import convoy; convoy.init(device='cpu')"
     command = "env", "-u", "CONVOY_PROTOCOL", sys.executable, "-c", script
     error = run("--no-python", *command, code=1).err
-    assert "speaks version 1 of Convoy's protocol, and the program's library version 3" in error
+    assert "speaks version 1 of Convoy's protocol, and the program's library version 4" in error

@@ -53,7 +53,7 @@ def share_freeze_and_assign():
     embed.requires_grad_().prefetch(KEY)
     convoy.ps.client().assign("rows", KEY, [[7]])
     assert embed(KEY).item() == 7
-    mistakes = {"name": "rows"}, {"padding_idx": 0}, {"optimizer": torch.optim.Adam}
+    mistakes = {"name": "rows"}, {"max_norm": 1}, {"optimizer": torch.optim.Adam}
     return [
         str(error_of(lambda more=more: convoy.ps.Embedding(**{"name": "new", "dim": 1, **more})))
         for more in mistakes
@@ -63,7 +63,7 @@ def share_freeze_and_assign():
 def test_modules_that_share_a_table_freeze_or_are_assigned_to():
     shared, unknown, kind = on_ranks(1, share_freeze_and_assign)[0]
     assert "so they need the same options" in shared
-    assert "no option 'padding_idx', only betas" in unknown
+    assert "no option 'max_norm', only betas" in unknown
     assert "optimizer must be 'sgd'" in kind
 
 

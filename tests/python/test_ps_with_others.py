@@ -2,7 +2,7 @@
 
 import torch
 from ps_servers import join_servers, listed, serving
-from ranks import error_of, join, on_ranks, printed_by
+from ranks import join, on_ranks, printed_by
 from torch import nn
 
 import convoy
@@ -13,7 +13,6 @@ KEY = torch.tensor([3])
 def train_beside_an_optimizer():
     join()
     rows = convoy.ps.Embedding("rows", 1, lr=1, init_range=0)
-    head = convoy.ps.Dense("head", nn.Linear(1, 1), lr=1)
     model = convoy.DataParallel(nn.Linear(1, 1))
 
     def optimizer(**switches):
@@ -23,38 +22,22 @@ def train_beside_an_optimizer():
     def loss():
         return rows(KEY).sum() + model(torch.ones(1)).sum()
 
-    scaled = optimizer(amp=True)
-    for name, of in ("rows", loss), ("head", lambda: head(torch.ones(1))):
-        error = error_of(lambda of=of: scaled.minimize(of()))
-        assert f"table '{name}' would take the scaled gradient" in str(error)
-        assert convoy.ps.client().info(name).steps == 0
-    rows.requires_grad_(False)
-    scaled.zero_grad()
-    assert scaled.minimize(loss())
-    rows.requires_grad_(True)
-    adaptive = convoy.ps.Embedding("adaptive", 1, "adam")
-    assert "cancels only a scale" in printed_by(
-        lambda: scaled.minimize(adaptive(KEY) + model.bias + model.weight)
-    )
-
-    def both(first, second):
-        return error_of(lambda: scaled.minimize(first(KEY) + second(KEY) + model.bias))
-
-    for error in both(adaptive, rows), both(rows, adaptive):
-        assert "table 'rows' would take the scaled gradient" in str(error)
-
-    unscaled = {"init_loss_scaling": 1, "use_dynamic_loss_scaling": False}
-    plain = optimizer(amp=True, amp_configs=unscaled)
+    plain = optimizer()
     assert printed_by(lambda: [plain.minimize(loss()) for _ in range(2)]) == ""
     assert rows(KEY).item() == -2
 
-    assert "clipping leaves out" in printed_by(lambda: plain.minimize(loss(), clip_norm=1))
-    merging = optimizer(gradient_merge=True, gradient_merge_configs={"k_steps": 2})
-    assert "do not accumulate" in printed_by(lambda: [merging.minimize(loss()) for _ in range(2)])
+    # The optimizer has neither these losses nor the table's module, so backward pushes.
+    loss().backward()
+    assert "clipping leaves out" in printed_by(lambda: plain.clip_gradients(1))
+    plain.step()
+    assert "do not accumulate" in printed_by(
+        lambda: [loss().backward(), loss().backward(), plain.step()]
+    )
+    assert rows(KEY).item() == -5
     with model.no_sync():
         assert "no_sync does not hold back" in printed_by(lambda: loss().backward())
     with torch.autocast("cpu", torch.float16):
-        assert "float16 autocast" in printed_by(loss)
+        assert "float16 autocast" in printed_by(lambda: loss().backward())
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(loss()).backward()
     assert "do not undo that scale" in printed_by(lambda: scaler.step(plain))
@@ -70,7 +53,7 @@ def train_beside_an_optimizer():
     assert "momentum still moves" in printed_by(lambda: moving(torch.ones(1)))
 
 
-def test_a_scaled_loss_is_refused_and_what_passes_a_table_by_is_named():
+def test_what_passes_a_table_by_is_named():
     on_ranks(1, train_beside_an_optimizer)
 
 

@@ -5,6 +5,7 @@
 #include <torch/optim/sgd.h>
 
 #include <filesystem>
+#include <iomanip>
 
 #include "support.h"
 
@@ -53,6 +54,36 @@ TEST(ParameterServer, ModulesTrainLikeTorchsAndResumeWithTheirTables) {
   EXPECT_THAT(spawn(train_on_own_server, std::tuple(directory, 3), 1), ElementsAre("0 equal"));
   EXPECT_THAT(spawn(train_on_own_server, std::tuple(directory, 6), 1), ElementsAre("3 equal"));
   std::filesystem::remove_all(directory);
+}
+
+struct RowsAndBias : torch::nn::Module {
+  ps::EmbeddingBag bags = register_module(
+      "bags",
+      ps::EmbeddingBag("rows", 1, ps::TableOptions{.lr = 1, .init_range = 0, .padding_idx = 0},
+                       "mean", true));
+  at::Tensor bias = register_parameter("bias", at::zeros({1}));
+};
+
+/// Returns a row and a parameter that get equal gradients, after one update for two passes.
+std::string accumulate_and_clip() {
+  init({.device = at::kCPU});
+  const auto model = std::make_shared<RowsAndBias>();
+  DistributedOptimizer optimizer(std::make_shared<torch::optim::SGD>(model->parameters(), 1), {},
+                                 model);
+  optimizer.optimizer().param_groups()[0].options().set_lr(0.5);
+  for (int pass = 0; pass < 2; ++pass)
+    (model->bags(at::tensor({0, 7}), at::tensor({0, 2})) + model->bias).sum().backward();
+  const float norm = optimizer.clip_gradients(std::sqrt(2)).item<float>();
+  optimizer.step();
+  std::array<float, 1> row{};
+  ps::client().pull("rows", std::array<std::int64_t, 1>{7}, row);
+  std::ostringstream text;
+  text << std::setprecision(4) << norm << ' ' << row[0] << ' ' << model->bias.item<float>();
+  return text.str();
+}
+
+TEST(ParameterServer, TablesFollowTheOptimizerOfTheirModel) {
+  EXPECT_THAT(spawn(accumulate_and_clip, std::tuple(), 1), ElementsAre("2.828 -0.5 -0.5"));
 }
 
 /// Returns the running mean of a batch norm that is in no tracked module.

@@ -98,8 +98,8 @@ TEST(Protocol, AMessageKeepsTheEndOfALongTextAndSurvivesBadBytes) {
   EXPECT_LT(bytes.size(), 9000);
   EXPECT_TRUE(
       std::get<protocol::Failing>(protocol::decode(bytes).value()).traceback.ends_with(" cause"));
-  EXPECT_FALSE(protocol::decode(R"({"version":3,"type":"t","fields":{}})"));
-  EXPECT_FALSE(protocol::decode(R"({"version":3,"type":"failing","fields":{}})"));
+  EXPECT_FALSE(protocol::decode(R"({"version":4,"type":"t","fields":{}})"));
+  EXPECT_FALSE(protocol::decode(R"({"version":4,"type":"failing","fields":{}})"));
   const auto older = protocol::decode(R"({"version":1,"type":"t","fields":{}})");
   EXPECT_EQ(std::get<protocol::OtherVersion>(older.value()).version, 1);
 }

@@ -8,7 +8,7 @@
 #include "frontend/libtorch/job_state.h"
 #include "train/comm/device_backends.h"
 #include "train/comm/join.h"
-#include "train/embedding/embedding_session.h"
+#include "train/embedding/trainer_role.h"
 #include "train/state/launcher_reports.h"
 
 namespace convoy {
@@ -69,6 +69,7 @@ Job init(const InitOptions& options) {
     if (!device.is_cpu()) add_accelerator(*group, device.type(), options.timeout);
     auto shared =
         std::make_shared<Job::Shared>(Job::Shared{train::JobCore([group] { return group; }), {}});
+    shared->core.policy = policy.value();
     shared->core.join(device, options.timeout);
     joined = true;
     return new Job(std::move(shared));

@@ -2,6 +2,7 @@
 
 #include <ATen/autocast_mode.h>
 #include <convoy/optimizer.h>
+#include <convoy/ps.h>
 
 #include <set>
 
@@ -10,9 +11,29 @@
 #include "frontend/libtorch/optimizer_state.h"
 #include "telemetry/time_accounting.h"
 #include "train/compat/tensors.h"
+#include "train/embedding/dense_mirror.h"
 #include "train/optim/update_pipeline.h"
 
 namespace convoy {
+namespace {
+
+std::set<std::string> tables_of(torch::nn::Module& model) {
+  std::set<std::string> tables;
+  const auto add = [&](torch::nn::Module& module) {
+    if (const auto* embedding = dynamic_cast<ps::EmbeddingImpl*>(&module))
+      tables.insert(embedding->table());
+  };
+  add(model);
+  for (const auto& module : model.modules(false)) add(*module);
+  for (const at::Tensor& parameter : model.parameters()) {
+    if (const auto mark =
+            train::Annotations<train::InDenseTable>::find(train::identity_of(parameter)))
+      tables.insert(mark->table);
+  }
+  return tables;
+}
+
+}  // namespace
 
 Autocast::Autocast(at::DeviceType device, at::ScalarType type, bool is_enabled)
     : device_(device),
@@ -86,10 +107,12 @@ DistributedOptimizer::DistributedOptimizer(std::shared_ptr<torch::optim::Optimiz
   }
   self.pipeline.emplace(strategy, train::inner_of(self.optimizer), self.describe(), setup,
                         init().process_group());
+  if (model.module != nullptr) self.pipeline->follow_tables(tables_of(*model.module));
   if (self.pipeline->has_stages()) self.annotations.add(&*self.optimizer, {});
   const std::set<const void*> own(self.followed.begin(), self.followed.end());
   const auto left_out = std::ranges::find_if(self.in_model, [&](const auto& entry) {
-    return entry.second.tensor.requires_grad() && !own.contains(entry.first);
+    return entry.second.tensor.requires_grad() && !own.contains(entry.first) &&
+           !train::Annotations<train::InDenseTable>::find(entry.first);
   });
   if (left_out != self.in_model.end()) self.pipeline->note_left_out(left_out->second.name);
   if (strategy.sync_batch_norm) self.statistics.emplace(*model.module, self.pipeline->group());

@@ -3,9 +3,17 @@
 #include <convoy/job.h>
 #include <convoy/ps.h>
 
+#include "train/embedding/bags.h"
 #include "train/embedding/dense_mirror.h"
 
 namespace convoy::ps {
+namespace {
+
+train::TableUse use_of(const EmbeddingImpl& module) {
+  return {module.table(), module.dim(), module.padding_idx(), module.is_training()};
+}
+
+}  // namespace
 
 Client client() {
   init();
@@ -13,22 +21,29 @@ Client client() {
 }
 
 EmbeddingImpl::EmbeddingImpl(std::string table, std::int64_t dim, const TableOptions& options)
-    : table_(std::move(table)), dim_(dim) {
+    : table_(std::move(table)), dim_(dim), padding_idx_(options.padding_idx) {
   init();
   train::EmbeddingSession::get().create_table(table_, dim, options);
 }
 
 at::Tensor EmbeddingImpl::forward(const at::Tensor& keys) {
-  return train::EmbeddingSession::get().lookup(table_, dim_, keys, is_training());
+  return train::EmbeddingSession::get().lookup(use_of(*this), keys);
 }
 
-void EmbeddingImpl::prefetch(const at::Tensor& keys) {
-  train::EmbeddingSession::get().prefetch(table_, dim_, keys, is_training());
+void EmbeddingImpl::prefetch(const at::Tensor& keys) { ps::prefetch({{this, keys}}); }
+
+void prefetch(const std::vector<std::pair<const EmbeddingImpl*, at::Tensor>>& batches) {
+  std::vector<std::pair<train::TableUse, at::Tensor>> uses;
+  uses.reserve(batches.size());
+  for (const auto& [module, keys] : batches) uses.emplace_back(use_of(*module), keys);
+  train::EmbeddingSession::get().prefetch(uses);
 }
 
 EmbeddingBagImpl::EmbeddingBagImpl(std::string table, std::int64_t dim, const TableOptions& options,
-                                   std::string mode)
-    : EmbeddingImpl(std::move(table), dim, options), mode_(std::move(mode)) {
+                                   std::string mode, bool include_last_offset)
+    : EmbeddingImpl(std::move(table), dim, options),
+      mode_(std::move(mode)),
+      include_last_offset_(include_last_offset) {
   train::check_bag_mode(mode_);
 }
 
@@ -37,8 +52,9 @@ at::Tensor EmbeddingBagImpl::forward(const at::Tensor& keys, const at::Tensor& o
   const auto given = [](const at::Tensor& tensor) {
     return tensor.defined() ? std::optional(tensor) : std::nullopt;
   };
-  return train::reduce_bags(EmbeddingImpl::forward(keys), given(offsets), given(per_sample_weights),
-                            mode_);
+  return train::reduce_bags(keys, EmbeddingImpl::forward(keys), given(offsets),
+                            given(per_sample_weights),
+                            {mode_, padding_idx(), include_last_offset_});
 }
 
 std::shared_ptr<train::DenseMirror> detail::make_mirror(const std::string& table,

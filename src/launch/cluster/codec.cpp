@@ -20,7 +20,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Terms, job_id, mode, nodes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, id, name, address, workers, servers, ports,
                                    snapshot_port)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Failure, summary, evidence, exit_code, time, bystander,
-                                   resumable, stored_step, consequence)
+                                   resumable, stored_step, consequence, replacements)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LastRoster, run, generation, rank, roster_size, restarts, nodes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NodeRecord, member, terms, wanted_rank, hosts_store, run,
                                    generation, activity, prepared_late, failure, health_problem,
@@ -71,6 +71,8 @@ void rename_member(nlohmann::json& object, const char* from, const char* to) {
 /// Calls `action` with each member that a record of version 1 may lack, its owner and its default.
 void for_optional_members(nlohmann::json& object, const auto& action) {
   if (object.contains("member")) action(object["member"], "snapshot_port", 0);
+  if (object.contains("failure") && object["failure"].is_object())
+    action(object["failure"], "replacements", 0);
   if (!object.contains("roster")) return;
   action(object, "has_lost_a_node", false);
   for (nlohmann::json& member : object["roster"]) action(member, "snapshot_port", 0);

@@ -54,6 +54,8 @@ void describe_checkpoints(const Settings& settings, JobSpec& spec) {
     if (share < 0 || share > 1) budget->reject("a share of the time from 0 to 1, such as 0.02");
     spec.extra["CONVOY_SNAPSHOT_BUDGET"] = budget->text;
   }
+  if (const Setting* limit = settings.find("replay-limit-mb"))
+    spec.replay_limit_mb = limit->integer(0, INT32_MAX);
   if (const Setting* origin = settings.find("resume-from")) {
     const std::optional<std::int64_t> step = parse_integer(origin->text);
     if (step && *step < 0) origin->reject("a step, or a directory of checkpoints");

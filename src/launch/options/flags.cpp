@@ -119,6 +119,8 @@ constexpr std::array kFlags = std::to_array<Flag>({
    "all servers, as HOST:PORT"},
   {"trainers workers", kValue, "PADDLE_TRAINERS_ENDPOINTS", "Parameter servers", "LIST",
    "all trainers, as HOST:PORT"},
+  {"replay-limit-mb", kValue, "CONVOY_REPLAY_LIMIT_MB", "Parameter servers", "N",
+   "of pushes that a trainer keeps for a lost server; 0: none (2000)"},
   {"run-mode", kValue, "PADDLE_RUN_MODE", "", "MODE", "collective or ps"},
   {"gloo-port http-port", kValue, "PADDLE_GLOO_PORT", "", "PORT",
    "of PADDLE_GLOO_HTTP_ENDPOINT (a free one; 6767 with --servers)"},

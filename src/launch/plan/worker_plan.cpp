@@ -118,6 +118,8 @@ class Planner {
     add_torchrun(plan, rank);
     if (spec_.parameter_server) {
       add_parameter_server(plan, "TRAINER", workers_.places[rank]);
+      const bool may_restart = spec_.policy.restarts_are_default || state_.max_restarts > 0;
+      plan.variables["CONVOY_REPLAY_LIMIT_MB"] = concat(may_restart ? spec_.replay_limit_mb : 0);
     } else {
       add_paddle_collective(plan, rank);
     }

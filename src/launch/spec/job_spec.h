@@ -106,6 +106,7 @@ struct JobSpec {
   int wanted_rank = -1;
 
   bool parameter_server = false;
+  int replay_limit_mb = 2000;  ///< Of requests that each trainer keeps for a server's replacement.
   int workers = 1;
   int servers = 0;
   std::string role = "default";

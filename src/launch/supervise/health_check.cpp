@@ -13,7 +13,7 @@ void HealthCheck::run(std::function<void(const std::string&)> done) {
     conclude("its health check did not end within " + seconds_text(spec_.health_timeout));
   });
   supervisor_.start(
-      {{plan_shell_command(Role::kHealthCheck, spec_.health_check)}}, "this node",
+      {{plan_shell_command(Role::kHealthCheck, spec_.health_check)}}, {}, "this node",
       [this, done = std::move(done)](const membership::Event& outcome) {
         if (std::holds_alternative<event::WorkersStopped>(outcome)) return done(health_problem_);
         const auto* failed = std::get_if<event::WorkersFailed>(&outcome);

@@ -52,12 +52,15 @@ Supervisor::Supervisor(net::Loop& loop, Reaper& reaper, Logs& logs, Recorder& re
   if (spec.chaos) chaos_.emplace(loop, logs, *spec.chaos, [this] { return dispensable_workers(); });
 }
 
-void Supervisor::start(std::vector<Stage> stages, std::string where, Listener listener) {
+void Supervisor::start(std::vector<Stage> stages, const membership::JobState& state,
+                       std::string where, Listener listener) {
   state_ = State::kRunning;
   listener_ = std::move(listener);
   where_ = std::move(where);
   stages_.assign(std::move_iterator(stages.begin()), std::move_iterator(stages.end()));
   told_success_ = told_failure_ = false;
+  replacements_ = 0;
+  if (spec_.parameter_server) lone_replacement_.emplace(spec_.policy, state);
   if (!std::exchange(has_started_, true))
     unused_flags_timer_.after(kTimeToUseFlags, [this] { warn_of_unused_flags(); });
   watchdog_.start(false);
@@ -110,22 +113,53 @@ void Supervisor::start_stage() {
   stages_.pop_front();
   for (WorkerPlan& plan : stage) {
     if (plan.role == Role::kTuner && tuned_) continue;  // Its result holds for later attempts.
-    const std::string label = plan.label;
-    try {
-      const Worker::Starter starter = fork_server_.starter_for(plan);
-      const Worker& worker = workers_.emplace_back(loop_, logs_, std::move(plan), spec_.environment,
-                                                   starter, handler());
-      recorder_.note_start(worker, fork_server_.was_last_warm());
-      logs_.say(LogLevel::kDebug, concat("started ", label, " as process ", worker.pid()));
-    } catch (const Error& error) {
-      return report(
-          {.summary = concat(label, " on ", where_, " could not be started: ", error.what()),
-           .time = wall_microseconds()});
-    }
+    if (!start_process(std::move(plan))) return;
   }
   // In any other job, the script first has to show that a restart would resume.
   if (spec_.policy.max_restarts > 0 || spec_.policy.survives_node_loss)
     launch_fork_server(workers_.back().plan());
+}
+
+bool Supervisor::start_process(WorkerPlan plan) {
+  const std::string label = plan.label;
+  try {
+    const Worker::Starter starter = fork_server_.starter_for(plan);
+    const Worker& worker =
+        workers_.emplace_back(loop_, logs_, std::move(plan), spec_.environment, starter, handler());
+    recorder_.note_start(worker, fork_server_.was_last_warm());
+    logs_.say(LogLevel::kDebug, concat("started ", label, " as process ", worker.pid()));
+    return true;
+  } catch (const Error& error) {
+    report({.summary = concat(label, " on ", where_, " could not be started: ", error.what()),
+            .time = wall_microseconds()});
+    return false;
+  }
+}
+
+void Supervisor::replace_lone_failures() {
+  const auto is_lost = [](const Worker& worker) {
+    return worker.has_failed() && worker.plan().role != Role::kPreHook;
+  };
+  const bool has_any_finished = std::ranges::any_of(workers_, [](const Worker& worker) {
+    return worker.plan().role == Role::kWorker && worker.has_ended() && !worker.has_failed();
+  });
+  while (lone_replacement_ && !told_failure_) {
+    const auto lost = std::ranges::find_if(workers_, is_lost);
+    if (lost == workers_.end()) return;
+    Failure failure = lost->failure(where_);
+    WorkerPlan plan = lost->plan();
+    if (!lone_replacement_->replaces(plan.label, failure, has_any_finished))
+      return lone_replacement_.reset();
+    ++replacements_;
+    recorder_.note_failure(failure);
+    if (lost->was_killed()) failure.evidence.clear();
+    logs_.say(LogLevel::kWarning, report_of(failure, "replacing it, while the others go on"));
+    ::kill(-lost->pid(), SIGKILL);  // Its loader's processes.
+    snapshots_.inherit(lost->pid());
+    workers_.erase(lost);
+    if (plan.role == Role::kWorker) plan.variables["CONVOY_REPLACES_A_TRAINER"] = "1";
+    start_process(std::move(plan));
+  }
 }
 
 void Supervisor::launch_fork_server(const WorkerPlan& model) {
@@ -137,6 +171,8 @@ void Supervisor::launch_fork_server(const WorkerPlan& model) {
 void Supervisor::on_message(Worker& worker, Report& report) {
   recorder_.on_message(worker, report);
   resumable_ |= report.is<protocol::Checkpointing>() || report.is<protocol::SavePolicyChosen>();
+  if (const auto* offer = report.as<protocol::Replaceable>(); offer != nullptr && lone_replacement_)
+    lone_replacement_->note_offer(worker.plan().label, offer->is_on);
   unused_flags_.on_message(report);
   asked_saves_.on_message(worker, report);
   snapshots_.on_message(worker, report);
@@ -221,6 +257,7 @@ void Supervisor::note_end(const ExitStatus& status) {
 
 void Supervisor::review() {
   if (live_workers() != nullptr) return live_workers_->review();
+  if (state_ == State::kRunning) replace_lone_failures();
   if (state_ != State::kRunning || told_failure_) return;
   if (const auto ended = first_failure(true)) {
     // A worker that announced its error earlier is the cause. Its exit code is still to come.
@@ -260,6 +297,8 @@ std::optional<Failure> Supervisor::first_failure(bool only_ended) const {
       failure.exit_code = membership::kRelaunchCode;  // It costs no restart.
     }
     failure.resumable = resumable_;
+    // If the others could not go on with a replacement, that one loss costs only this restart.
+    failure.replacements = std::max(replacements_ - (failure.bystander ? 1 : 0), 0);
     failure.stored_step = snapshots_.saved_step();
     if (!first || membership::outranks(failure, *first)) first = std::move(failure);
   }

@@ -8,6 +8,7 @@
 #include "launch/supervise/unused_flags.h"
 #include "launch/supervise/watchdog.h"
 #include "membership/messages.h"
+#include "recovery/lone_replacement.h"
 
 namespace convoy::launch {
 
@@ -25,7 +26,8 @@ class Supervisor {
              SnapshotCache& snapshots, const JobSpec& spec);
 
   /// `where` names this node in reports.
-  void start(std::vector<Stage> stages, std::string where, Listener listener);
+  void start(std::vector<Stage> stages, const membership::JobState& state, std::string where,
+             Listener listener);
   /// With `is_broken`, workers that would try to save are killed at once.
   void stop(int signal, Duration grace, bool is_broken = false);
 
@@ -56,6 +58,9 @@ class Supervisor {
   [[nodiscard]] bool is_wrapper_ended_by_stop_signal(const ExitStatus& status) const;
   void release_held_ends();
   void start_stage();
+  /// Reports a failure and returns false if the process cannot be started.
+  bool start_process(WorkerPlan plan);
+  void replace_lone_failures();
   void launch_fork_server(const WorkerPlan& model);
   void hand_over();
   std::vector<Worker*> dispensable_workers();
@@ -84,6 +89,8 @@ class Supervisor {
   Watchdog watchdog_;
   AskedSaves asked_saves_;
   std::optional<LiveWorkers> live_workers_;
+  std::optional<recovery::LoneReplacement> lone_replacement_;  ///< Until all have to restart.
+  int replacements_ = 0;                                       ///< In this attempt.
   std::optional<Chaos> chaos_;
   net::Timer review_soon_;
   std::vector<ExitStatus>

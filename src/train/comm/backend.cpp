@@ -3,11 +3,13 @@
 #include <convoy/steps.h>
 
 #include <algorithm>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "base/error.h"
 #include "base/warn_once.h"
 #include "telemetry/progress.h"
 #include "train/comm/group_membership.h"
+#include "train/comm/process_group.h"
 #include "train/comm/streams.h"
 
 namespace convoy::train {
@@ -20,6 +22,12 @@ constexpr Duration kDrainOnShutdown = 5s;
 
 bool is_dense(const at::Tensor& tensor) {
   return tensor.is_cpu() && tensor.layout() == at::kStrided;
+}
+
+bool is_unshared(const StorePtr& store) {
+  auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get());
+  const StorePtr inner = prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : store;
+  return dynamic_cast<UnsharedStore*>(inner.get()) != nullptr;
 }
 
 /// Gloo checks some arguments only on its own thread. It refuses them with a c10::Error, whereas a
@@ -64,9 +72,12 @@ std::optional<ReduceOp> supported(const c10d::ReduceOp& op, at::TensorList tenso
 Backend::Backend(const StorePtr& store, int rank, int size, std::chrono::milliseconds timeout)
     : c10d::Backend(rank, size),
       options_(c10::make_intrusive<Options>("convoy", timeout)),
-      communicator_(
-          std::make_shared<Communicator>(store, rank, size, timeout, Communicator::Gloo::kAtOnce)),
-      one_machine_(communicator_->on_one_machine()) {}
+      communicator_(is_unshared(store)
+                        ? nullptr
+                        : std::make_shared<Communicator>(store, rank, size, timeout,
+                                                         Communicator::Gloo::kAtOnce)),
+      one_machine_(communicator_ && communicator_->on_one_machine()),
+      is_cut_off_(!communicator_) {}
 
 Backend::~Backend() { Backend::shutdown(); }
 
@@ -78,6 +89,10 @@ std::shared_ptr<Communicator> Backend::communicator() const {
         "only the collectives of the default group follow the team of job.steps. Once a worker is "
         "replaced, other groups, send and recv fail or leave workers out. Use job.all_reduce or "
         "the default group");
+  }
+  if (is_cut_off_) {
+    fail(ErrorKind::kPeerLost, "lost a peer: rank ", rank_, " replaces a lost trainer, and cannot ",
+         "repeat its collectives. So all have to restart");
   }
   const std::scoped_lock lock(communicator_mutex_);
   if (!communicator_) fail_invalid("rank ", rank_, " used a process group after destroying it");

@@ -157,6 +157,7 @@ class Backend : public c10d::Backend {
   std::weak_ptr<GroupMembership> membership_;
   BackendPtr on_device_;
   bool one_machine_;
+  bool is_cut_off_;  ///< Its store is an UnsharedStore.
   std::atomic<std::uint64_t> submitted_ = 0;
   WorkQueue queue_;
 };

@@ -130,6 +130,7 @@ StorePtr open_tcp_store(const net::Endpoint& endpoint, int rank, bool hosts, Dur
 StorePtr open_store(const Placement& placement, std::chrono::milliseconds timeout, bool is_again) {
   if (timeout <= 0ms) fail_invalid("the timeout must be above 0");
   if (!placement.store) return c10::make_intrusive<c10d::HashStore>();
+  if (placement.replaces_a_trainer) return c10::make_intrusive<UnsharedStore>();
   const bool hosts = placement.rank == 0 && !placement.launcher_hosts_store;
   // torchrun keeps its store, and the keys in it, across restarts.
   const auto attempt = lookup(current_environment(), "TORCHELASTIC_RESTART_COUNT").value_or("0");

@@ -52,6 +52,7 @@ Placement read_placement(const Environment& environment) {
       !lookup(environment, "TRAINING_ROLE");
   if (placement.world_size == 1) return placement;
 
+  placement.replaces_a_trainer = lookup(environment, "CONVOY_REPLACES_A_TRAINER").has_value();
   placement.store = store_of(environment, torch_style);
   if (!placement.store) {
     fail_invalid(size_name, " is ", placement.world_size, ", but ",
@@ -97,6 +98,7 @@ SpawnPlan::SpawnPlan(int count, const std::vector<int>& devices, const Environme
                           {"LOCAL_RANK", concat(rank)},
                           {"CONVOY_RANK", ""},
                           {"CONVOY_JOINER", ""},
+                          {"CONVOY_REPLACES_A_TRAINER", ""},
                           {"WORLD_SIZE", size},
                           {"LOCAL_WORLD_SIZE", size},
                           {"MASTER_ADDR", "127.0.0.1"},

@@ -23,6 +23,8 @@ struct Placement {
   bool can_regroup = false;
   /// The rank and world size of a joiner, which runs alone until it joins the team.
   std::optional<std::pair<int, int>> joins_as;
+  /// It takes the place of a lost trainer of a job with parameter servers, while the others go on.
+  bool replaces_a_trainer = false;
 };
 
 /// Reads torchrun's variables, which `convoy run` sets too, or else Paddle's.

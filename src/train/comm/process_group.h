@@ -1,5 +1,6 @@
 #pragma once
 
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "train/comm/gloo.h"
@@ -7,6 +8,9 @@
 namespace convoy::train {
 
 using GroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
+
+/// A group on this store has its rank and size, but reaches no other rank: its collectives throw.
+class UnsharedStore : public c10d::HashStore {};
 
 class Backend;
 class GroupMembership;

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/warn_once.h"
 #include "telemetry/time_accounting.h"
+#include "train/compat/tensors.h"
 
 namespace convoy::train {
 namespace {
@@ -36,7 +37,8 @@ at::Tensor take_gradients(const std::vector<at::Tensor>& parameters) {
 
 DenseMirror::DenseMirror(std::string table, const std::vector<at::Tensor>& parameters,
                          const ps::TableOptions& options)
-    : table_(std::move(table)), has_momentum_(lower_case(options.optimizer) == "adam") {
+    : table_(std::move(table)),
+      moves_without_gradient_(lower_case(options.optimizer) == "adam" || options.weight_decay > 0) {
   for (const at::Tensor& parameter : parameters) {
     if (!parameter.requires_grad()) {
       left_out_.push_back(parameter);
@@ -47,8 +49,9 @@ DenseMirror::DenseMirror(std::string table, const std::vector<at::Tensor>& param
     parameters_.push_back(parameter);
   }
   if (parameters_.empty()) fail_invalid("the module of '", table_, "' has no parameter to train");
-  EmbeddingSession::get().note_optimizer(table_, options);
   hooks_.resize(parameters_.size());
+  for (const at::Tensor& parameter : parameters_)
+    annotations_.add(identity_of(parameter), {table_});
   flat_ = flat_values(parameters_);
   EmbeddingSession::get().client().create_dense(table_, span_of<float>(flat_), options);
   pull();
@@ -83,10 +86,11 @@ void DenseMirror::warn_of_changed_freezing() const {
               "train it. Unfreeze it before making the table, or give it to a torch optimizer");
   }
   // If all are frozen, nothing is pushed.
-  if (has_momentum_ && std::ranges::any_of(parameters_, is_trained) &&
+  if (moves_without_gradient_ && std::ranges::any_of(parameters_, is_trained) &&
       !std::ranges::all_of(parameters_, is_trained)) {
     warn_once("the dense table '", table_,
-              "' has a frozen parameter, which Adam's momentum still moves. Give that part of the "
+              "' has a frozen parameter, which weight decay or Adam's momentum still moves. Give "
+              "that part of the "
               "module a table of its own");
   }
 }

@@ -1,9 +1,7 @@
 #include "train/embedding/embedding_session.h"
 
 #include <ATen/autocast_mode.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/embedding_bag.h>
-#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
@@ -18,6 +16,7 @@
 #include "train/comm/placement.h"
 #include "train/compat/autograd_hooks.h"
 #include "train/embedding/table_saves.h"
+#include "train/embedding/trainer_role.h"
 #include "train/reduce/reducer.h"
 
 namespace convoy::train {
@@ -25,13 +24,6 @@ namespace {
 
 // Never destroyed: hooks and threads may use it to the very end.
 std::atomic<EmbeddingSession*> the_session = nullptr;
-
-EmbeddingSession& open_session(const ps::ClientOptions& options) {
-  the_session = new EmbeddingSession(options);
-  std::atexit([] { leave_servers(); });
-  ::pthread_atfork(nullptr, nullptr, [] { the_session.load()->client().state().links.abandon(); });
-  return *the_session;
-}
 
 bool is_under_float16_autocast() {
   return std::ranges::any_of(std::array{at::kCPU, at::kCUDA, at::kXPU, at::kPrivateUse1},
@@ -41,44 +33,24 @@ bool is_under_float16_autocast() {
                              });
 }
 
+/// Leaves out the padding. It copies the keys, since the caller may change them before the backward
+/// pass.
+Pull pull_for(const TableUse& use, const at::Tensor& host_keys, bool create) {
+  return {
+      use.table, use.dim,
+      use.padding_idx ? host_keys.masked_select(host_keys.ne(*use.padding_idx)) : host_keys.clone(),
+      create};
+}
+
 }  // namespace
 
-void join_servers(std::chrono::milliseconds timeout) {
-  const Environment environment = current_environment();
-  const std::vector<std::string> servers = ps::listed_servers(environment);
-  if (the_session != nullptr || servers.empty() || ps::is_server(environment)) return;
-  const Placement placement = read_placement(environment);
-  open_session({servers, std::nullopt, timeout, placement.world_size, placement.rank});
-}
-
-void leave_servers(bool has_failed) {
-  EmbeddingSession* session = EmbeddingSession::find();
-  if (session == nullptr || !session->client().state().links.is_owner()) return;
-  try {
-    if (has_failed) {
-      const auto turn = session->client().state().turn();
-      session->client().state().links.abandon();
-    }
-    session->client().close();
-  } catch (const Error& error) {
-    notify(concat("the last steps did not reach the servers: ", error.what()));
-  }
-}
-
-void run_server(const ps::ServerOptions& options) {
-  const Environment environment = current_environment();
-  if (!ps::is_server(environment))
-    fail_invalid("this process is a trainer. Call run_server only where job.is_server");
-  ps::serve(ps::own_endpoint(environment), ps::token_in(environment), options);
-}
-
-bool meet_at_servers() {
-  EmbeddingSession* session = EmbeddingSession::find();
-  if (session == nullptr) return false;
-  const telemetry::CommunicationScope waiting;
-  session->client().barrier();
-  session->note_change();
-  return true;
+EmbeddingSession& EmbeddingSession::open(const ps::ClientOptions& options,
+                                         const ps::RecoveryOptions& recovery) {
+  the_session =
+      new EmbeddingSession(ps::Client(std::make_shared<ps::Client::State>(options, recovery)));
+  std::atexit([] { leave_servers(); });
+  ::pthread_atfork(nullptr, nullptr, [] { the_session.load()->client().state().links.abandon(); });
+  return *the_session;
 }
 
 EmbeddingSession* EmbeddingSession::find() { return the_session; }
@@ -98,27 +70,13 @@ EmbeddingSession& EmbeddingSession::get() {
     fail_invalid("make the first table before job.epochs, which could not save it otherwise");
   const std::string token = random_hex(32);
   const auto* server = new ps::Server({"127.0.0.1", 0}, token);
-  return open_session({.servers = {concat("127.0.0.1:", server->port())}, .token = token});
-}
-
-at::Tensor keys_on_host(const at::Tensor& keys) {
-  if (!at::isIntegralType(keys.scalar_type(), false))
-    fail_invalid("keys must be integers, not ", c10::toString(keys.scalar_type()));
-  const bool is_unsigned = keys.scalar_type() == at::kUInt64;
-  return (is_unsigned ? keys.view(at::kLong) : keys).to(at::kCPU, at::kLong).contiguous();
-}
-
-at::Tensor floats_on_host(const at::Tensor& values) {
-  return (values.is_sparse() ? values.to_dense() : values)
-      .detach()
-      .to(at::kCPU, at::kFloat)
-      .contiguous();
+  return open({.servers = {concat("127.0.0.1:", server->port())}, .token = token}, {});
 }
 
 void EmbeddingSession::create_table(const std::string& table, std::int64_t dim,
-                                    const ps::TableOptions& options) {
+                                    ps::TableOptions options) {
+  options.padding_idx.reset();  // Each module has its own.
   const std::string spec = ps::Spec(table, dim, 0, options).encode();
-  note_optimizer(table, options);
   const std::scoped_lock lock(mutex_);
   const auto earlier = specs_.find(table);
   if (earlier == specs_.end()) {
@@ -131,31 +89,12 @@ void EmbeddingSession::create_table(const std::string& table, std::int64_t dim,
   }
 }
 
-void EmbeddingSession::note_optimizer(const std::string& table, const ps::TableOptions& options) {
-  const std::scoped_lock lock(mutex_);
-  if (lower_case(options.optimizer) != "sgd") adaptive_tables_.insert(table);
-}
-
 std::int64_t EmbeddingSession::version() const { return version_ + client_.state().changes; }
 
 void EmbeddingSession::while_resuming(const std::function<void()>& load) {
   is_resuming_ = true;
   const auto end = c10::make_scope_exit([this] { is_resuming_ = false; });
   load();
-}
-
-at::Tensor EmbeddingSession::fetch(const Pull& pull) const {
-  std::vector<std::int64_t> shape = pull.keys.sizes().vec();
-  shape.push_back(pull.dim);
-  at::Tensor rows = at::empty(shape, at::TensorOptions(at::kCPU).dtype(at::kFloat));
-  client_.pull(pull.table, span_of<ps::Key>(pull.keys), span_of<float>(rows), pull.create);
-  return rows;
-}
-
-void EmbeddingSession::start(Pull& pull) const {
-  const auto copy = std::make_shared<Pull>(Pull{pull.table, pull.dim, pull.keys, pull.create});
-  pull.changes = client_.state().changes;
-  pull.rows = std::async(std::launch::async, [this, copy] { return fetch(*copy); });
 }
 
 /// Only the asynchronous mode may use rows from before this trainer's own last push.
@@ -166,13 +105,9 @@ bool EmbeddingSession::begin_forward(bool training) {
   if (GroupMembership::current() != nullptr) {
     fail_invalid("job.steps cannot repeat or drop a push to parameter servers. Use job.epochs");
   }
-  if (is_under_float16_autocast()) {
-    warn_once(
-        "a parameter-server table is trained under float16 autocast. The servers do not undo a "
-        "GradScaler's loss scale, so use bfloat16 and no scale");
-  }
   const std::scoped_lock lock(mutex_);
   is_in_step_ = true;
+  is_under_float16_ |= is_under_float16_autocast();
   if (!inside_backward()) {  // Drop what a failed backward pass has left.
     sparse_.clear();
     dense_.clear();
@@ -180,75 +115,81 @@ bool EmbeddingSession::begin_forward(bool training) {
   return true;
 }
 
-void EmbeddingSession::prefetch(const std::string& table, std::int64_t dim, const at::Tensor& keys,
-                                bool training) {
-  Pull pull{table, dim, keys_on_host(keys).clone(), training && c10::GradMode::is_enabled()};
+void EmbeddingSession::prefetch(const std::vector<std::pair<TableUse, at::Tensor>>& batches) {
+  std::vector<Pull> pulls;
+  pulls.reserve(batches.size());
+  for (const auto& [use, keys] : batches)
+    pulls.push_back(pull_for(use, keys_on_host(keys), use.training && c10::GradMode::is_enabled()));
   const std::scoped_lock lock(mutex_);
-  const auto is_of_table = [&](const Pull& other) { return other.table == table; };
-  if (std::cmp_greater_equal(std::ranges::count_if(prefetches_, is_of_table), kMaxPrefetches))
-    prefetches_.erase(std::ranges::find_if(prefetches_, is_of_table));
-  if (!pull.create || !is_in_step_ || !needs_fresh_rows()) start(pull);
-  prefetches_.push_back(std::move(pull));
+  prefetches_.add(std::move(pulls), is_in_step_ && needs_fresh_rows());
 }
 
-at::Tensor EmbeddingSession::lookup(const std::string& table, std::int64_t dim,
-                                    const at::Tensor& keys, bool training) {
+at::Tensor EmbeddingSession::lookup(const TableUse& use, const at::Tensor& keys) {
   const telemetry::CommunicationScope waiting;
-  // A copy, since the caller may change its keys before the backward pass.
-  Pull pull{table, dim, keys_on_host(keys).clone(), begin_forward(training)};
-  {
-    const std::scoped_lock lock(mutex_);
-    const auto ready = std::ranges::find_if(prefetches_, [&](const Pull& other) {
-      return other.table == table && other.create == pull.create && other.keys.equal(pull.keys);
-    });
-    if (ready != prefetches_.end()) {
-      if (ready->changes == client_.state().changes) pull.rows = std::move(ready->rows);
-      prefetches_.erase(ready);
-    }
+  const at::Tensor host_keys = keys_on_host(keys);
+  const Pull pull = pull_for(use, host_keys, begin_forward(use.training));
+  std::unique_lock lock(mutex_);
+  const std::function<at::Tensor()> fetch = prefetches_.take(pull);
+  lock.unlock();
+  const at::Tensor rows = fetch();
+  if (pull.create) {
+    rows.requires_grad_().register_hook(
+        [this, table = use.table, own = pull.keys](const at::Tensor& gradient) {
+          if (!gradient.defined()) return;
+          const std::scoped_lock in_backward(mutex_);
+          sparse_.push_back({table, own, floats_on_host(gradient)});
+          finish_after_backward();
+        });
   }
-  const at::Tensor rows = pull.rows.valid() ? pull.rows.get() : fetch(pull);
-  if (!pull.create) return rows.to(keys.device());
-  rows.requires_grad_().register_hook([this, table, own = pull.keys](const at::Tensor& gradient) {
-    if (!gradient.defined()) return;
-    const std::scoped_lock lock(mutex_);
-    sparse_.push_back({table, own, floats_on_host(gradient)});
-    push_after_backward();
-  });
-  // Return a non-leaf copy, so that the caller may change it in place.
-  return rows.to(keys.device(), at::kFloat, false, true);
+  // With gradients it returns a non-leaf copy, so that the caller may change it in place.
+  if (!use.padding_idx) return rows.to(keys.device(), at::kFloat, false, pull.create);
+  std::vector<std::int64_t> shape = keys.sizes().vec();
+  shape.push_back(use.dim);
+  const at::Tensor is_key = host_keys.ne(*use.padding_idx).unsqueeze(-1);
+  return at::zeros(shape, rows.options()).masked_scatter(is_key, rows).to(keys.device());
 }
 
 void EmbeddingSession::add_dense(const std::string& table, std::function<at::Tensor()> gradient) {
   const std::scoped_lock lock(mutex_);
   dense_[table] = std::move(gradient);
-  push_after_backward();
+  finish_after_backward();
 }
 
 /// A callback that another callback queues runs after all that were queued during the pass. So a
 /// DataParallel around a dense table's module has finished with the gradients by then.
-void EmbeddingSession::push_after_backward() {
-  at_end_of_backward([this] { at_end_of_backward([this] { finish_step(); }); });
+void EmbeddingSession::finish_after_backward() {
+  at_end_of_backward([this] { at_end_of_backward([this] { finish_backward(); }); });
 }
 
-void EmbeddingSession::refuse_pushes_from(const at::Tensor& scaled_loss) {
-  if (!scaled_loss.requires_grad()) return;
-  scaled_loss.register_hook([this](const at::Tensor&) { scaled_backward_ = backward_id(); });
+void EmbeddingSession::add_holder(const std::shared_ptr<HeldGradients>& holder) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(holders_, [](const auto& weak) { return weak.expired(); });
+  if (std::ranges::none_of(holders_, [&](const auto& weak) { return weak.lock() == holder; }))
+    holders_.push_back(holder);
 }
 
-void EmbeddingSession::check_push(const std::string& table) const {
-  if (scaled_backward_ == backward_id() && adaptive_tables_.contains(table)) {
-    warn_once("amp scales the gradients of the parameter-server table '", table,
-              "'. Its optimizer cancels only a scale that stays the same, and cannot skip an "
-              "overflow. Use bfloat16 with no loss scale");
-  } else if (scaled_backward_ == backward_id()) {
-    fail_invalid("amp scales the loss, but the parameter-server table '", table,
-                 "' would take the scaled gradient as it is. Use bfloat16 with amp_configs "
-                 "use_loss_scaling false, or freeze the table");
-  }
-  if (Reducer::is_any_accumulating()) {
-    warn_once("no_sync does not hold back the parameter-server table '", table,
-              "': each backward pass updates it");
-  }
+void EmbeddingSession::hold_backward_of(const at::Tensor& loss,
+                                        const std::shared_ptr<HeldGradients>& holder,
+                                        const at::Tensor& scale) {
+  add_holder(holder);
+  const double factor = scale.defined() ? scale.item<double>() : 1;
+  loss.register_hook([this, weak = std::weak_ptr(holder), factor](const at::Tensor&) {
+    const std::scoped_lock lock(mutex_);
+    held_backward_ = {backward_id(), weak, factor};
+  });
+}
+
+bool EmbeddingSession::holds_gradients() {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(holders_, [](const auto& weak) {
+    const auto holder = weak.lock();
+    return holder && !holder->is_empty();
+  });
+}
+
+std::int64_t EmbeddingSession::direct_pushes_so_far() {
+  const EmbeddingSession* session = find();
+  return session != nullptr ? session->direct_pushes_.load() : 0;
 }
 
 std::int64_t EmbeddingSession::pushes_so_far() {
@@ -275,64 +216,81 @@ std::vector<NamedTensor> EmbeddingSession::module_tensors() {
   return all;
 }
 
-void EmbeddingSession::finish_step() {
+std::vector<TableGradient> EmbeddingSession::hand_to_holders(std::vector<TableGradient> gradients) {
+  const std::scoped_lock lock(mutex_);
+  const bool was_under_float16 = std::exchange(is_under_float16_, false);
+  if (const auto holder = held_backward_.holder.lock();
+      holder && held_backward_.id == backward_id()) {
+    for (TableGradient& gradient : gradients) {
+      if (held_backward_.scale != 1) gradient.values = gradient.values.div(held_backward_.scale);
+    }
+    holder->add(std::move(gradients));
+    return {};
+  }
+  if (was_under_float16) {
+    warn_once(
+        "a parameter-server table is trained under float16 autocast, and nothing undoes a "
+        "GradScaler's loss scale for it. Use a DistributedOptimizer's amp and its minimize");
+  }
+  for (const auto& weak : holders_) {
+    const auto holder = weak.lock();
+    if (!holder) continue;
+    const auto own = std::ranges::stable_partition(gradients, [&](const TableGradient& gradient) {
+      return !holder->tables.contains(gradient.table);
+    });
+    if (!own.empty()) holder->add({own.begin(), own.end()});
+    gradients.erase(own.begin(), own.end());
+  }
+  return gradients;
+}
+
+void EmbeddingSession::finish_backward() {
   std::unique_lock lock(mutex_);
-  std::vector<Sparse> all = std::exchange(sparse_, {});
+  std::vector<TableGradient> all = std::exchange(sparse_, {});
   const auto dense = std::exchange(dense_, {});
-  if (all.empty() && dense.empty()) return;
-  is_in_step_ = false;
   lock.unlock();
+  if (all.empty() && dense.empty()) return;
 
   all.reserve(all.size() + dense.size());
   for (const auto& [table, gradient] : dense) all.push_back({table, {}, gradient()});
-  for (const Sparse& each : all) check_push(each.table);
-  std::vector<ps::Client::Gradient> gradients;
-  gradients.reserve(all.size());
-  for (const auto& [table, keys, gradient] : all) {
-    gradients.push_back(
-        {table, keys.defined() ? span_of<ps::Key>(keys) : ps::Keys(), span_of<float>(gradient)});
+  all = hand_to_holders(std::move(all));
+  if (all.empty()) return;
+  if (Reducer::is_any_accumulating()) {
+    warn_once("no_sync does not hold back the parameter-server table '", all[0].table,
+              "': each backward pass updates it. Give a DistributedOptimizer the model");
   }
+  push({}, all);
+  telemetry::own_time_accounting().note_update(this);
+  ++direct_pushes_;
+}
+
+double EmbeddingSession::push(const ps::PushHeader& header,
+                              const std::vector<TableGradient>& gradients) {
+  std::vector<ps::Client::Gradient> spans;
+  spans.reserve(gradients.size());
+  for (const auto& [table, keys, values] : gradients) {
+    spans.push_back(
+        {table, keys.defined() ? span_of<ps::Key>(keys) : ps::Keys(), span_of<float>(values)});
+  }
+  double squares = 0;
   {
     const telemetry::CommunicationScope waiting;
-    client_.push(gradients);
+    const auto turn = client_.state().turn();
+    squares = client_.state().push(header, spans);
   }
-  telemetry::own_time_accounting().note_update(this);
+  if (header.change == ps::Change::kMeasure) return squares;
   ++pushes_;
   ++version_;
-  lock.lock();
-  for (Pull& pull : prefetches_) {
-    if (!pull.rows.valid() || needs_fresh_rows()) start(pull);
-  }
+  const std::scoped_lock lock(mutex_);
+  is_in_step_ = false;
+  prefetches_.start(needs_fresh_rows());
+  return squares;
 }
 
 void EmbeddingSession::note_change() {
   ++version_;
   const std::scoped_lock lock(mutex_);
-  for (Pull& pull : prefetches_) start(pull);
-}
-
-void check_bag_mode(const std::string& mode) {
-  if (mode != "sum" && mode != "mean" && mode != "max")
-    fail_invalid("a bag's mode must be sum, mean or max, not '", mode, '\'');
-}
-
-at::Tensor reduce_bags(const at::Tensor& rows, const std::optional<at::Tensor>& offsets,
-                       const std::optional<at::Tensor>& weights, const std::string& mode) {
-  if (rows.dim() != (offsets ? 2 : 3))
-    fail_invalid("bags are the rows of a matrix of keys, or a vector of keys with offsets");
-  if (weights && mode != "sum") fail_invalid("per_sample_weights need the mode sum");
-  if (weights && weights->sizes() != rows.sizes().slice(0, rows.dim() - 1))
-    fail_invalid("per_sample_weights need the shape of the keys");
-  const at::Tensor flat = rows.flatten(0, -2);
-  const at::TensorOptions integers = rows.options().dtype(at::kLong);
-  const at::Tensor starts =
-      offsets ? offsets->to(integers) : at::arange(rows.size(0), integers).mul(rows.size(1));
-  return std::get<0>(at::embedding_bag(flat, at::arange(flat.size(0), integers), starts, false,
-                                       mode == "sum"    ? 0
-                                       : mode == "mean" ? 1
-                                                        : 2,
-                                       false,
-                                       weights ? std::optional(weights->flatten()) : std::nullopt));
+  prefetches_.start(true);
 }
 
 }  // namespace convoy::train

@@ -7,6 +7,7 @@
 #include "checkpoint/directory.h"
 #include "ps/client_state.h"
 #include "train/embedding/embedding_session.h"
+#include "train/embedding/trainer_role.h"
 
 namespace convoy::train {
 namespace {

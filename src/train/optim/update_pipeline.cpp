@@ -48,7 +48,7 @@ UpdatePipeline::UpdatePipeline(const Strategy& strategy, InnerOptimizer inner,
       setup_(std::move(setup)),
       gradients_(gradients_under(strategy)),
       reduction_(group_, traffic_under(strategy)),
-      pushes_before_(EmbeddingSession::pushes_so_far()) {
+      pushes_before_(EmbeddingSession::direct_pushes_so_far()) {
   setup_.ranks = context_.exchange.size();
   check_same_on_all_ranks();
   for (const std::string& name : switches_on(strategy)) {
@@ -118,10 +118,10 @@ void UpdatePipeline::note_grad_scaler() const {
   if (scales_loss())
     return warn_once(
         "a GradScaler is stepping an optimizer whose amp scales the loss. Use only one");
-  if (EmbeddingSession::pushes_so_far() > pushes_before_) {
+  if (EmbeddingSession::direct_pushes_so_far() > pushes_before_ || tables_.has_gradients()) {
     warn_once(
         "a GradScaler has scaled a loss that trains a parameter-server table, and the servers do "
-        "not undo that scale. Use bfloat16 and no GradScaler");
+        "not undo that scale. Use the strategy's amp instead");
   }
   if (context_.exchange.size() == 1 || group_status() != GroupStatus::kUsable) return;
   if (gradients_ != Gradients::kReducedInBackward) {
@@ -152,7 +152,9 @@ at::Tensor UpdatePipeline::before_backward(const at::Tensor& loss) {
   batch_ = Batch::kOpen;
   has_seen_loss_ = true;
   for (const auto& [name, stage] : stages_) stage->note_loss(loss);
-  return scaled(loss);
+  at::Tensor result = scaled(loss);
+  tables_.hold_backward_of(result, loss_factor());
+  return result;
 }
 
 void UpdatePipeline::after_backward() {
@@ -190,6 +192,7 @@ bool UpdatePipeline::prepare(bool may_guess) {
         "reduce_gradients() before torch's clipping, or use its clip_gradients()");
   }
   batch_ = Batch::kWithoutUpdate;
+  tables_.merge_batch();
   if (std::ranges::all_of(stages_, [](const auto& entry) { return entry.second->collect(); }))
     reduce_and_inspect(may_guess);
   prepared_ = marks();
@@ -199,19 +202,24 @@ bool UpdatePipeline::prepare(bool may_guess) {
 void UpdatePipeline::reduce_and_inspect(bool may_guess) {
   batch_ = Batch::kOpen;  // If the reduction fails, so does the next attempt.
   reduce();
-  begin_inspection(context_.parameters);
+  tables_.end_merge();
+  TensorList inspected = context_.parameters;
+  if (FollowedTables::are_possible() && strategy().amp && strategy().amp_configs.use_loss_scaling) {
+    inspected.push_back(tables_.overflow_witness());
+    may_guess = false;
+  }
+  begin_inspection(inspected);
   // Any other stage changes its own state in the update, and so must know whether there is one.
   may_guess &= context_.inner.step_unless && stages_.size() == 1 && !device().is_cpu();
   overflow_ = may_guess ? stages_[0].second->finish_inspection_on_device() : at::Tensor();
   batch_ = overflow_.defined() || finish_inspection() ? Batch::kDue : Batch::kWithoutUpdate;
   is_reduced_ = true;
-  const std::int64_t pushes = EmbeddingSession::pushes_so_far();
+  const std::int64_t pushes = EmbeddingSession::direct_pushes_so_far();
   pushes_in_update_ = pushes - std::exchange(pushes_before_, pushes);
   if (pushes_in_update_ < 2) return;
   warn_once(
-      "parameter-server tables do not accumulate gradients: each backward pass updates them, "
-      "while this optimizer makes one update for several. Use one larger batch, or scale the "
-      "tables' lr to match");
+      "parameter-server tables do not accumulate gradients here: each backward pass updates them, "
+      "while this optimizer makes one update for several. Give it the model with the tables");
 }
 
 /// Local SGD lets the buffers differ for as long as the weights do.
@@ -243,13 +251,28 @@ at::Tensor UpdatePipeline::clip(double max_norm) {
   if (!prepare(true)) return at::full({}, NAN);
   if (pushes_in_update_ > 0) {
     warn_once(
-        "clipping leaves out the parameter-server tables: backward has already pushed their "
-        "gradients, which are neither counted in the norm nor scaled");
+        "clipping leaves out the parameter-server tables, since backward has already pushed their "
+        "gradients. Give the optimizer the model with the tables");
   }
   for (const auto& [name, stage] : stages_) max_norm *= stage->share_of_norm();
-  at::Tensor norm = clip_gradients(context_.parameters, max_norm);
+  at::Tensor norm = gradient_norm(context_.parameters);
+  if (const double squares = tables_.squared_norm(); squares != 0) {
+    norm = (norm.square() + squares).sqrt();
+    tables_.scale(clipping_factor(norm, max_norm).item<double>());
+  }
+  limit_norm(gradients_of(context_.parameters), norm, max_norm);
   prepared_ = marks();
   return overflow_.defined() ? norm.masked_fill(overflow_ != 0, NAN) : norm;
+}
+
+void UpdatePipeline::note_foreign_clipping() const {
+  if (pushes_in_update_ > 0 || tables_.has_gradients())
+    warn_once("under FSDP, clipping leaves out the parameter-server tables");
+}
+
+void UpdatePipeline::update_tables() {
+  if (prepare()) tables_.push();
+  forget_batch();
 }
 
 bool UpdatePipeline::update() {
@@ -257,6 +280,7 @@ bool UpdatePipeline::update() {
   const at::Tensor overflow = overflow_;
   const bool is_reduced = std::exchange(is_reduced_, false);
   clip_norm_ = next_clip_norm_;
+  if (is_due) tables_.push();
   forget_batch();
   const std::function<void(std::size_t)> from = [&](std::size_t place) {
     if (place == stages_.size())
@@ -275,6 +299,7 @@ void UpdatePipeline::forget_batch() {
   has_seen_loss_ = false;
   next_clip_norm_ = 0;
   scaled_.reset();
+  tables_.drop_batch();
 }
 
 void UpdatePipeline::flush(const std::function<void()>& step) {
@@ -299,6 +324,7 @@ UpdatePipeline::State UpdatePipeline::state() {
     if (state.numbers.contains(kUnapplied)) state.numbers["clip_norm"] = clip_norm_;
     if (!state.numbers.empty()) all[name] = std::move(state);
   }
+  tables_.add_state(all);
   return all;
 }
 
@@ -322,6 +348,7 @@ void UpdatePipeline::load(const State& state) {
     stage->load(own);
     if (own.numbers.contains("clip_norm")) clip_norm_ = own.numbers.at("clip_norm");
   }
+  tables_.load(state);
   const double factor =
       loss_scale() / number_in(state.contains("amp") ? state.at("amp") : none, "loss_scale", 1);
   if (factor != 1) {
@@ -352,10 +379,8 @@ double UpdatePipeline::loss_scale() const {
 at::Tensor UpdatePipeline::scaled(const at::Tensor& loss) const {
   const at::Tensor factor = loss_factor();
   if (!factor.defined()) return loss;
-  at::Tensor scaled = loss.to(at::promote_types(loss.scalar_type(), at::kFloat)) *
-                      (factor.is_cpu() ? factor : factor.to(loss.device()));
-  if (EmbeddingSession* session = EmbeddingSession::find()) session->refuse_pushes_from(scaled);
-  return scaled;
+  return loss.to(at::promote_types(loss.scalar_type(), at::kFloat)) *
+         (factor.is_cpu() ? factor : factor.to(loss.device()));
 }
 
 at::ScalarType UpdatePipeline::autocast_type() const {

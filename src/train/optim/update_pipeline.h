@@ -1,6 +1,6 @@
 #pragma once
 
-#include "train/optim/update_stage.h"
+#include "train/optim/followed_tables.h"
 #include "train/reduce/optimizer_reduction.h"
 #include "train/state/accumulation_watch.h"
 
@@ -27,6 +27,12 @@ class UpdatePipeline {
   /// For parameters that were added to the optimizer.
   void set_parameters(const std::vector<Parameter>& parameters);
 
+  /// The parameter servers' tables of the optimizer's model. They follow the optimizer also where a
+  /// loss does not pass through `before_backward`.
+  void follow_tables(const std::set<std::string>& tables) { tables_.follow(tables); }
+  /// Warns if the tables have gradients, which the caller's own clipping leaves out.
+  void note_foreign_clipping() const;
+
   /// Reports a parameter that the model trains but this optimizer lacks. Warns if amp scales the
   /// loss.
   void note_left_out(const std::string& parameter) const;
@@ -46,6 +52,8 @@ class UpdatePipeline {
   at::Tensor clip(double max_norm);
   /// Prepares, updates, and ends the batch. Returns whether it has updated.
   bool update();
+  /// In place of `update`, for a caller without stages that steps the optimizer itself.
+  void update_tables();
   /// Ends a batch that gets no update.
   void forget_batch();
   /// Ends training with equal weights on all ranks. If stages still hold gradients, it prepares
@@ -69,9 +77,7 @@ class UpdatePipeline {
   [[nodiscard]] bool has_stages() const { return !stages_.empty(); }
   /// It may wait for the accelerator.
   [[nodiscard]] double loss_scale() const;
-  /// Multiplies the loss by the scale in at least float32, since a half type could overflow. The
-  /// result's backward pass refuses to push to a parameter-server table that uses SGD, since the
-  /// servers would not undo the scale.
+  /// Multiplies the loss by the scale in at least float32, since a half type could overflow.
   [[nodiscard]] at::Tensor scaled(const at::Tensor& loss) const;
   [[nodiscard]] at::Device device() const { return context_.parameters.at(0).device(); }
   [[nodiscard]] at::ScalarType autocast_type() const;
@@ -93,6 +99,7 @@ class UpdatePipeline {
   TrainingSetup setup_;
   Gradients gradients_;
   OptimizerReduction reduction_;
+  FollowedTables tables_{context_};
   std::vector<NamedTensor> reduced_here_;
   std::vector<std::pair<std::string, std::unique_ptr<UpdateStage>>> stages_;
 
@@ -104,7 +111,7 @@ class UpdatePipeline {
   bool is_reduced_ = false;  ///< The batch has reached the reduction, even if it then overflowed.
   double clip_norm_ = 0;     ///< The last batch's limit, which `flush` applies too.
   double next_clip_norm_ = 0;
-  std::int64_t pushes_before_;  ///< Pushes to parameter servers up to the last update.
+  std::int64_t pushes_before_;  ///< Backward passes' own pushes to tables, up to the last update.
   std::int64_t pushes_in_update_ = 0;
 };
 

@@ -28,10 +28,14 @@ at::Tensor gradient_norm(const std::vector<at::Tensor>& parameters) {
   return norms.empty() ? at::zeros({}) : at::linalg_vector_norm(at::stack(norms));
 }
 
+at::Tensor clipping_factor(const at::Tensor& norm, double max_norm) {
+  return at::clamp_max(max_norm / (norm + 1e-6), 1.0);
+}
+
 void limit_norm(const std::vector<at::Tensor>& gradients, const at::Tensor& norm, double max_norm) {
   if (!(max_norm > 0)) fail_invalid("clip_norm must be above 0");
   const at::NoGradGuard no_grad;
-  const at::Tensor scale = at::clamp_max(max_norm / (norm + 1e-6), 1.0);
+  const at::Tensor scale = clipping_factor(norm, max_norm);
   for (const at::Tensor& gradient : gradients) gradient.mul_(scale.to(gradient.device()));
 }
 

@@ -17,6 +17,9 @@ at::Tensor norm_of(const at::Tensor& tensor);
 /// The norm of the gradients' norms.
 at::Tensor gradient_norm(const std::vector<at::Tensor>& parameters);
 
+/// What gradients whose joint norm is `norm` are multiplied by, so that it is at most `max_norm`.
+at::Tensor clipping_factor(const at::Tensor& norm, double max_norm);
+
 /// Scales gradients whose joint norm is `norm`, so that it is at most `max_norm`.
 void limit_norm(const std::vector<at::Tensor>& gradients, const at::Tensor& norm, double max_norm);
 

@@ -5,9 +5,9 @@
 #include "base/warn_once.h"
 #include "base/wire.h"
 #include "telemetry/time_accounting.h"
-#include "train/embedding/embedding_session.h"
 #include "train/embedding/shrink_log.h"
 #include "train/embedding/table_saves.h"
+#include "train/embedding/trainer_role.h"
 #include "train/state/position.h"
 #include "train/state/random.h"
 
@@ -16,7 +16,9 @@ namespace {
 
 constexpr const char* kRandomName = "convoy.random";
 constexpr std::string_view kPassPrefix = "batches_of_pass:";
-constexpr std::size_t kVoteBytes = 6;
+constexpr std::size_t kVoteBytes = 8;
+/// Each attempt that fails has lost a parameter server.
+constexpr int kMaxAttemptsToSave = 20;
 constexpr char kAfterEpoch = 'e';
 constexpr char kAfterBatch = 'b';
 
@@ -31,8 +33,7 @@ EpochLoop::EpochLoop(std::unique_ptr<TrainingSession> session, std::int64_t epoc
   if (!session_->checkpoints) return;
   stop_logging_shrinks();
   try {
-    session_->checkpoints->claim(adapter_.allows_snapshots &&
-                                 session_->policy().snapshot_budget > 0);
+    claim();
     load();
     // Also refuses a state that cannot be saved, now and not after the first epoch.
     if (!is_over_) prepare();
@@ -41,6 +42,12 @@ EpochLoop::EpochLoop(std::unique_ptr<TrainingSession> session, std::int64_t epoc
     throw;
   }
   session_->begin();
+}
+
+void EpochLoop::claim() {
+  if (is_catching_up()) return;
+  if (const GroupPtr group = regrouped_trainers()) session_->checkpoints->move_to(group);
+  session_->checkpoints->claim(adapter_.allows_snapshots && session_->policy().snapshot_budget > 0);
 }
 
 void EpochLoop::load() {
@@ -53,8 +60,9 @@ void EpochLoop::load() {
   saved_batches_ = resumed.is_stored ? all_batches_ : 0;
   is_over_ |= session_->requests.is_stopped();
   // If the loop is over, the script is about to repeat its own calls of `shrink` anyway.
-  if (!is_over_ && !resume_) repeat_logged_shrinks(session_->checkpoints->url(), all_batches_);
-  if (is_over_ && !resumed.is_stored) {  // Storing this snapshot may have failed.
+  if (!is_over_ && !resume_) repeat_logged_shrinks(resumed.directory, all_batches_);
+  if (is_over_ && !resumed.is_stored &&
+      !is_catching_up()) {  // Storing this snapshot may have failed.
     session_->checkpoints->save(all_batches_, with_position(false));
     session_->checkpoints->wait();
   }
@@ -74,6 +82,13 @@ std::function<void()> EpochLoop::stage(const Stored& stored) {
          "the checkpoint was saved by job.steps, and this loop is job.epochs");
   }
   std::function<void()> apply = adapter_.stage(&stored);
+  if (begins_new_run(stored, session_->checkpoints->url())) {
+    return [apply, this, step = stored.manifest().step] {
+      apply();
+      all_batches_ = step;
+      is_over_ = epochs_ == 0;
+    };
+  }
   Randoms random;
   if (stored.own()) {
     const std::string bytes = bytes_of_tensor(stored.fetch({{kRandomName}})[0]);
@@ -164,7 +179,8 @@ void EpochLoop::set_fetching(bool is_fetching) {
 }
 
 void EpochLoop::prepare() {
-  if (session_->checkpoints) session_->checkpoints->prepare(with_position(true));
+  if (session_->checkpoints && !is_catching_up())
+    session_->checkpoints->prepare(with_position(true));
 }
 
 std::optional<std::int64_t> EpochLoop::next_epoch(bool is_last) {
@@ -177,7 +193,8 @@ std::optional<std::int64_t> EpochLoop::next_epoch(bool is_last) {
     if (pass_ < 0 && is_accounting_ && steps_done() == steps_at_opening_)
       telemetry::own_time_accounting().finish_step();
     resume_.reset();
-    if (session_->checkpoints) {
+    if (session_->checkpoints && !is_catching_up()) {
+      claim();
       save_after_epoch(is_done());
       if (is_done()) session_->checkpoints->wait();
     } else {
@@ -205,6 +222,7 @@ std::optional<std::int64_t> EpochLoop::next_epoch(bool is_last) {
   }
   pass_ = -1;
   batches_ = 0;
+  if (session_->checkpoints) note_epoch_at_servers(session_->loop(), epoch_);
   if (session_->checkpoints && !resume_)
     random_.epoch = get_random_state(session_->device(), adapter_);
   if (!resume_) begin_accounting(false);  // Skipping batches counts as start-up time.
@@ -214,9 +232,9 @@ std::optional<std::int64_t> EpochLoop::next_epoch(bool is_last) {
 void EpochLoop::save_after_epoch(bool is_final) {
   // If no batch of this epoch ended with an update, the front end may be unable to detect updates.
   const bool can_tell = std::exchange(has_seen_update_, false);
-  const bool is_due = is_final || is_owed_ || session_->is_save_due(session_->policy().interval);
   std::vector<recovery::StepVote> votes =
-      gather_votes(kAfterEpoch, is_due, !can_tell || adapter_.is_settled());
+      gather_votes(kAfterEpoch, is_final || is_owed_, session_->policy().interval,
+                   !can_tell || adapter_.is_settled());
   bool loses_gradients = false;
   for (recovery::StepVote& vote : votes)
     loses_gradients |= is_final && std::exchange(vote.is_accumulating, false);
@@ -225,13 +243,17 @@ void EpochLoop::save_after_epoch(bool is_final) {
         "the last epoch ends with accumulated gradients, which no checkpoint holds. A run that is "
         "given more epochs starts without them. Make an update after the last batch");
   }
-  follow(votes, false);
+  follow(votes, false, is_final);
 }
 
 std::optional<std::int64_t> EpochLoop::begin_pass(std::optional<double> save_interval,
                                                   std::optional<std::int64_t> save_every,
                                                   std::int64_t batch_size, bool follows_script,
                                                   std::optional<std::int64_t> max_steps) {
+  // The ranks vote after each batch, so none can go on without the others.
+  if (is_catching_up())
+    fail(ErrorKind::kPeerLost, "lost a peer: under job.batches no trainer is replaced alone");
+  forbid_replacement(true);
   if (max_steps && *max_steps < 0) fail_invalid("max_steps must be 0 or more, not ", *max_steps);
   if (save_every && *save_every < 1)
     fail_invalid("save_every must be at least 1, not ", *save_every);
@@ -304,11 +326,10 @@ bool EpochLoop::finish_batch(bool is_last) {
   if (is_cut_short_) return !is_at_limit;
   if (session_->checkpoints) {
     is_owed_ |= save_every_ && batches_ % *save_every_ == 0;
-    const bool is_due = is_last || is_at_limit || is_owed_ || session_->is_save_due(pass_interval_);
-    const std::vector<recovery::StepVote> votes =
-        gather_votes(kAfterBatch, is_due, adapter_.is_settled());
+    const std::vector<recovery::StepVote> votes = gather_votes(
+        kAfterBatch, is_last || is_at_limit || is_owed_, pass_interval_, adapter_.is_settled());
     has_seen_update_ |= std::ranges::none_of(votes, &recovery::StepVote::is_accumulating);
-    follow(votes, true);
+    follow(votes, true, is_last || is_at_limit);
   } else {
     session_->requests.give_up();
   }
@@ -318,8 +339,9 @@ bool EpochLoop::finish_batch(bool is_last) {
   return !is_cut_short_;
 }
 
-std::vector<recovery::StepVote> EpochLoop::gather_votes(char place, bool is_save_due,
-                                                        bool is_settled) {
+std::vector<recovery::StepVote> EpochLoop::gather_votes(char place, bool is_save_needed,
+                                                        Duration interval, bool is_settled) {
+  const bool is_save_due = is_save_needed || session_->is_save_due(interval);
   // The end of an epoch that had batches has the same step as its last batch.
   const bool is_snapshot_due = adapter_.allows_snapshots && is_settled && !is_save_due &&
                                (place == kAfterBatch ? may_snapshot_in_pass_ : pass_ < 0) &&
@@ -330,7 +352,9 @@ std::vector<recovery::StepVote> EpochLoop::gather_votes(char place, bool is_save
                         static_cast<char>(is_settled),
                         static_cast<char>(session_->checkpoints->has_failed()),
                         static_cast<char>(StopSignals::received()),
-                        static_cast<char>(is_snapshot_due)};
+                        static_cast<char>(is_snapshot_due),
+                        static_cast<char>(is_save_needed || interval == 0s),
+                        static_cast<char>(adapter_.is_storing())};
   const std::vector<std::string> all =
       session_->checkpoints->peers().gather(own + session_->requests.encode_pending());
   std::vector<std::string> requests;
@@ -339,6 +363,8 @@ std::vector<recovery::StepVote> EpochLoop::gather_votes(char place, bool is_save
   session_->requests.pool(requests);
   std::vector<recovery::StepVote> votes;
   bool has_failed = false;
+  const bool is_storing =
+      std::ranges::any_of(all, [](const std::string& text) { return text.at(7) != 0; });
   for (std::size_t rank = 0; rank < all.size(); ++rank) {
     if (all[rank].at(0) != all[0][0]) {
       const bool is_first = all[0][0] == kAfterEpoch;
@@ -346,38 +372,44 @@ std::vector<recovery::StepVote> EpochLoop::gather_votes(char place, bool is_save
            is_first ? rank : 0, " has more batches. Give all ranks the same number");
     }
     has_failed |= all[rank].at(3) != 0;
-    votes.push_back({.signal = all[rank].at(4),
-                     .is_save_due = all[rank].at(1) != 0 || session_->requests.is_due(),
-                     .is_accumulating = all[rank].at(2) == 0,
-                     .is_snapshot_due = all[rank].at(5) != 0});
+    votes.push_back(
+        {.signal = all[rank].at(4),
+         .is_save_due = all[rank].at(is_storing ? 6 : 1) != 0 || session_->requests.is_due(),
+         .is_accumulating = all[rank].at(2) == 0,
+         .is_snapshot_due = all[rank].at(5) != 0});
   }
   if (has_failed) session_->checkpoints->wait();  // Throws now, not at the next save.
   return votes;
 }
 
-void EpochLoop::follow(const std::vector<recovery::StepVote>& votes, bool inside) {
+void EpochLoop::follow(const std::vector<recovery::StepVote>& votes, bool inside, bool is_final) {
   const int rank = session_->checkpoints->peers().rank();
   const recovery::StepDecision decision = decide_step(votes, rank, false);
   is_owed_ = decision.is_save_deferred;
   has_checkpoint_ |= decision.save;
   if (decision.stop_signal != 0) {
     const auto save_and_wait = [&] {
-      save(inside);
-      session_->checkpoints->wait();
+      save(inside, true);
       return rank == 0 ? concat("epoch ", epoch_, inside ? concat(", batch ", batches_) : "") : "";
     };
     session_->stop(decision.stop_signal, save_and_wait, [this] { close(); });
   }
-  if (decision.save) save(inside);
+  if (decision.save) save(inside, is_final);
   if (decision.snapshot) session_->take_snapshot(all_batches_, with_position(inside));
   if (decision.snapshot && !inside) session_->checkpoints->keep_snapshot();
 }
 
-void EpochLoop::save(bool inside) {
+void EpochLoop::save(bool inside, bool waits) {
   const bool is_requested = session_->requests.is_due();
   const auto store = [&] {
-    session_->save(all_batches_, with_position(inside));
-    if (is_requested) session_->checkpoints->wait();
+    for (int attempt = 0; attempt < kMaxAttemptsToSave; ++attempt) {
+      session_->save(all_batches_, with_position(inside));
+      if (!waits && !is_requested) return;
+      session_->checkpoints->wait();
+      if (session_->checkpoints->is_last_committed()) return;
+    }
+    fail(ErrorKind::kSystem, "the checkpoint of step ", all_batches_, " was dropped ",
+         kMaxAttemptsToSave, " times in a row");
   };
   is_requested ? session_->requests.carry_out(all_batches_, store) : store();
   saved_batches_ = all_batches_;
@@ -392,6 +424,7 @@ void EpochLoop::close() {
                            "In place of break, give job.batches max_steps, or call job.stop(). "
                            "Both save first, unless a break follows");
   }
+  forbid_replacement(false);
   session_->close_checkpoints();
   if (std::exchange(is_accounting_, false)) telemetry::own_time_accounting().leave_loop();
   session_->end();

@@ -101,10 +101,15 @@ class EpochLoop {
   std::function<void()> stage(const Stored& stored);
   [[nodiscard]] StateAdapter with_position(bool inside) const;
   [[nodiscard]] std::int64_t batches_to_skip() const;
-  std::vector<recovery::StepVote> gather_votes(char place, bool is_save_due, bool is_settled);
+  /// A save that is due only by its `interval` waits until the last one is stored.
+  std::vector<recovery::StepVote> gather_votes(char place, bool is_save_needed, Duration interval,
+                                               bool is_settled);
+  /// Claims the directory, among the trainers that there are now.
+  void claim();
   void save_after_epoch(bool is_final);
-  void follow(const std::vector<recovery::StepVote>& votes, bool inside);
-  void save(bool inside);
+  void follow(const std::vector<recovery::StepVote>& votes, bool inside, bool is_final);
+  /// With `waits`, it returns once the checkpoint is committed.
+  void save(bool inside, bool waits);
   void restore(const std::string& random) const;
   [[nodiscard]] std::int64_t steps_done() const;
   void begin_accounting(bool is_in_pass);

@@ -8,7 +8,7 @@
 #include "protocol/channel.h"
 #include "telemetry/progress.h"
 #include "train/comm/backend.h"
-#include "train/embedding/embedding_session.h"
+#include "train/embedding/trainer_role.h"
 #include "train/reduce/exchange.h"
 
 namespace convoy::train {
@@ -19,7 +19,7 @@ void JobCore::join(at::Device device, std::chrono::milliseconds timeout) {
   timeout_ = timeout;
   checkpoints_.reset();
   if (!is_server()) protocol::report(protocol::Joined{rank(), world_size(), device.str()});
-  join_servers(timeout);
+  join_servers(timeout, !policy.directory.empty());
 }
 
 void JobCore::leave() {
@@ -62,7 +62,13 @@ void JobCore::all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) {
     return;
   }
   meet_at_servers();
-  const GroupPtr ranks = group();
+  const GroupPtr ranks = regrouped_trainers() ? regrouped_trainers() : group();
+  if (regrouped_trainers() && !tensor.is_cpu()) {  // That group has no accelerator's backend.
+    std::vector on_host{tensor.to(at::kCPU)};
+    ranks->allreduce(on_host, {.reduceOp = op, .asyncOp = false})->wait();
+    tensor.copy_(on_host[0]);
+    return;
+  }
   Backend* backend = ElasticProcessGroup::backend_of(ranks);
   if (backend != nullptr && backend->all_reduce_now(tensor, op)) return;
   if (tensor.is_complex() && op != c10d::ReduceOp::SUM && op != c10d::ReduceOp::AVG)
@@ -99,8 +105,11 @@ const std::shared_ptr<Checkpoints>& JobCore::open_checkpoints() {
   }
   // Reusing the last loop's Checkpoints object avoids connecting the ranks again.
   if (!checkpoints_ || checkpoints_->url() != policy.directory ||
-      checkpoints_->keep() != policy.options.keep)
-    checkpoints_ = std::make_shared<Checkpoints>(policy.directory, policy.options, group());
+      checkpoints_->keep() != policy.options.keep) {
+    checkpoints_ = std::make_shared<Checkpoints>(policy.directory, policy.options,
+                                                 is_catching_up() ? GroupPtr() : group());
+    if (is_catching_up()) checkpoints_->loads_as = rank_and_size();
+  }
   return checkpoints_;
 }
 

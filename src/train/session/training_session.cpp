@@ -68,7 +68,8 @@ TrainingSession::Resumed TrainingSession::resume(
           : saved_loop < loop_ ? kEarlierLoop
                                : kLaterLoop,
           loaded.id->step, !loaded.from_memory && loaded.origin.empty(),
-          concat(loaded.from_memory ? "the snapshot in memory of " : "", source)};
+          concat(loaded.from_memory ? "the snapshot in memory of " : "", source),
+          loaded.origin.empty() ? policy_.directory : loaded.origin};
 }
 
 void TrainingSession::begin() {

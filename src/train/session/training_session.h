@@ -19,6 +19,7 @@ class TrainingSession {
     std::int64_t step = 0;   ///< The checkpoint's.
     bool is_stored = false;  ///< It is the newest checkpoint of the directory.
     std::string source;      ///< For messages.
+    std::string directory;   ///< The one that has the checkpoint.
   };
 
   /// `loop` says which of the script's loops this is. `save_interval` overrules the policy's.

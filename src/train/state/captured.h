@@ -78,6 +78,8 @@ struct StateAdapter {
   std::function<bool()> is_settled = [] { return true; };
   /// Applies what the optimizers hold back. A loop that has run to its end calls it on all ranks.
   std::function<void()> flush = [] {};
+  /// Whether other processes are still storing their part of the last save.
+  std::function<bool()> is_storing = [] { return false; };
   /// False if a part of the state lives in other processes, where only a save can keep it.
   bool allows_snapshots = true;
 };

@@ -31,6 +31,14 @@ CheckpointPeers& Checkpoints::links() {
   return *links_;
 }
 
+void Checkpoints::move_to(const GroupPtr& group) {
+  if (std::exchange(moved_to_, group) == group) return;
+  close();
+  links_.reset();
+  loads_as.reset();
+  group_ = group;
+}
+
 checkpoint::SnapshotSurvey Checkpoints::survey() {
   return {peers(), url(), [] { return launcher_load_options().snapshots(false); }};
 }
@@ -160,11 +168,15 @@ checkpoint::Loaded Checkpoints::load(const StateAdapter& adapter,
   options.resume_from = resume_from;
   if (peers().size() > 1 && (shares_loads || !directory_.storage().is_local()))
     options.share_parts = share_parts;
+  std::string origin;
+  options.on_origin = [&](const std::string& directory) { origin = directory; };
+  const std::pair<int, int> place = loads_as.value_or(std::pair(peers().rank(), peers().size()));
   std::string position;
   checkpoint::Loaded loaded =
       load_newest(peers(), directory_, options, [&](const checkpoint::Reading& reading) {
         position = reading.manifest().position;
-        const Stored stored(reading, peers().rank(), peers().size());
+        Stored stored(reading, place.first, place.second);
+        stored.origin = origin;
         return adapter.stage(&stored);
       });
   damaged_.insert(loaded.damaged.begin(), loaded.damaged.end());

@@ -48,6 +48,9 @@ class Checkpoints {
   bool take_dropped() { return saver_ && saver_->take_dropped(); }
   bool has_failed() { return saver_ && saver_->has_failed(); }
   void wait();
+  [[nodiscard]] bool is_last_committed() const { return !saver_ || saver_->is_last_committed(); }
+  /// From now on it works among the ranks of this group, which all call it and then `claim`.
+  void move_to(const GroupPtr& group);
   /// Pins the checkpoints that this position keeps by name.
   void pin_kept(const std::string& position) const;
   /// Finishes storing, and gives up the directory and the memory.
@@ -68,6 +71,8 @@ class Checkpoints {
   /// See checkpoint::LoadOptions. It is used if `shares_loads` is set, or storage is remote.
   decltype(checkpoint::LoadOptions::share_parts) share_parts;
   bool shares_loads = false;
+  /// The rank and size whose state a process without a group loads.
+  std::optional<std::pair<int, int>> loads_as;
 
  private:
   void make_saver(const checkpoint::SaverTeam& team);
@@ -77,6 +82,7 @@ class Checkpoints {
   checkpoint::Directory directory_;
   CheckpointOptions options_;
   GroupPtr group_;
+  GroupPtr moved_to_;
   std::optional<CheckpointPeers> links_;
   std::set<checkpoint::Id> damaged_;
   std::unique_ptr<checkpoint::Saver> saver_;

@@ -45,6 +45,8 @@ class Stored {
   /// CPU tensors over the checkpoint's own memory: copy what is to be kept.
   [[nodiscard]] std::vector<at::Tensor> fetch(std::vector<checkpoint::Request> requests) const;
 
+  std::string origin;  ///< The checkpoint's directory, if `--resume-from` has chosen it.
+
  private:
   const checkpoint::Reading& reading_;
   int rank_;

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <map>
+#include <mutex>
+#include <set>
+#include <span>
+
+namespace convoy::train {
+
+/// Gradients for one table, on the CPU.
+struct TableGradient {
+  std::string table;
+  at::Tensor keys;  ///< Undefined for a dense table.
+  at::Tensor values;
+};
+
+/// Returns one gradient for each table, in which no key repeats.
+std::vector<TableGradient> coalesce(const std::vector<TableGradient>& gradients);
+
+/// Keeps the tables' gradients of backward passes for an optimizer's update, as a parameter's
+/// `grad` does. A backward pass may add them on another thread.
+struct HeldGradients {
+  /// Repeated keys are added up now and then, so that the memory does not grow with the passes.
+  void add(std::vector<TableGradient> more);
+  std::vector<TableGradient> take();
+  [[nodiscard]] bool is_empty();
+
+  std::set<std::string> tables;  ///< It takes their gradients from every backward pass.
+  std::mutex mutex;
+  std::vector<TableGradient> gradients;
+  std::int64_t passes = 0;
+};
+
+/// Keys of any integer type as contiguous int64 on the CPU.
+at::Tensor keys_on_host(const at::Tensor& keys);
+at::Tensor floats_on_host(const at::Tensor& values);
+
+template <typename T>
+std::span<T> span_of(const at::Tensor& tensor) {
+  return {static_cast<T*>(tensor.data_ptr()), static_cast<std::size_t>(tensor.numel())};
+}
+
+}  // namespace convoy::train
