@@ -2,7 +2,8 @@
 
 convoy run --server_num 2 --trainer_num 2 examples/recommender/recommender.py ml-100k/u.data
 
-Give the launcher --checkpoint-dir DIR, and the job outlives killed servers and trainers.
+Give the launcher --checkpoint-dir DIR, and the job outlives killed servers and trainers. predict.py
+then serves the result.
 """
 
 import argparse
@@ -80,8 +81,7 @@ def train_epoch(model: Recommender, remaining: Iterator[Ratings]) -> None:
     while batch is not None:
         loss = model.loss(batch)
         if (batch := next(remaining, None)) is not None:
-            model.users.prefetch(batch.users)
-            model.items.prefetch(batch.items)
+            convoy.ps.prefetch([model.users, model.items], [batch.users, batch.items])
         loss.backward()  # The servers run the optimizer.
 
 
@@ -125,6 +125,7 @@ def main() -> None:
         sys.exit(str(error))
     convoy.ps.client().set_mode(arguments.mode)
     model = Recommender(train.stars.mean().item())
+    convoy.ps.client().create_dense("mean", [model.mean])  # So that it is saved with the tables.
 
     for epoch in job.epochs(arguments.epochs):
         train_epoch(model, batches(train, epoch, arguments.batch, job.rank, job.world_size))

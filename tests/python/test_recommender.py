@@ -2,32 +2,26 @@
 
 import re
 import signal
+import subprocess
 import sys
 
 import pytest
 import torch
 from launching import CONVOY, ROOT, SCRIPTS
-from ps_servers import join_servers, listed, movielens, serving
-from ranks import on_ranks
+from ps_servers import BY_ROLE, join_servers, listed, movielens, serving
+from ranks import join, on_ranks
 from torch import nn
 
 import convoy
 
 # isort: split
+import clicks
+import predict
 import recommender
-from ratings import RatingsError, read_ratings
 
 FOLDER = ROOT / "examples" / "recommender"
 TWO_AND_TWO = ["--server_num=2", "--trainer_num=2"]
 EPOCHS, BATCH = 15, 1024
-# `convoy serve` for the servers, which saves each of them the import of torch.
-BY_ROLE = [
-    "/bin/sh",
-    "-c",
-    f"""[ $TRAINING_ROLE = TRAINER ] && exec {sys.executable} -u "$@"
-    echo $$ >server.$PADDLE_PORT; exec {CONVOY} serve""",
-    "sh",
-]
 
 
 def figures_in(output):
@@ -65,11 +59,54 @@ def reference(tmp_path_factory):
 @pytest.mark.slow
 def test_one_script_serves_both_roles_and_beats_the_baselines(run, reference, tmp_path):
     (tmp_path / "token").write_text("secret")
-    flags = [*TWO_AND_TWO, "--token-file=token"]
+    flags = [*TWO_AND_TWO, "--token-file=token", "--checkpoint-dir=saves"]
     launcher = run(*flags, FOLDER / "recommender.py", movielens(), "--epochs=4")
     ours, by_movie, overall = figures_in(launcher.out)
     assert ours == pytest.approx(reference[3], abs=1e-5)
     assert ours < by_movie - 0.05 < overall
+
+    for name in "users", "items", "mean":
+        export = ["export", "saves", f"served/{name}.safetensors", f"--table={name}"]
+        subprocess.run([CONVOY, "checkpoint", *export], cwd=tmp_path, check=True)
+    held_out = recommender.load(movielens())[1]
+    served = predict.Predictor(tmp_path / "served")
+    stars = served.stars(held_out.users.numpy(), held_out.items.numpy())
+    # Movies that training has never seen read as zeros here, and as new rows on the servers.
+    assert recommender.rmse(torch.from_numpy(stars) - held_out.stars) == pytest.approx(
+        ours, abs=1e-3
+    )
+    command = [sys.executable, FOLDER / "predict.py", tmp_path / "served", "196", "242"]
+    assert 1 < float(subprocess.check_output(command).split()[-2]) < 5
+
+
+@pytest.mark.slow
+def test_the_click_model_has_the_auc_of_all_trainers_samples(run):
+    launcher = run(*TWO_AND_TWO, *BY_ROLE, FOLDER / "clicks.py", "--rows=30000", "--epochs=1")
+    assert 0.65 < float(re.search(r"held-out AUC (\S+)", launcher.out)[1]) < 1
+
+
+def auc_of_shares(scores, labels):
+    job = join()
+    return clicks.auc_over_trainers(job, scores[job.rank :: 2], labels[job.rank :: 2])
+
+
+def test_the_auc_is_the_share_of_pairs_in_the_right_order():
+    scores = torch.rand(400, generator=torch.Generator().manual_seed(0))
+    labels = (scores + torch.linspace(-0.6, 0.6, 400) > 0.5).float()
+    pairs = (scores[labels == 1, None] > scores[labels == 0]).float().mean().item()
+    assert on_ranks(2, auc_of_shares, scores, labels) == [pytest.approx(pairs, abs=1e-4)] * 2
+
+
+def test_criteo_lines_are_read_or_refused(tmp_path):
+    line = "\t".join(["1", "", "-1", *["3"] * 11, "0a1b2c3d", "", *["12e45678"] * 24])
+    (tmp_path / "train.txt").write_text(f"{line}\r\n{line}\n")
+    read = clicks.read_criteo(tmp_path / "train.txt", 10)
+    assert read.labels.tolist() == [1, 1]
+    assert read.numbers[0, :3].tolist() == pytest.approx([0, 0, 1.386294])
+    assert read.keys[0, :3].tolist() == [0x0A1B2C3D, clicks.MISSING, 0x12E45678]
+    (tmp_path / "train.txt").write_text(f"{line}\n1,2,3\n")
+    with pytest.raises(ValueError, match="line 2"):
+        clicks.read_criteo(tmp_path / "train.txt", 10)
 
 
 def train_in_mode(addresses, mode):
@@ -94,10 +131,10 @@ def test_the_other_modes_end_within_2_percent(tmp_path, reference, mode):
 
 def check_survival(launchers, reference):
     text = "".join(launcher.finish().out + launcher.err for launcher in launchers)
-    assert re.search("server 1 on .* was killed by SIGKILL", text)
+    assert re.search("replacing it, .*server 1 on .* was killed by SIGKILL", text)
     assert re.search("rank 1 on .* was killed by SIGKILL", text)
     assert re.search(r"rolls back the \d+ steps since this server's last save", text)
-    assert re.findall(r"tables are rolled back to step (\d+)", text) == ["1", "2"]
+    assert re.findall(r"tables are rolled back to step (\d+)", text) in (["1"], ["2"])
     assert figures_in(text)[0] == pytest.approx(reference[3], abs=1e-5)
 
 
@@ -148,34 +185,3 @@ def test_servers_stay_for_the_save_on_sigterm(launch, tmp_path):
     with serving(tmp_path, 1) as servers, convoy.ps.Client(listed(servers)) as client:
         assert client.load(tmp_path / "saves" / "tables") == epochs
         assert client.pull("rows", [0]).item() == -epochs
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("u.data", "1\t20\t3.5\t881250949\n2\t10\t5\t891717742\n"),
-        ("ratings.dat", "1::20::3.5::978300760\n2::10::5::978302109"),
-        ("ratings.csv", "userId,movieId,rating,timestamp\r\n1,20,3.5,9\r\n\r\n2,10,5.0,9\r\n"),
-        ("ratings.csv", '\ufeff"movieId";"title";"userId";"rating"\n20;"A; B";1;3,5\n10;C;2;5\n'),
-    ],
-)
-def test_each_layout_gives_the_same_ratings(tmp_path, name, text):
-    (tmp_path / name).write_bytes(text.encode())
-    for path in (tmp_path, tmp_path / name):
-        assert [list(column) for column in read_ratings(path)] == [[1, 2], [20, 10], [3.5, 5]]
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("movieId,title,genres\n1,Toy Story,Comedy\n", "line 1 is neither"),
-        ("1\t2\t3\n1\t2\n", "line 2 is neither"),
-        ("1,2,881250949\n", "line 1: the rating 881250949 is not"),
-        ("1,2,nan\n", "the rating nan"),
-        ("", "no ratings"),
-    ],
-)
-def test_other_files_are_refused_with_their_line(tmp_path, text, cause):
-    (tmp_path / "file").write_text(text)
-    with pytest.raises(RatingsError, match=cause):
-        read_ratings(tmp_path / "file")

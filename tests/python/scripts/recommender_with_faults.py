@@ -1,7 +1,8 @@
-"""The recommender. In the job's first start a server is killed, and in its second a trainer."""
+"""The recommender. A server is killed in its second epoch, and a trainer in its third."""
 
 import os
 import signal
+from collections import Counter
 from pathlib import Path
 
 import recommender
@@ -9,17 +10,18 @@ import recommender
 import convoy
 
 loss = recommender.Recommender.loss
-steps = 0
+steps = Counter()
 
 
 def loss_with_faults(model, batch):
-    global steps
-    job, start = convoy.init(), int(os.environ["CONVOY_RESTART_COUNT"])
-    steps += job.active_range.epoch == start + 1
-    if steps == 10 and job.rank == 1 and start < 2:
+    job = convoy.init()
+    epoch = job.active_range.epoch
+    steps[epoch] += 1
+    is_first_start = os.environ["CONVOY_RESTART_COUNT"] == "0"
+    if steps[epoch] == 40 and job.rank == 1 and epoch in (1, 2) and is_first_start:
         port = os.environ["PADDLE_PSERVERS_IP_PORT_LIST"].rpartition(":")[2]
         server = int(Path(f"server.{port}").read_text())
-        os.kill(os.getpid() if start else server, signal.SIGKILL)
+        os.kill(server if epoch == 1 else os.getpid(), signal.SIGKILL)
     return loss(model, batch)
 
 
