@@ -195,7 +195,7 @@ void Caller::pull(Reader& in, Writer out) {
     if (pulls.size() == kMaxTables) fail_invalid("a pull has more than ", kMaxTables, " batches");
     pulls.push_back({in.text(), in.choice(Columns::kBoth), in.flag(), in.array<Key>()});
   } while (!in.is_at_end());
-  out.integer(service_.registry_.pull(pulls, out));
+  out.integer(service_.registry_.pull(pulls, out, pulled_));
 }
 
 void Caller::when_save_allows(const CallPtr& call, const std::function<void()>& action) {
@@ -210,6 +210,7 @@ void Caller::push(Reader& in, const CallPtr& call) {
   const auto push = std::make_shared<Push>(Push{in.choice(Change::kMeasured)});
   const Pace pace = rank_ ? in.choice(Pace::kSlowest) : (in.integer(), Pace::kNobody);
   const std::int64_t staleness = in.integer(0, INT32_MAX);
+  push->pulled = &pulled_;
   push->rate_factor = read_factor(in);
   push->scale = read_factor(in);
   std::vector<Update>& updates = push->updates;

@@ -48,6 +48,7 @@ class Caller {
 
   Service& service_;
   std::shared_ptr<Service::Session> session_;
+  PulledRows pulled_;
   bool has_turn_ = false;
   std::int64_t client_ = 0;
   Partition partition_;

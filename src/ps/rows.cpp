@@ -8,6 +8,10 @@
 #include <cmath>
 #include <utility>
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #include "base/error.h"
 
 namespace convoy::ps {
@@ -15,7 +19,7 @@ namespace {
 
 constexpr std::size_t kChunkBytes = std::size_t{128} << 20;  ///< At most, and only once touched.
 constexpr std::size_t kMaxRows = 4'000'000'000;
-constexpr std::size_t kKeysAtOnce = 128;
+constexpr std::size_t kKeysAhead = 32;
 constexpr double kGrowth = 1.25;
 constexpr std::size_t kMaxLoadPercent = 90;
 constexpr std::size_t kIndexBytesForARow = 8;  ///< An upper bound, except in a small table.
@@ -25,13 +29,6 @@ std::uint64_t hash_of(Key key) { return mix(static_cast<std::uint64_t>(key)); }
 std::size_t segment_of(std::uint64_t hash) { return hash >> 56; }
 std::uint8_t tag_of(std::uint64_t hash) { return std::max<std::uint8_t>(hash >> 32, 1); }
 std::uint16_t passing_bit_of(std::uint64_t hash) { return 1U << (hash >> 40 & 15); }
-
-/// Bit i says whether byte i of the word is 0.
-std::uint32_t zero_bytes(std::uint64_t word) {
-  constexpr std::uint64_t kLowBits = 0x7f7f7f7f7f7f7f7f;
-  const std::uint64_t top_bits = ~(((word & kLowBits) + kLowBits) | word | kLowBits);
-  return static_cast<std::uint32_t>((top_bits * 0x0002040810204081) >> 56);
-}
 
 }  // namespace
 
@@ -43,12 +40,15 @@ Rows::Rows(std::size_t width, Budget& budget)
 // NOLINTNEXTLINE(bugprone-exception-escape): locking a mutex does not fail.
 Rows::~Rows() { budget_.note(-static_cast<std::int64_t>(settled_bytes_)); }
 
-std::uint32_t Rows::Bucket::slots_with(std::uint8_t tag) const {
-  static_assert(std::endian::native == std::endian::little);
-  std::array<std::uint64_t, 2> words{};
-  std::memcpy(words.data(), this, sizeof words);
-  const std::uint64_t wanted = tag * std::uint64_t{0x0101010101010101};
-  return (zero_bytes(words[0] ^ wanted) | zero_bytes(words[1] ^ wanted) << 8) & ((1 << kSlots) - 1);
+inline std::uint32_t Rows::Bucket::slots_with(std::uint8_t tag) const {
+  std::uint32_t slots = 0;
+#ifdef __SSE2__
+  const __m128i bytes = _mm_load_si128(reinterpret_cast<const __m128i*>(this));
+  slots = _mm_movemask_epi8(_mm_cmpeq_epi8(bytes, _mm_set1_epi8(static_cast<char>(tag))));
+#else
+  for (std::size_t slot = 0; slot < kSlots; ++slot) slots |= (tags[slot] == tag ? 1U : 0U) << slot;
+#endif
+  return slots & ((1 << kSlots) - 1);
 }
 
 template <typename Matches>
@@ -71,34 +71,36 @@ float* Rows::find(Key key) const {
   return probe(hash_of(key), [key](float* row) { return head_of(row).key() == key; });
 }
 
-void Rows::guess(Keys keys, float** rows) const {
-  static constexpr Bucket kEmpty{};
-  std::array<const Bucket*, kKeysAtOnce> homes;
-  for (std::size_t i = 0; i < keys.size(); ++i) {
-    const std::uint64_t hash = hash_of(keys[i]);
-    const Segment& segment = segments_[segment_of(hash)];
-    homes[i] = segment.buckets.empty() ? &kEmpty : &segment.buckets[segment.home_of(hash)];
-  }
-  // The misses overlap best in loops that do nothing else.
-  for (std::size_t i = 0; i < keys.size(); ++i) __builtin_prefetch(homes[i]);
-  for (std::size_t i = 0; i < keys.size(); ++i) {
-    const std::uint32_t slots = homes[i]->slots_with(tag_of(hash_of(keys[i])));
-    rows[i] = at(homes[i]->numbers[std::countr_zero(slots | 1U << (Bucket::kSlots - 1))]);
-  }
-  for (std::size_t i = 0; i < keys.size(); ++i) __builtin_prefetch(&head_of(rows[i]));
-}
-
 std::size_t Rows::find(Keys keys, float** rows) const {
   if (size_ == 0) {
     std::fill_n(rows, keys.size(), nullptr);
     return keys.size();
   }
+  // A key passes three stages, kKeysAhead keys apart, so that its two cache misses overlap with the
+  // work on other keys: its bucket is asked for, then its most likely row, and then that is
+  // checked.
+  static constexpr Bucket kEmpty{};
+  std::array<const Bucket*, kKeysAhead> homes{};
+  std::array<std::uint8_t, kKeysAhead> tags{};
   std::vector<std::size_t> left;
-  for (std::size_t first = 0; first < keys.size(); first += kKeysAtOnce) {
-    const std::size_t end = std::min(first + kKeysAtOnce, keys.size());
-    guess(keys.subspan(first, end - first), &rows[first]);
-    for (std::size_t i = first; i < end; ++i) {
-      if (head_of(rows[i]).key() != keys[i]) left.push_back(i);
+  for (std::size_t i = 0; i < keys.size() + 2 * kKeysAhead; ++i) {
+    const std::size_t place = i % kKeysAhead;
+    if (const std::size_t checked = i - 2 * kKeysAhead; i >= 2 * kKeysAhead) {
+      if (head_of(rows[checked]).key() != keys[checked]) left.push_back(checked);
+    }
+    if (const std::size_t guessed = i - kKeysAhead; guessed < keys.size()) {
+      const std::uint32_t slots = homes[place]->slots_with(tags[place]);
+      rows[guessed] =
+          at(homes[place]->numbers[std::countr_zero(slots | 1U << (Bucket::kSlots - 1))]);
+      __builtin_prefetch(&head_of(rows[guessed]));
+      if (slots == 0) __builtin_prefetch(homes[place] + 1);
+    }
+    if (i < keys.size()) {
+      const std::uint64_t hash = hash_of(keys[i]);
+      const Segment& segment = segments_[segment_of(hash)];
+      homes[place] = segment.buckets.empty() ? &kEmpty : &segment.buckets[segment.home_of(hash)];
+      tags[place] = tag_of(hash);
+      __builtin_prefetch(homes[place]);
     }
   }
   // The keys left are the missing ones and about a tenth of the others. Overlap their cache misses

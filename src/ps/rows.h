@@ -100,9 +100,6 @@ class Rows {
   /// The first row with this hash that `matches`.
   template <typename Matches>
   float* probe(std::uint64_t hash, const Matches& matches) const;
-  /// Sets each of a few keys' `rows` to its most likely row, which may be wrong, and prefetches
-  /// that.
-  void guess(Keys keys, float** rows) const;
   [[nodiscard]] std::uint64_t hash_of_row(std::size_t number) const;
   /// Grows a segment, if it must in order to hold `count` rows.
   void make_room(std::size_t segment_number, std::size_t count);

@@ -88,7 +88,7 @@ void Table::for_stripes(Found& found, std::size_t width,
   });
 }
 
-bool Table::pull(Keys keys, Columns columns, bool create, float* out) {
+Table::Found Table::pull(Keys keys, Columns columns, bool create, float* out) {
   const std::size_t width = spec_.width(columns);
   Found found = find(keys, width);
   create = create && spec_.admits_all() && found.missing > 0;
@@ -96,8 +96,10 @@ bool Table::pull(Keys keys, Columns columns, bool create, float* out) {
     const auto lock = index_.own();
     budget_.require(rows.bytes_for(found.missing, spec_.name()), spec_.name());
     add_missing(Change::kAssign, keys, found, 0);
+    found.missing = 0;
+    found.has_created = true;
   }
-  for (std::size_t i = 0; !create && found.missing > 0 && i < keys.size(); ++i) {
+  for (std::size_t i = 0; found.missing > 0 && i < keys.size(); ++i) {
     if (found.rows[i] != nullptr) continue;
     std::fill_n(out + i * width, width, 0.0F);
     if (spec_.admits_all() && columns != Columns::kState) initialize(keys[i], out + i * width);
@@ -105,7 +107,7 @@ bool Table::pull(Keys keys, Columns columns, bool create, float* out) {
   for_stripes(found, width, [&](std::size_t first, std::span<float*> own) {
     gather(own, columns == Columns::kState ? spec_.dim() : 0, width, out + first * width);
   });
-  return create;
+  return found;
 }
 
 bool Table::would_admit(Key key, std::int64_t step) const {

@@ -26,16 +26,16 @@ class Table {
   /// Takes the options of a description of the same rows.
   void redeclare(Spec spec);
 
-  /// Returns whether it has created rows.
-  bool pull(Keys keys, Columns columns, bool create, float* out);
-
   /// The rows of a batch.
   struct Found {
     Stripes stripes;
     std::vector<float*> rows;  ///< Null for a key that has none.
     std::size_t missing = 0;
+    bool has_created = false;
     std::uint64_t bytes = 0;  ///< The memory that an update needs.
   };
+  Found pull(Keys keys, Columns columns, bool create, float* out);
+
   /// Throws if `prepare` would for the update's contents.
   void check(Change change, const Update& update) const;
   /// Checks an update, and finds its rows. It changes nothing.

@@ -36,7 +36,7 @@ void TableRegistry::inspect(const std::string& name,
   action(table_of(name));
 }
 
-bool TableRegistry::pull(std::span<const Pull> pulls, Writer out) {
+bool TableRegistry::pull(std::span<const Pull> pulls, Writer out, PulledRows& pulled) {
   const auto lock = all_.share();
   std::vector<Table*> tables;
   std::vector<std::size_t> offsets;  // The frame moves as it grows.
@@ -47,12 +47,20 @@ bool TableRegistry::pull(std::span<const Pull> pulls, Writer out) {
     offsets.push_back(out.reserve<float>(count));
     floats += count;
   }
-  std::atomic<bool> has_created = false;
+  std::vector<std::optional<Table::Found>> found(pulls.size());
   parallel_.run(pulls.size(), floats, [&](std::size_t i) {
-    if (tables[i]->pull(pulls[i].keys, pulls[i].columns, pulls[i].create,
-                        out.at<float>(offsets[i])))
-      has_created = true;
+    const Pull& pull = pulls[i];
+    found[i] = tables[i]->pull(pull.keys, pull.columns, pull.create, out.at<float>(offsets[i]));
   });
+  if (std::exchange(pulled.moves, moves_) != moves_) pulled.by_table.clear();
+  bool has_created = false;
+  for (std::size_t i = 0; i < pulls.size(); ++i) {
+    has_created |= found[i]->has_created;
+    if (!pulls[i].create || found[i]->missing > 0) continue;
+    auto& [keys, rows] = pulled.by_table[pulls[i].table];
+    keys.assign(pulls[i].keys.begin(), pulls[i].keys.end());
+    rows = std::move(found[i]);
+  }
   return has_created;
 }
 
@@ -64,15 +72,25 @@ void TableRegistry::check(const Push& push) {
   }
 }
 
-void TableRegistry::apply(const Push& push) { apply(push.change, push.updates, push.rate_factor); }
+void TableRegistry::apply(const Push& push) {
+  apply(push.change, push.updates, push.rate_factor, push.pulled);
+}
 
-void TableRegistry::apply(Change change, std::span<const Update> updates, double rate_factor) {
+void TableRegistry::apply(Change change, std::span<const Update> updates, double rate_factor,
+                          PulledRows* pulled) {
   const auto lock = all_.share();
   std::size_t floats = 0;
   for (const Update& update : updates) floats += update.values.size();
   std::vector<std::optional<Table::Found>> found(updates.size());
   parallel_.run(updates.size(), floats, [&](std::size_t i) {
-    found[i] = table_of(updates[i].table).prepare(change, updates[i]);
+    Table& table = table_of(updates[i].table);
+    if (pulled != nullptr && pulled->moves == moves_) {
+      const auto last = pulled->by_table.find(updates[i].table);
+      if (last != pulled->by_table.end() && std::ranges::equal(last->second.first, updates[i].keys))
+        found[i] = std::exchange(last->second.second, std::nullopt);
+    }
+    if (found[i]) return table.check(change, updates[i]);
+    found[i] = table.prepare(change, updates[i]);
   });
   std::uint64_t bytes = 0;
   for (std::size_t i = 0; i < updates.size(); ++i) {
@@ -123,6 +141,7 @@ double TableRegistry::apply_round(std::span<const Push* const> pushes) {
 std::size_t TableRegistry::shrink(const std::string& name, const ShrinkOptions& options) {
   const Lock slow = lock_out_saves();
   const auto lock = all_.own();
+  ++moves_;
   const std::size_t dropped = table_of(name).shrink(options);
   has_shrunk_ = true;
   return dropped;

@@ -9,12 +9,20 @@ namespace convoy::ps {
 
 inline constexpr std::size_t kMaxTables = 4096;
 
+/// The rows of a client's last pull from each table. Its push of the same keys need not look for
+/// them.
+struct PulledRows {
+  std::int64_t moves = 0;  ///< The registry's count at that time.
+  std::map<std::string, std::pair<std::vector<Key>, std::optional<Table::Found>>> by_table;
+};
+
 /// What one client has pushed. It points into a frame.
 struct Push {
   Change change = Change::kGradient;
   double rate_factor = 1;
   double scale = 1;             ///< For Change::kMeasured.
   std::vector<Update> updates;  ///< In the order of their tables' names.
+  PulledRows* pulled = nullptr;
 };
 
 /// A server's tables, for any number of threads. A call that throws has changed no row.
@@ -35,7 +43,7 @@ class TableRegistry {
     Keys keys;
   };
   /// Writes an array of values for each pull. Returns whether it has created rows.
-  bool pull(std::span<const Pull> pulls, Writer out);
+  bool pull(std::span<const Pull> pulls, Writer out, PulledRows& pulled);
 
   /// One step.
   void apply(const Push& push);
@@ -108,7 +116,8 @@ class TableRegistry {
   using Lock = std::unique_lock<std::mutex>;
 
   Table& table_of(const std::string& name);
-  void apply(Change change, std::span<const Update> updates, double rate_factor);
+  void apply(Change change, std::span<const Update> updates, double rate_factor,
+             PulledRows* pulled = nullptr);
   [[nodiscard]] Status status_while_owned() const;
   /// Waits until no save is running, and keeps others from beginning one.
   [[nodiscard]] Lock lock_out_saves();
@@ -120,7 +129,8 @@ class TableRegistry {
   const Parallel& parallel_;
   SnapshotLimits limits_;
 
-  FairMutex all_;  ///< Shared for pulls and pushes. It guards the next three.
+  FairMutex all_;           ///< Shared for pulls and pushes. It guards the next four.
+  std::int64_t moves_ = 0;  ///< Grows whenever rows move or go.
   std::map<std::string, Entry> entries_;
   std::string base_;
   bool has_shrunk_ = false;  ///< An incremental save cannot say what is gone.

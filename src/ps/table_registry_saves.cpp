@@ -111,6 +111,7 @@ TableRegistry::Staged TableRegistry::stage(const checkpoint::Directory& director
   if (now.base == stamp && now.unsaved_rows == 0 && unsaved_steps() == 0) return {now.rows};
   for (auto& [name, entry] : entries_) {
     if (!is_again || entry.loaded_from != stamp) continue;
+    ++moves_;
     entry.table->rows.keep_if([](float*) { return false; });
     base_.clear();
   }
@@ -151,6 +152,7 @@ void TableRegistry::adopt(Adoption adoption) {
   TablesByName tables = std::exchange(staged_, {});
   const std::string base = std::exchange(staged_base_, "");
   if (adoption == Adoption::kDrop || base.empty()) return;
+  ++moves_;
   for (auto& [name, table] : tables) {
     const auto found = entries_.find(name);
     if (found == entries_.end() || !found->second.is_declared) continue;

@@ -199,6 +199,18 @@ TEST(Table, APushAndThePullsOfSeveralTablesShareARoundTrip) {
   EXPECT_EQ(client.info("a").rows, 2);
 }
 
+TEST(Table, APushFindsItsRowsAfterAShrinkHasMovedThem) {
+  const Cluster cluster(1);
+  const Client client = cluster.client();
+  client.create_table("t", 1, kCounter);
+  rows_of(client, "t", keys_below(100), true);
+  push_ones(client, {100, 101});
+  rows_of(client, "t", {5, 100, 101}, true);
+  EXPECT_EQ(cluster.client().shrink("t", {.min_count = 1}), 100);
+  push_ones(client, {5, 100, 101});
+  EXPECT_THAT(rows_of(client, "t", {5, 100, 101}), ElementsAre(-1, -2, -2));
+}
+
 TEST(Table, LosesNoUpdateAmongClientsThatGrowShrinkAndSaveIt) {
   const Cluster cluster(2, {.threads = 4});
   const Folder folder;
