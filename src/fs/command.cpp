@@ -144,10 +144,7 @@ class Child {
     return command_.input != nullptr ? command_.input->size() : 0;
   }
 
-  [[nodiscard]] std::string error_excerpt() const {
-    const std::string_view text = trim(error_text_);
-    return text.empty() ? "" : concat(" after: ", text.substr(text.rfind('\n') + 1));
-  }
+  [[nodiscard]] std::string error_excerpt() const { return last_error_line(error_text_); }
 
   /// It stays a zombie, so that the number of its group cannot be another's yet.
   [[nodiscard]] bool has_ended() const {
@@ -215,6 +212,12 @@ class Child {
 };
 
 }  // namespace
+
+std::string last_error_line(std::string_view errors) {
+  constexpr std::size_t kLongestQuote = 1000;
+  errors = trim(errors);
+  return errors.empty() ? "" : concat(": ", errors.substr(errors.rfind('\n') + 1, kLongestQuote));
+}
 
 Ending run_command(const Command& command, Duration patience) {
   return Child(command).run(patience);

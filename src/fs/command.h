@@ -18,6 +18,10 @@ struct Ending {
   std::string errors;   ///< The last MiB of the standard error.
 };
 
+/// Returns ": " and the start of the last line of a program's errors, or nothing if it printed
+/// none.
+std::string last_error_line(std::string_view errors);
+
 /// Runs a program in a process group of its own, of which nothing is left when this returns or
 /// throws. Throws a Fault if it cannot start, or neither reads, prints nor ends for `patience`.
 /// If its input is cut short, even by the death of this process, it gets an error and no end of

@@ -72,12 +72,10 @@ std::string run_script(Command command, Duration limit) {
   };
   const Ending ending = run_command(command, std::min(limit, kLongestFetch));
   if (line.starts_with(kAnswerStart)) return line;
-  const std::string_view errors = trim(ending.errors);
   // A signal that was meant for the job may have ended it.
-  throw Fault(
-      shell_exit_code(ending.wait_status) > 128,
-      concat(command.arguments[0], ' ', describe_exit(ending.wait_status), " and printed no keys",
-             errors.empty() ? "" : ": ", errors.substr(errors.rfind('\n') + 1)));
+  throw Fault(shell_exit_code(ending.wait_status) > 128,
+              concat(command.arguments[0], ' ', describe_exit(ending.wait_status),
+                     " and printed no keys", last_error_line(ending.errors)));
 }
 
 Answer ask_botocore(const Environment& environment, const AwsSettings& settings, Duration limit) {

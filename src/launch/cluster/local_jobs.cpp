@@ -57,10 +57,6 @@ std::set<std::string> listening_launchers() {
   return names;
 }
 
-bool has_message(const Fd& socket, TimePoint deadline) {
-  return is_readable(socket.get()) || wait_readable(socket.get(), deadline);
-}
-
 bool is_same_directory(const std::string& one, const std::string& other) {
   std::error_code missing;
   return std::filesystem::equivalent(one, other, missing);
@@ -113,7 +109,7 @@ std::vector<LocalJob> find_local_jobs(const std::string& job_id, const std::stri
   std::vector<LocalJob> jobs;
   for (Fd& socket : sockets) {
     const int pid = process_behind(socket.get());
-    if (!has_message(socket, deadline)) {
+    if (!wait_readable(socket.get(), deadline)) {
       // It may be the job that the user means, so the command must not take another for the only
       // one.
       if (job_id.empty() && log_directory.empty())
@@ -136,7 +132,8 @@ std::vector<LocalJob> find_local_jobs(const std::string& job_id, const std::stri
 }
 
 StoreSpec store_of(const LocalJob& job, TimePoint deadline) {
-  if (job.socket && send_local(job.socket.get(), "?") && has_message(job.socket, deadline)) {
+  if (job.socket && send_local(job.socket.get(), "?") &&
+      wait_readable(job.socket.get(), deadline)) {
     if (const auto answer = receive_local(job.socket.get())) return decode_store(answer->bytes);
   }
   fail(ErrorKind::kTimeout, "the job's launcher, process ", job.pid, ", does not answer");

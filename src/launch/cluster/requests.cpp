@@ -1,7 +1,6 @@
 #include "launch/cluster/requests.h"
 
-#include <nlohmann/json.hpp>
-
+#include "base/json.h"
 #include "base/system.h"
 
 namespace convoy::launch {
@@ -19,13 +18,8 @@ struct StoredRequest {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StoredRequest, kind, body, id, lease)
 
 std::optional<StoredRequest> decode_request(const std::string& text) {
-  try {
-    auto request = nlohmann::json::parse(text).get<StoredRequest>();
-    if (request.id.size() < store::kMaxKeyBytes / 2) return request;
-  } catch (const nlohmann::json::exception&) {
-    return std::nullopt;
-  }
-  return std::nullopt;
+  const std::optional<StoredRequest> request = parse_json<StoredRequest>(text);
+  return request && request->id.size() < store::kMaxKeyBytes / 2 ? request : std::nullopt;
 }
 
 }  // namespace

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <map>
-#include <nlohmann/json.hpp>
 
+#include "base/json.h"
 #include "base/text.h"
 #include "launch/inspect/stack_text.h"
 #include "report/text.h"
@@ -150,16 +150,10 @@ Diagnosis diagnose(const std::vector<RankState>& ranks,
   return diagnosis;
 }
 
-std::string encode_diagnosis(const Diagnosis& diagnosis) {
-  return nlohmann::json(diagnosis).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-}
+std::string encode_diagnosis(const Diagnosis& diagnosis) { return json_text(diagnosis); }
 
 Diagnosis decode_diagnosis(std::string_view text) {
-  try {
-    return nlohmann::json::parse(text).get<Diagnosis>();
-  } catch (const nlohmann::json::exception&) {
-    return {};
-  }
+  return parse_json<Diagnosis>(text).value_or(Diagnosis());
 }
 
 }  // namespace convoy::launch

@@ -38,7 +38,7 @@ void read_subject(Subject& subject, const Environment& environment, TimePoint de
   read_stacks(subject.state, environment);
   const int socket = subject.flight_recorder.get();
   if (subject.state.is_stopped()) return;
-  if (socket < 0 || !(is_readable(socket) || wait_readable(socket, deadline))) return;
+  if (socket < 0 || !wait_readable(socket, deadline)) return;
   if (const auto answer = receive_local(socket))
     subject.state.groups = decode_groups(answer->bytes);
 }

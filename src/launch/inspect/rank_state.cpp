@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <nlohmann/json.hpp>
 
+#include "base/json.h"
 #include "base/text.h"
 #include "store/store.h"
 
@@ -21,11 +21,7 @@ constexpr std::ptrdiff_t kMostFrames = 128;
 
 template <typename Item>
 std::vector<Item> decode_list(std::string_view text) {
-  try {
-    return nlohmann::json::parse(text).get<std::vector<Item>>();
-  } catch (const nlohmann::json::exception&) {
-    return {};
-  }
+  return parse_json<std::vector<Item>>(text).value_or(std::vector<Item>());
 }
 
 }  // namespace
@@ -47,8 +43,7 @@ std::string encode_ranks(std::vector<RankState> ranks) {
           stack.frames.erase(stack.frames.begin(), stack.frames.end() - kept);
       }
     }
-    std::string text =
-        nlohmann::json(ranks).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+    std::string text = json_text(ranks);
     if (text.size() < store::kMaxValueBytes) return text;
   }
   return "[]";

@@ -21,7 +21,6 @@ struct Frame {
 
   /// Whether the frame is in the user's own code, and not in Python's or an installed library's.
   [[nodiscard]] bool is_users() const;
-  bool operator==(const Frame&) const = default;
 };
 
 struct Stack {

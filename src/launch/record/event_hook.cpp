@@ -34,10 +34,7 @@ std::string run_once(const JobSpec& spec, const std::string& input) {
     if (ending.wait_status == 0) return "";
     if (Clock::now() - start >= spec.event_timeout)
       return "was killed after " + seconds_text(spec.event_timeout);
-    const std::string_view errors = trim(ending.errors);
-    constexpr std::size_t kLongestQuote = 500;
-    return concat(describe_exit(ending.wait_status), errors.empty() ? "" : ": ",
-                  errors.substr(errors.rfind('\n') + 1, kLongestQuote));
+    return describe_exit(ending.wait_status) + fs::last_error_line(ending.errors);
   } catch (const std::exception& error) {
     return concat("failed: ", error.what());
   }

@@ -1,7 +1,8 @@
 #include "launch/supervise/asked_saves.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
+
+#include "base/json.h"
 
 namespace convoy::launch {
 
@@ -14,16 +15,10 @@ constexpr std::size_t kMostWaiting = 64;
 
 }  // namespace
 
-std::string SaveAnswer::encode() const {
-  return nlohmann::json(*this).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-}
+std::string SaveAnswer::encode() const { return json_text(*this); }
 
 SaveAnswer SaveAnswer::decode(const std::string& text) {
-  try {
-    return nlohmann::json::parse(text).get<SaveAnswer>();
-  } catch (const nlohmann::json::exception&) {
-    return {};
-  }
+  return parse_json<SaveAnswer>(text).value_or(SaveAnswer());
 }
 
 void AskedSaves::ask(Duration patience, Done done) {

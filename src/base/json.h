@@ -1,0 +1,27 @@
+#pragma once
+
+// Messages between Convoy's own processes as JSON. checkpoint/json.h reads JSON from files.
+
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace convoy {
+
+/// Bytes that are not UTF-8 are replaced.
+inline std::string json_text(const nlohmann::json& value) {
+  return value.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+/// Returns nothing if the text is no JSON of that type.
+template <typename Value>
+std::optional<Value> parse_json(std::string_view text) {
+  try {
+    return nlohmann::json::parse(text).get<Value>();
+  } catch (const nlohmann::json::exception&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace convoy
