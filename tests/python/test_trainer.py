@@ -18,7 +18,9 @@ def oldest():
     return {"PYTHONPATH": f"{provided('CONVOY_TEST_OLDEST_TRANSFORMERS')}:{SCRIPT.parent}"}
 
 
-@pytest.mark.parametrize("words", ["best", "best oldest", "best sft", "fsdp"])
+@pytest.mark.parametrize(
+    "words", ["best oldest", "best sft", "fsdp", pytest.param("best", marks=pytest.mark.soak)]
+)
 def test_kills_and_a_stop_leave_the_bits_and_the_best_model_of_torchrun(run, tmp_path, words):
     env = oldest() if "oldest" in words else None
     result, _ = assert_same_as_under_torchrun(
@@ -55,7 +57,7 @@ def check_variants(folder):
             assert calm[0]["best"] is not None
 
 
-@pytest.mark.parametrize("version", ["newest", "oldest"])
+@pytest.mark.parametrize("version", ["newest", pytest.param("oldest", marks=pytest.mark.soak)])
 def test_loaders_streams_and_callbacks_resume_exactly(run, tmp_path, version):
     call = "import pathlib, test_trainer\ntest_trainer.check_variants(pathlib.Path.cwd())"
     (tmp_path / "check.py").write_text(f"{call}\nprint(__import__('transformers').__version__)")
