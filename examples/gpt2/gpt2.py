@@ -32,6 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--shards", type=int, default=2, help="the most workers that can share it")
     parser.add_argument("--length", type=int, default=64, help="the tokens in a sample")
     parser.add_argument("--evaluate-every", type=int, default=4, help="steps")
+    parser.add_argument("--patience", type=int, default=3, help="evaluations without a new best")
     return parser.parse_args()
 
 
@@ -129,7 +130,7 @@ def main() -> None:
             best.update(loss=loss, step=step.index)
         elif loss > 2 * best["loss"] and job.checkpoint_dir:
             step.roll_back("best")
-        elif step.index >= best["step"] + 3 * arguments.evaluate_every:
+        elif step.index >= best["step"] + arguments.patience * arguments.evaluate_every:
             job.stop()
 
     digest = digest_of(model)
