@@ -39,16 +39,8 @@ class Server:
         self._log = folder / "server.log"
 
     def __enter__(self):
-        command = self._prepare()
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                list(map(str, command)),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                cwd=self.folder,
-                env=without_storage_variables(clean_environment()),
-            )
+        self._command = list(map(str, self._prepare()))
+        self.start()
         try:
             self._finish_start()
         except BaseException:
@@ -57,6 +49,21 @@ class Server:
         return self
 
     def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
+        """After `kill`, the server starts again with the data that it had."""
+        with self._log.open("ab") as log:
+            self._process = subprocess.Popen(
+                self._command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self.folder,
+                env=without_storage_variables(clean_environment()),
+            )
+
+    def kill(self):
         self._process.kill()
         self._process.wait()
 
@@ -195,17 +202,18 @@ class HttpFs(Server):
 
 
 class S3(Server):
-    """SeaweedFS with one bucket. It checks every signature.
+    """SeaweedFS with one bucket, on loopback or on `host`. It checks every signature.
 
     A write in its first 15 s can wait for their end, while its master warms up.
     """
 
-    def __init__(self, folder):
+    def __init__(self, folder, host=None):
         super().__init__(folder)
+        self._address, self._prefix = (host.address, host.prefix) if host else ("127.0.0.1", [])
         self.port, *self._other_ports = (free_port() for _ in range(8))
         self.bucket = "convoy"
         self.env = {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
+            "AWS_ENDPOINT_URL": f"http://{self._address}:{self.port}",
             "AWS_ENDPOINT_URL_S3": "",
             "AWS_ACCESS_KEY_ID": "convoy-test",
             "AWS_SECRET_ACCESS_KEY": "not/a+real=secret",
@@ -245,11 +253,12 @@ class S3(Server):
         keys = f"{self.env['AWS_ACCESS_KEY_ID']}:{self.env['AWS_SECRET_ACCESS_KEY']}"
         result = subprocess.run(
             [
+                *self._prefix,
                 *("curl", "-sf", "--noproxy", "*", "-m", "60", "-X", method),
                 *("--aws-sigv4", "aws:amz:us-east-1:s3", "--user", keys),
                 *("-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"),
                 *(["--data-binary", "x"] if method == "PUT" and path else []),
-                f"http://127.0.0.1:{self.port}/{self.bucket}{path}",
+                f"http://{self._address}:{self.port}/{self.bucket}{path}",
             ],
             capture_output=True,
         )
@@ -265,9 +274,10 @@ class S3(Server):
         names = [f"{part}.port" for part in ("master", "volume", "filer")]
         names += [f"{name}.grpc" for name in (*names, "s3.port")]
         return [
+            *self._prefix,
             provided("CONVOY_TEST_SEAWEEDFS"),
             "server",
-            *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
+            *(f"-ip={self._address}", f"-ip.bind={self._address}", "-master.telemetry=false"),
             *("-dir=.", "-master.peers=none", "-master.volumeSizeLimitMB=1024"),
             *("-volume.max=40", "-volume.minFreeSpace=0"),
             *("-s3", "-s3.config=s3.json", f"-s3.port={self.port}", "-s3.port.iceberg=0"),
@@ -276,7 +286,7 @@ class S3(Server):
         ]
 
     def _finish_start(self):
-        self._wait_until(lambda: accepts_connections(self.port))
+        self._wait_until(lambda: self._prefix or accepts_connections(self.port))
         self._wait_until(lambda: self.request("PUT") is not None)
         self._wait_until(lambda: self.request("PUT", "/.warm") is not None)
 
