@@ -17,7 +17,7 @@ ALLOWED_DESCRIPTORS = {"socket": 4, "memfd:convoy-snapshot": 2}
 
 
 def memory_of(pid):
-    """The resident MiB, without pages of files: a library that is loaded late is no leak."""
+    """The resident MiB, without the pages of files, which the kernel maps and drops as it likes."""
     status = Path(f"/proc/{pid}/status").read_text()
     return sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status))) / 1024
 
@@ -43,7 +43,10 @@ def settled_processes(node):
     for pid, role in processes.items():
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             if role != "fork server" or start_time(pid) < forked_at:
-                yield pid, f"{role} {pid} on {node}"
+                # A launcher loads libcurl when it first stores a snapshot, which may be at any
+                # time. That adds 1 to 2 MiB once, so its life before and after is judged apart.
+                has_curl = role == "launcher" and "libcurl" in Path(f"/proc/{pid}/maps").read_text()
+                yield pid, f"{role} {pid} on {node}" + (", with libcurl" if has_curl else "")
 
 
 def typical(samples):
