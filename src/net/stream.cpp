@@ -20,9 +20,16 @@ static_assert(std::endian::native == std::endian::little);
 void Frame::resize(std::size_t size) {
   if (size > capacity_) {
     const std::size_t capacity = size + size / 4;
-    std::unique_ptr<char[]> larger(new char[capacity]);
-    std::copy_n(bytes_.get(), size_, larger.get());
+    // The kernel's buffers begin at a page. On AMD's processors its copies are several times slower
+    // if the frame begins just after one, as a large allocation does. So it begins in mid-page.
+    constexpr std::size_t kPage = 4096;
+    const std::size_t slack = capacity >= 4 * kPage ? kPage : 0;
+    std::unique_ptr<char[]> larger(new char[capacity + slack]);
+    const std::size_t offset =
+        slack > 0 ? (kPage / 2 - reinterpret_cast<std::uintptr_t>(larger.get())) % kPage : 0;
+    std::copy_n(data(), size_, larger.get() + offset);
     bytes_ = std::move(larger);
+    offset_ = offset;
     capacity_ = capacity;
   }
   size_ = size;

@@ -24,7 +24,7 @@ inline constexpr Duration kEagerness = 500us;
 /// A byte buffer that is aligned for any numeric type, and is not zeroed when it grows.
 class Frame {
  public:
-  [[nodiscard]] char* data() const { return bytes_.get(); }
+  [[nodiscard]] char* data() const { return bytes_.get() + offset_; }
   [[nodiscard]] std::size_t size() const { return size_; }
   [[nodiscard]] std::string_view view() const { return {data(), size_}; }
   /// Keeps the bytes that are there, though they may move.
@@ -32,6 +32,7 @@ class Frame {
 
  private:
   std::unique_ptr<char[]> bytes_;
+  std::size_t offset_ = 0;
   std::size_t size_ = 0;
   std::size_t capacity_ = 0;
 };
