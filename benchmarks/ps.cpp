@@ -1,7 +1,8 @@
 // The client of `./dev bench ps`. It fills a store, and then pulls and pushes batches of keys.
 //
-//   ps_benchmark convoy|redis HOST:PORT DIM ROWS SECONDS KEYS_FILE
-//   ps_benchmark loopback SECONDS
+//   ps_benchmark convoy|in-turn|redis HOST:PORT DIM ROWS SECONDS KEYS_FILE [TABLES]
+//   ps_benchmark save HOST:PORT DIM ROWS SECONDS KEYS_FILE DIRECTORY
+//   ps_benchmark loopback SECONDS OFFSET
 //
 // It prints its figures as JSON.
 
@@ -11,6 +12,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <future>
 #include <iostream>
 #include <thread>
 
@@ -39,22 +41,44 @@ Fd blocking(Fd socket) {
   return socket;
 }
 
+/// Each table gets a batch of its own in every step.
 class ConvoyStore {
  public:
-  ConvoyStore(const std::string& address, std::size_t dim)
-      : client_({.servers = {address}}), rows_(kBatch * dim), dim_(dim) {
-    client_.create_table("rows", static_cast<std::int64_t>(dim));
+  ConvoyStore(const std::string& address, std::size_t dim, std::size_t tables, bool is_in_turn)
+      : client_({.servers = {address}}), rows_(kBatch * dim), dim_(dim), is_in_turn_(is_in_turn) {
+    for (std::size_t table = 0; table < tables; ++table) {
+      lookups_.push_back({concat("rows", table), {}, rows_});
+      client_.create_table(lookups_.back().table, static_cast<std::int64_t>(dim));
+    }
   }
-  void fill(Keys keys) { client_.pull("rows", keys, std::span(rows_).first(keys.size() * dim_)); }
+
+  void fill(Keys keys) {
+    for (const ps::Client::Lookup& lookup : lookups_)
+      client_.pull(lookup.table, keys, std::span(rows_).first(keys.size() * dim_));
+  }
+
+  /// As with Redis, a batch's push and the next one's pull travel together, unless `is_in_turn`.
   void step(Keys keys, std::span<const float> gradients) {
-    client_.pull("rows", keys, rows_);
-    client_.push("rows", keys, gradients);
+    for (std::size_t i = 0; i < lookups_.size(); ++i)
+      lookups_[i].keys = keys.subspan(i * kBatch, kBatch);
+    if (is_in_turn_) {
+      client_.push(pushes_);
+      client_.pull(lookups_);
+    } else {
+      client_.push(pushes_, lookups_);
+    }
+    pushes_.clear();
+    for (const ps::Client::Lookup& lookup : lookups_)
+      pushes_.push_back({lookup.table, lookup.keys, gradients});
   }
 
  private:
   ps::Client client_;
   std::vector<float> rows_;
   std::size_t dim_;
+  bool is_in_turn_;
+  std::vector<ps::Client::Lookup> lookups_;
+  std::vector<ps::Client::Gradient> pushes_;
 };
 
 /// It gets what Convoy's client has, the merging of equal keys and its vectorised loops, and speaks
@@ -130,56 +154,109 @@ class RedisStore {
   std::string owed_;
 };
 
+/// Fills a store, and then gives it the file's batches in a cycle.
 template <typename Store>
-void measure(const std::vector<std::string>& words) {
-  const std::size_t dim = std::stoul(words.at(2));
-  const std::size_t rows = std::stoul(words.at(3));
-  Store store(words.at(1), dim);
-  std::vector<double> fills;
-  std::vector<Key> fresh;
-  for (std::size_t first = 0; first < rows; first += kBatch) {
-    fresh.resize(std::min(kBatch, rows - first));
-    for (std::size_t i = 0; i < fresh.size(); ++i) fresh[i] = key_of(first + i);
-    const TimePoint start = Clock::now();
-    store.fill(fresh);
-    fills.push_back(seconds_since(start));
+class Workload {
+ public:
+  Workload(Store store, const std::vector<std::string>& words, std::size_t tables)
+      : store_(std::move(store)),
+        file_(read_file(words.at(5), SIZE_MAX).value()),
+        gradients_(kBatch * std::stoul(words.at(2)), 1e-4F),
+        step_keys_(tables * kBatch) {
+    const std::size_t rows = std::stoul(words.at(3));
+    std::vector<Key> fresh;
+    for (std::size_t first = 0; first < rows; first += kBatch) {
+      fresh.resize(std::min(kBatch, rows - first));
+      for (std::size_t i = 0; i < fresh.size(); ++i) fresh[i] = key_of(first + i);
+      const TimePoint start = Clock::now();
+      store_.fill(fresh);
+      fills.push_back(seconds_since(start));
+    }
+    std::ranges::sort(fills);
   }
-  std::sort(fills.begin(), fills.end());
 
-  const std::string file = read_file(words.at(5), SIZE_MAX).value();
-  const Keys keys(reinterpret_cast<const Key*>(file.data()), file.size() / sizeof(Key));
-  const std::vector<float> gradients(kBatch * dim, 1e-4F);
-  std::vector<double> rates(5);
-  std::size_t at = 0;
-  for (double& rate : rates) {
+  /// Returns the keys a second, and sets `slowest_step`.
+  double run_while(const std::function<bool(double)>& goes_on) {
+    const Keys keys(reinterpret_cast<const Key*>(file_.data()), file_.size() / sizeof(Key));
     const TimePoint start = Clock::now();
     std::size_t done = 0;
-    for (; seconds_since(start) < std::stod(words.at(4)) / 5; at = (at + kBatch) % keys.size()) {
-      store.step(keys.subspan(at, kBatch), gradients);
-      done += 2 * kBatch;
+    for (slowest_step = 0; goes_on(seconds_since(start)); at_ += step_keys_) {
+      if (at_ + step_keys_ > keys.size()) at_ = 0;
+      const TimePoint before = Clock::now();
+      store_.step(keys.subspan(at_, step_keys_), gradients_);
+      slowest_step = std::max(slowest_step, seconds_since(before));
+      done += 2 * step_keys_;
     }
-    rate = static_cast<double>(done) / seconds_since(start);
+    return static_cast<double>(done) / seconds_since(start);
   }
-  std::sort(rates.begin(), rates.end());
-  std::cout << R"({"keys_per_second": )" << rates[2] << R"(, "median_fill": )"
-            << fills[fills.size() / 2] << R"(, "slowest_fill": )" << fills.back() << "}\n";
+
+  double median_rate(double seconds) {
+    std::array<double, 5> rates{};
+    for (double& rate : rates) rate = run_while([&](double time) { return time < seconds / 5; });
+    std::ranges::sort(rates);
+    return rates[2];
+  }
+
+  std::vector<double> fills;  ///< Sorted.
+  double slowest_step = 0;
+
+ private:
+  Store store_;
+  std::string file_;
+  std::vector<float> gradients_;
+  std::size_t step_keys_;
+  std::size_t at_ = 0;
+};
+
+template <typename Store>
+void measure(Store store, const std::vector<std::string>& words, std::size_t tables) {
+  Workload load(std::move(store), words, tables);
+  std::cout << R"({"keys_per_second": )" << load.median_rate(std::stod(words.at(4)))
+            << R"(, "median_fill": )" << load.fills[load.fills.size() / 2]
+            << R"(, "slowest_fill": )" << load.fills.back() << "}\n";
 }
 
-void measure_loopback(double seconds) {
+/// Three full saves by a second client, each after a calm spell. It prints the median share of the
+/// speed, and the slowest step of all.
+void measure_saves(const std::vector<std::string>& words) {
+  Workload load(ConvoyStore(words.at(1), std::stoul(words.at(2)), 1, false), words, 1);
+  const ps::Client saver({.servers = {words.at(1)}});
+  std::array<double, 3> shares{};
+  double slowest = 0;
+  double seconds = 0;
+  for (double& share : shares) {
+    const double calm = load.median_rate(std::stod(words.at(4)));
+    const TimePoint start = Clock::now();
+    auto saving = std::async(std::launch::async, [&] { saver.save(words.at(6), 1, {false, 9}); });
+    share = load.run_while([&](double) {
+      return saving.wait_for(0s) != std::future_status::ready;
+    }) / calm;
+    saving.get();
+    seconds += seconds_since(start) / 3;
+    slowest = std::max(slowest, load.slowest_step);
+  }
+  std::ranges::sort(shares);
+  std::cout << R"({"share": )" << shares[1] << R"(, "slowest_step": )" << slowest
+            << R"(, "seconds": )" << seconds << "}\n";
+}
+
+/// `offset` moves the buffers from where the allocator puts them. See net::Frame::resize.
+void measure_loopback(double seconds, std::size_t offset) {
   const Fd listener = blocking(net::listen_tcp({"127.0.0.1", 0}));
   Fd sender =
       blocking(net::connect_tcp({"127.0.0.1", net::port_of(listener.get())}, Clock::now() + 10s));
   const Fd receiver = blocking(net::accept_tcp(listener.get()));
   const TimePoint start = Clock::now();
   std::thread writer([&] {
-    const std::string block(std::size_t{512} << 10, 'x');
-    while (seconds_since(start) < seconds) write_all(sender.get(), block);
+    const std::string block((std::size_t{512} << 10) + offset, 'x');
+    while (seconds_since(start) < seconds)
+      write_all(sender.get(), std::string_view(block).substr(offset));
     sender.reset();
   });
-  std::string block(std::size_t{512} << 10, '\0');
+  std::string block((std::size_t{512} << 10) + offset, '\0');
   double bytes = 0;
   for (ssize_t got = 1; got > 0; bytes += static_cast<double>(got))
-    got = ::read(receiver.get(), block.data(), block.size());
+    got = ::read(receiver.get(), block.data() + offset, block.size() - offset);
   writer.join();
   std::cout << R"({"bytes_per_second": )" << bytes / seconds_since(start) << "}\n";
 }
@@ -188,9 +265,14 @@ void measure_loopback(double seconds) {
 
 int main(int argc, char** argv) try {
   const std::vector<std::string> words(argv + 1, argv + argc);
-  if (words.at(0) == "convoy") measure<ConvoyStore>(words);
-  if (words.at(0) == "redis") measure<RedisStore>(words);
-  if (words.at(0) == "loopback") measure_loopback(std::stod(words.at(1)));
+  if (words.at(0) == "convoy" || words[0] == "in-turn") {
+    const std::size_t tables = words.size() > 6 ? std::stoul(words[6]) : 1;
+    measure(ConvoyStore(words.at(1), std::stoul(words.at(2)), tables, words[0] == "in-turn"), words,
+            tables);
+  }
+  if (words[0] == "redis") measure(RedisStore(words.at(1), std::stoul(words.at(2))), words, 1);
+  if (words[0] == "save") measure_saves(words);
+  if (words.at(0) == "loopback") measure_loopback(std::stod(words.at(1)), std::stoul(words.at(2)));
   return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
