@@ -211,7 +211,7 @@ def never_step():
     model = RowAndBias()
     optimizer = convoy.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1), model=model)
     warning = printed_by(lambda: [model().backward() for _ in range(1024)])
-    optimizer.step()
+    optimizer.optimizer.step()
     return warning, model.values()
 
 

@@ -1,6 +1,7 @@
 // The recovery decisions, one at a time. tests/simulation runs them together.
 
 #include "launch/cluster/codec.h"
+#include "recovery/lone_replacement.h"
 #include "recovery/recovery_plan.h"
 #include "recovery/step_decision.h"
 #include "support.h"
@@ -72,6 +73,22 @@ TEST(StoreFormat, AJobsStateKeepsTheNamesOfVersion1) {
       R"("run":"r","spares":[],"stored_step":-1,"terms":{"job_id":"","mode":"","nodes":{"max":1,)"
       R"("min":1}},"verdict":"v","verdicts":1,"version":1,"waiting":""})";
   EXPECT_EQ(launch::encode(launch::decode_state(stored)), stored);
+}
+
+TEST(LoneReplacement, NeedsAnOfferASignalAndProgress) {
+  const membership::Failure killed{.exit_code = 137};
+  LoneReplacement decision({.restarts_are_default = true}, {});
+  EXPECT_FALSE(decision.replaces("server 0", killed, false));
+  decision.note_offer("server 0", true);
+  EXPECT_FALSE(decision.replaces("server 1", killed, false));
+  EXPECT_FALSE(decision.replaces("server 0", {.exit_code = 1}, false));
+  EXPECT_FALSE(decision.replaces("server 0", killed, true));
+  for (const bool expected : {true, true, false})
+    EXPECT_EQ(decision.replaces("server 0", killed, false), expected);
+  decision.note_offer("server 0", true);
+  EXPECT_TRUE(decision.replaces("server 0", killed, false));
+  decision.note_offer("server 0", false);
+  EXPECT_FALSE(decision.replaces("server 0", killed, false));
 }
 
 }  // namespace

@@ -54,6 +54,8 @@ class UpdatePipeline {
   bool update();
   /// In place of `update`, for a caller without stages that steps the optimizer itself.
   void update_tables();
+  /// For a script that steps the wrapped optimizer directly.
+  void push_tables() { tables_.push(); }
   /// Ends a batch that gets no update.
   void forget_batch();
   /// Ends training with equal weights on all ranks. If stages still hold gradients, it prepares
