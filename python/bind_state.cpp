@@ -112,6 +112,7 @@ void bind_adapter(py::module_& module) {
       .def_readwrite("get_random", &StateAdapter::get_random)
       .def_readwrite("set_random", &StateAdapter::set_random)
       .def_readwrite("is_settled", &StateAdapter::is_settled)
+      .def_readwrite("note_rates", &StateAdapter::note_rates)
       .def_readwrite("flush", &StateAdapter::flush);
 }
 

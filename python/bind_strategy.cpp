@@ -63,6 +63,7 @@ void bind_pipeline(py::module_& module) {
           NoGil())
       .def("follow_tables", &UpdatePipeline::follow_tables)
       .def("note_foreign_clipping", &UpdatePipeline::note_foreign_clipping)
+      .def_static("may_have_tables", &UpdatePipeline::may_have_tables)
       .def("push_tables", &UpdatePipeline::push_tables, NoGil())
       .def("update_tables", &UpdatePipeline::update_tables, NoGil())
       .def("note_left_out", &UpdatePipeline::note_left_out)

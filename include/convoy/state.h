@@ -34,6 +34,7 @@ struct StateEntry {
   train::UpdatePipeline* pipeline = nullptr;  ///< Of a DistributedOptimizer.
   bool keeps_tensors = true;                  ///< Otherwise `set` only reads them.
   bool is_per_rank = false;
+  bool is_scheduler = false;
 };
 
 template <typename T>

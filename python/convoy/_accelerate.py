@@ -4,11 +4,23 @@ Such a loader wraps a DataLoader, and fetches a batch ahead to know the last one
 last batch with samples of the first, so a resumed pass has to show it the first batch again.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ._cursor import Reader
 from ._loaders import StandIn, note_loader, restore_loader
+from ._warn_once import warn_once
+
+
+def warn_if_unaware_of_workers(workers: int) -> None:
+    """Without an accelerator, Accelerate ignores the launcher unless it is told to use the CPU."""
+    state = sys.modules.get("accelerate.state")
+    if workers > 1 and state and state.is_initialized() and state.PartialState().num_processes == 1:
+        warn_once(
+            f"the job has {workers} workers, but Accelerate takes each for a job of its own, and "
+            "averages no gradients. Give Accelerator cpu=True, or TrainingArguments use_cpu=True"
+        )
 
 
 def is_prepared(loader: Any) -> bool:

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from . import _backend, _native
+from ._accelerate import warn_if_unaware_of_workers
 from ._device_backends import register_for_steps
 from ._epochs import ActiveRange, EpochRun, Loop
 from ._loader_signals import protect_loaders
@@ -122,6 +123,7 @@ class Job:
         generators themselves.
         """
         self._core.check_can_track()
+        warn_if_unaware_of_workers(self.world_size)
         self._tracked.add(objects)
 
     def save(self, name: str = "") -> None:

@@ -77,6 +77,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if self._pipeline.has_stages:
             put_under_a_strategy(optimizer, self)
             weakref.finalize(self, optimizer.register_step_pre_hook(_warn_of_bypass).remove)
+        elif self._pipeline.may_have_tables():
+            # Without stages, a script may also step the wrapped optimizer itself.
+            push = self._pipeline.push_tables
+            weakref.finalize(self, optimizer.register_step_post_hook(lambda *_: push()).remove)
         if model is not None:
             self._switch_on_in(model)
 
@@ -85,10 +89,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
             module for module in model.modules() if isinstance(module, ps.Embedding | ps.Dense)
         ]
         self._pipeline.follow_tables({table.name for table in tables})
-        if tables and not self._pipeline.has_stages:
-            # Without stages, a script may also step the wrapped optimizer itself.
-            push = self._pipeline.push_tables
-            weakref.finalize(self, self.optimizer.register_step_pre_hook(lambda *_: push()).remove)
         own = set(self._followed).union(*(map(id, table.parameters()) for table in tables))
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and id(parameter) not in own:

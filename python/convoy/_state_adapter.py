@@ -1,8 +1,9 @@
 """How the core reaches a Python state."""
 
+import copy
 import json
 import random
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ._baseline import Baseline
 from ._capture import capture
 from ._restore import stage
 from ._state_kinds import numpy
+from ._walk import walk
 
 
 def adapter_of(
@@ -23,9 +25,40 @@ def adapter_of(
     adapter = _native.StateAdapter()
     adapter.capture = lambda captured: capture(state, captured, baseline, is_tracked=is_tracked)
     adapter.stage = lambda stored: stage(state, stored, is_tracked=is_tracked)
+    adapter.note_rates = lambda: note_rates(state)
     adapter.get_random = get_random
     adapter.set_random = set_random
     return adapter
+
+
+def note_rates(state: MutableMapping[str, Any]) -> Callable[[], None]:
+    """Returns the function that puts the optimizers' rates and the schedulers back."""
+
+    def rates_of(group: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in group.items() if key == "lr" or key.endswith("_lr")}
+
+    values = [value for _, value in walk(state)]
+    optimizers = [
+        (value, [copy.deepcopy(rates_of(group)) for group in value.param_groups])
+        for value in values
+        if isinstance(value, torch.optim.Optimizer)
+    ]
+    schedulers = [
+        (value, copy.deepcopy(value.state_dict()))
+        for value in values
+        if isinstance(value, torch.optim.lr_scheduler.LRScheduler)
+    ]
+
+    def restore() -> None:
+        for scheduler, before in schedulers:
+            scheduler.load_state_dict(before)
+        for optimizer, all_rates in optimizers:
+            for group, rates in zip(optimizer.param_groups, all_rates, strict=False):
+                for key in rates_of(group):
+                    del group[key]
+                group.update(rates)
+
+    return restore
 
 
 def announce_updates() -> None:

@@ -30,6 +30,15 @@ void check_fits_manifest(const Values& values) {
   }
 }
 
+/// The writer reports a failure, on all ranks.
+void await_outside_part(Writer::Task& task) {
+  try {
+    if (task.outside.await && !task.outside.await()) task.is_dropped = true;
+  } catch (...) {
+    task.failure = std::current_exception();
+  }
+}
+
 }  // namespace
 
 Saver::Saver(Directory directory, SaverOptions options, std::shared_ptr<Peers> callers,
@@ -313,8 +322,8 @@ std::optional<Saver::Sealed> Saver::conclude_copy(std::unique_ptr<Writer::Task> 
   try {
     task->is_dropped = (deferred != nullptr && !deferred->copy_deferred()) || !is_kept.get();
     // Not later, since the launcher would store a sealed snapshot whatever else is missing.
-    if (task->outside.await && !task->outside.await()) task->is_dropped = true;
-    if (!task->is_dropped) {
+    await_outside_part(*task);
+    if (!task->is_dropped && !task->failure) {
       snapshot.seal(task->label.id.step, task->layout->header.file_size(), label);
       task->source = std::make_unique<fs::MemorySource>(snapshot.image().value().bytes());
       if (is_mirrored) options_.mirror(snapshot.descriptor());
@@ -324,7 +333,7 @@ std::optional<Saver::Sealed> Saver::conclude_copy(std::unique_ptr<Writer::Task> 
     throw;
   }
   const auto sealed =
-      task->is_dropped ? std::nullopt : std::optional(Sealed{task->slot.value(), is_mirrored});
+      !task->source ? std::nullopt : std::optional(Sealed{task->slot.value(), is_mirrored});
   if (task->label.is_checkpoint) writer_->submit(std::move(task));
   return sealed;
 }
@@ -353,12 +362,7 @@ void Saver::store_from_tensors(std::unique_ptr<Writer::Task> task,
                           ", so training waits while each checkpoint is stored"));
   }
   const auto state_moved_on = std::make_shared<std::atomic<bool>>(false);
-  try {
-    task->is_dropped = task->outside.await && !task->outside.await();
-  } catch (...) {
-    writer_->submit(std::move(task));
-    throw;
-  }
+  await_outside_part(*task);
   task->source = live_source(layout_, contents, state_moved_on);
   writer_->submit(std::move(task));
   try {

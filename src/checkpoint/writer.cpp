@@ -136,6 +136,7 @@ void Writer::store(Task& task) {
   const TimePoint start = Clock::now();
   const std::vector<std::string> claims = peers_->together([&]() -> std::string {
     if (task.is_dropped) return "";
+    if (task.failure) std::rethrow_exception(task.failure);
     if (!task.source)
       fail(ErrorKind::kSystem, "the state of step ", task.label.id.step, " could not be copied");
     return concat(claim_ != nullptr ? claim_->ensure() : task.label.id.claim);

@@ -19,6 +19,7 @@ class Writer {
     std::unique_ptr<fs::Source> source;  ///< Null if the state could not be copied.
     bool is_dropped = false;             ///< The state changed during its copy, or a part was lost.
     OutsidePart outside;
+    std::exception_ptr failure;  ///< Why it has no `source`, if that is known.
   };
 
   /// `peers` is for this thread alone. Only rank 0 has a `claim`, and no independent rank.

@@ -36,7 +36,7 @@ Usage:
   convoy stop                                 save, and end it
   convoy report LOG_DIR...                    write a page on how a job went
   convoy doctor [FLAGS]                       check this machine before a first run
-  convoy checkpoint list|show|verify|prune|export DIR
+  convoy checkpoint list|show|verify|prune|pin|unpin|export|import ...
   convoy serve [--listen HOST:PORT]           be a parameter server
   convoy COMMAND --help
   convoy --version

@@ -36,7 +36,7 @@ void no_fields(Writer /*out*/) {}
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the rank was checked when it connected.
 Caller::~Caller() {
-  if (rank_) service_.sync_.disconnect(*rank_);
+  if (rank_) service_.sync_.disconnect(*rank_, greeting_);
 }
 
 void Caller::answer(const CallPtr& call) {
@@ -107,7 +107,7 @@ void Caller::conclude_aside(const CallPtr& call, Fill fill) {
 }
 
 bool Caller::may_change() {
-  if (!greeting_.keeps_log) service_.has_unlogged_changes_ = true;
+  if (!greeting_.keeps_log) service_.note_unlogged_change();
   return !rank_ || !service_.sync_.is_repeat(*rank_);
 }
 
@@ -229,13 +229,11 @@ void Caller::push(Reader& in, const CallPtr& call) {
   const TrainerSync::Done done = [this, call](const TrainerSync::Outcome& outcome) {
     conclude(call, [&](Writer out) {
       if (outcome.failure) std::rethrow_exception(outcome.failure);
-      out.real(outcome.squares).integer(service_.has_unlogged_changes_.load());
+      out.real(outcome.squares).integer(changes_told_ = service_.unlogged_changes_);
     });
   };
   if (!may_change()) return done({});
-  if (greeting_.keeps_log && !greeting_.is_replay &&
-      !service_.has_offered_replacement_.exchange(true))
-    protocol::report(protocol::Replaceable{true});
+  if (greeting_.keeps_log && !greeting_.is_replay) service_.offer_replacement(changes_told_);
   when_save_allows(call, [=, this] {
     if (pace == Pace::kRound) return service_.sync_.round(*rank_, push, timeout_, done);
     if (pace == Pace::kSlowest)
@@ -263,6 +261,7 @@ void Caller::barrier(Reader& in, const CallPtr& call) {
     conclude(call, [&](Writer out) {
       if (outcome.failure) std::rethrow_exception(outcome.failure);
       out.text(outcome.note).integer(outcome.replacements);
+      out.integer(changes_told_ = service_.unlogged_changes_);
     });
   };
   rank_ ? service_.sync_.barrier(*rank_, note, timeout_, done) : done({.note = note});
@@ -271,8 +270,11 @@ void Caller::barrier(Reader& in, const CallPtr& call) {
 void Caller::begin_save(Reader& in, const CallPtr& call) {
   const std::string stamp = in.text();
   const std::string parent = last(in, in.text());
+  if (rank_ && service_.sync_.is_repeat(*rank_)) {
+    fail(ErrorKind::kPeerLost, "lost a peer: the replacement of trainer ", *rank_,
+         " cannot repeat a save, since the tables have moved on. So all have to restart");
+  }
   conclude_aside(call, [this, stamp, parent](Writer out) {
-    if (greeting_.keeps_log) service_.has_unlogged_changes_ = false;
     const auto snapshot = service_.registry_.begin_save(stamp, parent);
     out.integer(snapshot->file_count()).integer(snapshot->row_count());
   });

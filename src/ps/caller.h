@@ -49,6 +49,7 @@ class Caller {
   Service& service_;
   std::shared_ptr<Service::Session> session_;
   PulledRows pulled_;
+  std::int64_t changes_told_ = 0;  ///< The count of unlogged changes in the last reply.
   bool has_turn_ = false;
   std::int64_t client_ = 0;
   Partition partition_;

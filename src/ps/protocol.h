@@ -23,9 +23,9 @@ enum class Op : std::uint8_t {
   kPull,        ///< for each table: name, Columns, create, keys
                 ///< -> for each table: values; then whether any row was created
   kPush,        ///< Change, Pace, staleness, rate factor, scale, and for each table: name, steps,
-                ///< keys, values -> sum of squares, whether a client without a log has changed rows
+                ///< keys, values -> sum of squares, the count of changes by clients without a log
   kShrink,      ///< table, max_idle, min_count, decay -> rows dropped
-  kBarrier,     ///< a note -> trainer 0's note, how many trainers have been replaced
+  kBarrier,     ///< a note -> trainer 0's note, how many trainers have been replaced, that count
   kStatus,      ///< -> the stamp of the save that the tables build on, rows, rows changed since
   kBeginSave,   ///< stamp, that of the parent or "" -> files, rows
   kWriteSave,   ///< directory, name, stamp, the first file's number, all servers' files -> receipts

@@ -53,8 +53,8 @@ void SavedRows::enqueue(const RowHead& head) {
   ++queued_;
 }
 
-void SavedRows::keep_if(const std::function<bool(float*)>& wanted) {
-  Rows::keep_if([&](float* row) {
+void SavedRows::retain(const std::function<bool(float*)>& wanted) {
+  keep_if([&](float* row) {
     const bool stays = wanted(row);
     if (!stays) unsaved_ -= head_of(row).is_unsaved;
     return stays;

@@ -21,8 +21,8 @@ class SavedRows : public Rows {
   /// Call it while no other thread uses these rows, some of which may be null. Threads may call it
   /// side by side for different rows.
   void before_change(std::span<float* const> rows);
-  /// Like Rows::keep_if. No save may be running.
-  void keep_if(const std::function<bool(float*)>& wanted);
+  /// Like Rows::keep_if, and keeps the count of unsaved rows. No save may be running.
+  void retain(const std::function<bool(float*)>& wanted);
   [[nodiscard]] std::size_t unsaved() const { return unsaved_; }
 
   /// Returns how many rows the save will get. No other thread may use any row meanwhile.

@@ -18,9 +18,10 @@ bool is_logged(Op op) {
   return std::ranges::count(kLogged, op) > 0;
 }
 
-/// The replies to pulls and pushes end with a flag.
-bool last_flag_of(const net::Frame& reply) {
-  return reply.view().substr(reply.size() - sizeof(std::int64_t))[0] != 0;
+/// That of a pull says whether it has created rows. That of a push or a barrier counts the changes
+/// by clients without a log.
+std::int64_t last_field_of(const net::Frame& reply) {
+  return reinterpret_cast<const std::int64_t*>(reply.data() + reply.size())[-1];
 }
 
 }  // namespace
@@ -68,7 +69,10 @@ ServerConnections::~ServerConnections() {
 
 void ServerConnections::reconnect(std::size_t server) {
   Connection& own = links_[server];
-  if (replayer_) own.incarnation = replayer_->await(server);
+  if (replayer_) {
+    const std::string restored = replayer_->await(server);
+    if (std::exchange(own.incarnation, restored) != restored) own.unlogged_changes = 0;
+  }
   std::string incarnation;
   try {
     incarnation =
@@ -154,10 +158,14 @@ void ServerConnections::log_replies() {
       for (const Request& request :
            std::span(links_[server].requests).first(links_[server].written)) {
         const bool has_succeeded = Reader(request.reply).integer() == kSucceeded;
-        const bool flag = has_succeeded && last_flag_of(request.reply);
-        log.note_reply(server, request.sequence, request.op == Op::kPull ? flag : has_succeeded);
-        if (request.op == Op::kPush && flag)
-          log.invalidate("a client that is no trainer has changed tables since the last save");
+        const std::int64_t field = has_succeeded ? last_field_of(request.reply) : 0;
+        log.note_reply(server, request.sequence,
+                       request.op == Op::kPull ? field != 0 : has_succeeded);
+        const bool has_count =
+            has_succeeded && (request.op == Op::kPush || request.op == Op::kBarrier);
+        if (!has_count || std::exchange(links_[server].unlogged_changes, field) == field) continue;
+        log.invalidate("a client that is no trainer has changed tables since the last save");
+        ++invalidations_;
       }
     }
   });

@@ -56,6 +56,8 @@ class ServerConnections {
   /// Returns a function that any thread may call once that save is committed.
   [[nodiscard]] std::function<void()> on_stored(const std::string& directory,
                                                 const std::string& stamp) const;
+  /// How often it has heard that a client without a log has changed tables.
+  [[nodiscard]] std::int64_t invalidations() const { return invalidations_; }
   [[nodiscard]] bool keeps_log() const { return greeting_.keeps_log; }
 
   /// Tells the servers that can be reached at once that this client has finished. No request may
@@ -83,6 +85,7 @@ class ServerConnections {
     std::size_t sent = 0;
     std::size_t answered = 0;
     int breaks = 0;
+    std::int64_t unlogged_changes = 0;  ///< As the server has last counted them.
   };
 
   void reconnect(std::size_t server);
@@ -99,6 +102,7 @@ class ServerConnections {
   std::vector<Connection> links_;
   std::shared_ptr<Replayer> replayer_;  ///< Null without a log.
   std::int64_t sequence_ = 0;
+  std::int64_t invalidations_ = 0;
   bool is_closed_ = false;
 };
 

@@ -73,6 +73,19 @@ void Service::run_aside(std::function<void()> task) {
   tasks_.push_back(std::move(running));
 }
 
+void Service::note_unlogged_change() {
+  const std::scoped_lock lock(offer_mutex_);
+  ++unlogged_changes_;
+  if (is_offered_.exchange(false)) protocol::report(protocol::Replaceable{false});
+}
+
+void Service::offer_replacement(std::int64_t changes_heard) {
+  if (is_offered_) return;
+  const std::scoped_lock lock(offer_mutex_);
+  if (changes_heard == unlogged_changes_ && !is_offered_.exchange(true))
+    protocol::report(protocol::Replaceable{true});
+}
+
 void Service::restore(const ReplayOffer& offer, Partition partition) {
   if (offer.stored.empty()) return;
   const checkpoint::Directory directory = options_.open(offer.directory);

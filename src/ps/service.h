@@ -56,6 +56,12 @@ class Service {
   bool begin_loop(std::int64_t client, const std::string& directory);
   /// Runs a task that may take long on a thread of its own.
   void run_aside(std::function<void()> task);
+  /// Call it before such a change applies. The launcher must not replace this server until the
+  /// trainers know of it.
+  void note_unlogged_change();
+  /// Tells the launcher that it may replace this server, if a trainer has heard of all those
+  /// changes.
+  void offer_replacement(std::int64_t changes_heard);
   void restore(const ReplayOffer& offer, Partition partition);
 
   ServiceOptions options_;
@@ -64,9 +70,9 @@ class Service {
   TableRegistry registry_;
   TrainerSync sync_;
   Restoration restoration_;
-  /// A client without a log has changed tables since the last save began.
-  std::atomic<bool> has_unlogged_changes_ = false;
-  std::atomic<bool> has_offered_replacement_ = false;
+  std::atomic<std::int64_t> unlogged_changes_ = 0;  ///< Those of clients that keep no log.
+  std::mutex offer_mutex_;
+  std::atomic<bool> is_offered_ = false;
 
   std::mutex mutex_;
   std::optional<Partition> partition_;  ///< As the first client said.

@@ -50,7 +50,7 @@ class SortedRows {
   /// A run's next key, and minus its number, so that the newest run comes first.
   using Head = std::pair<Key, std::int64_t>;
 
-  void enqueue(std::size_t run);
+  void enqueue(std::size_t number);
 
   std::size_t record_bytes_;
   ScratchFile file_;

@@ -219,12 +219,12 @@ std::size_t Table::shrink(const ShrinkOptions& options) {
     return !has_expired;
   };
   // An admitted key's count goes now, so that it starts afresh if its row is dropped.
-  candidates.keep_if([&](float* candidate) {
+  candidates.retain([&](float* candidate) {
     RowHead& head = head_of(candidate);
     return survives(head) && head.count > 0 && rows.find(head.key()) == nullptr;
   });
   const std::size_t before = rows.size();
-  rows.keep_if([&](float* row) {
+  rows.retain([&](float* row) {
     return survives(head_of(row)) && head_of(row).count >= options.min_count;
   });
   return before - rows.size();

@@ -112,7 +112,7 @@ TableRegistry::Staged TableRegistry::stage(const checkpoint::Directory& director
   for (auto& [name, entry] : entries_) {
     if (!is_again || entry.loaded_from != stamp) continue;
     ++moves_;
-    entry.table->rows.keep_if([](float*) { return false; });
+    entry.table->rows.retain([](float*) { return false; });
     base_.clear();
   }
   owned.unlock();

@@ -33,6 +33,7 @@ void TrainerSync::connect(int rank, int trainers, const Greeting& greeting) {
     for (const Trainer& other : trainers_) trainer.clock = std::max(trainer.clock, other.clock);
   }
   ++trainer.connections;
+  if (greeting.is_replay) ++trainer.watching;
   trainer.has_finished = false;
   trainer.keeps_log = greeting.keeps_log;
   trainer.gone_since.reset();
@@ -54,9 +55,10 @@ void TrainerSync::replace(int rank, Waits& ended) {
   ++replacements_;
 }
 
-void TrainerSync::disconnect(int rank) {
+void TrainerSync::disconnect(int rank, const Greeting& greeting) {
   const Lock lock(mutex_);
   Trainer& trainer = trainers_.at(rank);
+  if (greeting.is_replay) --trainer.watching;
   if (--trainer.connections == 0) trainer.gone_since = Clock::now();
 }
 
@@ -94,9 +96,11 @@ TrainerSync::TrainerCounts TrainerSync::counts() {
 }
 
 bool TrainerSync::holds_up(const Trainer& trainer, const Wait& wait) const {
-  if (trainer.has_finished || trainer.is_at_barrier) return false;
+  if (trainer.has_finished) return false;
+  const bool will_be_replaced = trainer.keeps_log && trainer.watching == 0 && grace_ > 0s;
+  if (trainer.is_at_barrier) return will_be_replaced && wait.kind == Wait::Kind::kBarrier;
   if (wait.kind == Wait::Kind::kStaleness) {
-    const bool is_away = trainer.is_repeating || (trainer.keeps_log && trainer.gone_since);
+    const bool is_away = trainer.is_repeating || will_be_replaced;
     return trainer.clock < wait.least_clock && !is_away && !is_lost(trainer);
   }
   if (wait.kind == Wait::Kind::kRound && trainer.is_in_round) return false;

@@ -28,7 +28,7 @@ class TrainerSync {
   TrainerSync(Duration grace, TableRegistry& registry) : grace_(grace), registry_(registry) {}
 
   void connect(int rank, int trainers, const Greeting& greeting);
-  void disconnect(int rank);
+  void disconnect(int rank, const Greeting& greeting);
   void finish(int rank);
 
   /// Ends once the mean of a push from each trainer is applied, or fails for all.
@@ -66,6 +66,8 @@ class TrainerSync {
 
   struct Trainer {
     int connections = 0;
+    /// Those for a replay. They are idle, so their end is noticed even while the trainer waits.
+    int watching = 0;
     bool has_finished = false;
     bool keeps_log = false;
     std::optional<TimePoint> gone_since;

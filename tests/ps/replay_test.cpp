@@ -119,7 +119,7 @@ TEST(Replay, IsRefusedAfterAChangeThatNoTrainerHasLogged) {
   const Client client = logging_trainer(cluster, 0, 1);
   client.create_table("t", 1, kCounter);
   cluster.client().assign("t", KeyList{5}, Floats{7});
-  push_ones(client, {1});
+  client.barrier();
   cluster.replace(0);
   EXPECT_THAT(error_of([&] { push_ones(client, {1}); }), HasSubstr("is no trainer has changed"));
 }

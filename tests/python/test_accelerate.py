@@ -4,7 +4,7 @@ import pytest
 import torch
 from frameworks import assert_same_as_under_torchrun, assert_same_with_stops
 from launching import ROOT
-from ranks import join, on_ranks
+from ranks import join, on_ranks, printed_by
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +59,19 @@ def scale_after(directory, batches):
 
 def test_the_optimizer_brings_its_loss_scale_along(tmp_path):
     assert [on_ranks(1, scale_after, tmp_path, batches) for batches in (3, 4)] == [[4], [8]]
+
+
+def track_beside_an_accelerator(cpu):
+    import accelerate
+
+    accelerate.Accelerator(cpu=cpu)
+    return printed_by(lambda: join().track(model=torch.nn.Linear(1, 1)))
+
+
+def test_an_accelerator_that_ignores_the_other_workers_gets_a_warning(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "averages no gradients" in on_ranks(2, track_beside_an_accelerator, False)[0]
+    assert on_ranks(2, track_beside_an_accelerator, True) == ["", ""]
 
 
 def test_every_kind_of_prepared_loader_resumes_with_the_same_batches(tmp_path):

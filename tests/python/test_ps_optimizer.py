@@ -1,5 +1,7 @@
 """Tables that follow a DistributedOptimizer, against the same model in plain torch."""
 
+import os
+
 import pytest
 import torch
 from ps_servers import join_servers, listed, serving
@@ -219,6 +221,84 @@ def test_a_table_that_waits_long_for_its_optimizer_says_so():
     warning, values = on_ranks(1, never_step)[0]
     assert "'rows' has not been updated for 1024 backward passes" in warning
     assert values == (-1024, -1024)
+
+
+def train_in_odd_ways():
+    """In each way, the row must move as the bias does."""
+    join()
+    results = {}
+
+    def made(name, with_model=True):
+        model = results[name] = RowAndBias(name)
+        inner = torch.optim.SGD(model.parameters(), 1)
+        return model, inner, convoy.DistributedOptimizer(inner, model=model if with_model else None)
+
+    model, _, first = made("two")
+    second = convoy.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1), model=model)
+    for optimizer in first, second, first:
+        optimizer.zero_grad()
+        model().backward()
+        optimizer.step()
+
+    model, _, optimizer = made("skipped")
+    model().backward()
+    model.zero_grad()
+    model().backward()
+    optimizer.step()
+
+    model, inner, optimizer = made("inner", with_model=False)
+    optimizer.backward(model())
+    inner.step()
+    optimizer.zero_grad()
+
+    model, inner, optimizer = made("closure")
+    inner.step(lambda: model().backward())
+
+    model, inner, optimizer = made("cycle")
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(inner, 1, 9, cycle_momentum=False)
+    for _ in range(5):
+        optimizer.minimize(model())
+        scheduler.step()
+    return {name: model.values() for name, model in results.items()}
+
+
+def test_tables_move_with_the_parameters_however_the_script_steps():
+    for name, (row, bias) in on_ranks(1, train_in_odd_ways)[0].items():
+        assert row == pytest.approx(bias), name
+        assert row <= -1
+
+
+def use_the_table_on_one_rank(addresses):
+    job, model = join_servers(addresses), RowAndBias()
+    optimizer = convoy.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1))
+    for _ in range(2):
+        optimizer.minimize(model() if job.rank == 0 else model.bias.sum())
+    return model.values()
+
+
+def test_a_trainer_whose_batch_uses_no_table_takes_part_in_the_step(tmp_path):
+    with serving(tmp_path, 1) as servers:
+        assert on_ranks(2, use_the_table_on_one_rank, listed(servers)) == [(-1, -2)] * 2
+
+
+def train_a_day(directory, origin, lr):
+    os.environ["CONVOY_RESUME_FROM"] = origin
+    job, model = join(checkpoint_dir=directory), RowAndBias(lr=lr)
+    optimizer = convoy.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr))
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer.optimizer, 1, 0, total_iters=2)
+    job.track(model=model, optimizer=optimizer, scheduler=scheduler)
+    for _ in "first loop", "second loop":
+        for _ in job.epochs(1):
+            optimizer.minimize(model())
+            scheduler.step()
+    return model.values()
+
+
+def test_a_new_run_has_all_its_loops_and_its_own_schedule(tmp_path):
+    assert on_ranks(1, train_a_day, tmp_path / "monday", "", 1) == [(-1.5, -1.5)]
+    today = tmp_path / "tuesday", str(tmp_path / "monday"), 2
+    for _ in "trains", "is done":
+        assert on_ranks(1, train_a_day, *today) == [(-4.5, -4.5)]
 
 
 def merge_until(directory, stop_at, lr):

@@ -55,6 +55,12 @@ def test_a_log_that_does_not_reach_back_restarts_all_and_says_so(train):
     assert EACH_BATCH_ONCE in text
 
 
+def test_a_change_that_no_trainer_could_send_again_restarts_all(train):
+    text = train("1:11:o0", loop="epochs")
+    assert REPLACING not in text
+    assert EACH_BATCH_ONCE in text
+
+
 def test_a_replacement_costs_a_restart(train):
     text = train("0:2:s0", "1:2:s1", flags=["--max-restarts=1"], code=137)
     assert text.count(REPLACING) == 1

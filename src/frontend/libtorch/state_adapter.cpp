@@ -342,6 +342,23 @@ std::function<void()> stage(const State& state, const Stored& stored, Extras ext
   };
 }
 
+std::function<void()> note_rates(const State& state) {
+  std::vector<std::function<void()>> actions;
+  for (const auto& [name, value] : state) {
+    const detail::StateEntry& entry = value.entry();
+    if (entry.is_scheduler) actions.emplace_back([&entry, now = entry.get()] { entry.set(now); });
+    if (entry.optimizer == nullptr) continue;
+    for (std::size_t i = 0; i < entry.optimizer->param_groups().size(); ++i) {
+      actions.emplace_back([&entry, i, lr = entry.optimizer->param_groups()[i].options().get_lr()] {
+        entry.optimizer->param_groups().at(i).options().set_lr(lr);
+      });
+    }
+  }
+  return [actions] {
+    for (const auto& action : actions) action();
+  };
+}
+
 void flush_optimizers(const State& state) {
   for (const auto& [name, value] : state) {
     const detail::StateEntry& entry = value.entry();
@@ -380,7 +397,8 @@ StateAdapter adapter_of(const State& state, Extras extras) {
                 }
                 return is_settled;
               },
-          .flush = [&state] { flush_optimizers(state); }};
+          .flush = [&state] { flush_optimizers(state); },
+          .note_rates = [&state] { return note_rates(state); }};
 }
 
 }  // namespace convoy::train

@@ -73,7 +73,8 @@ Stateful::Stateful(optim::LRScheduler& scheduler)
                  [&scheduler](const IValue& value) {
                    train::SchedulerAccess::count_of(scheduler) =
                        value.toGenericDict().at("last_epoch").toInt();
-                 }} {}
+                 },
+             .is_scheduler = true} {}
 
 Stateful::Stateful(const at::Tensor& tensor)
     : entry_{

@@ -78,8 +78,9 @@ std::string status_text(const JobView& view) {
   const membership::JobState& state = view.state;
   std::string text =
       concat("job ", state.terms.job_id, ": ", phase_of(view), ", generation ", state.generation,
-             ", nodes ", to_string(state.nodes), ", restarts ", state.restarts, " of ",
-             state.max_restarts, "\nlast change: ", state.reason, '\n');
+             ", nodes ", to_string(state.nodes), ", restarts ", state.restarts,
+             state.max_restarts > 0 ? concat(" of ", state.max_restarts) : "",
+             "\nlast change: ", state.reason, '\n');
   if (!state.waiting.empty()) text += state.waiting + '\n';
   std::vector<std::vector<std::string>> lines{
       {"RANK", "NODE", "HOST", "ADDRESS", "WORKERS", "STATUS"}};

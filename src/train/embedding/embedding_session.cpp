@@ -91,8 +91,9 @@ void EmbeddingSession::create_table(const std::string& table, std::int64_t dim,
 
 std::int64_t EmbeddingSession::version() const { return version_ + client_.state().changes; }
 
-void EmbeddingSession::while_resuming(const std::function<void()>& load) {
+void EmbeddingSession::while_resuming(const std::function<void()>& load, bool is_new_run) {
   is_resuming_ = true;
+  is_new_run_ = is_new_run;
   const auto end = c10::make_scope_exit([this] { is_resuming_ = false; });
   load();
 }
@@ -111,6 +112,7 @@ bool EmbeddingSession::begin_forward(bool training) {
   if (!inside_backward()) {  // Drop what a failed backward pass has left.
     sparse_.clear();
     dense_.clear();
+    live_holders();
   }
   return true;
 }
@@ -165,7 +167,7 @@ void EmbeddingSession::add_holder(const std::shared_ptr<HeldGradients>& holder) 
   const std::scoped_lock lock(mutex_);
   std::erase_if(holders_, [](const auto& weak) { return weak.expired(); });
   if (std::ranges::none_of(holders_, [&](const auto& weak) { return weak.lock() == holder; }))
-    holders_.push_back(holder);
+    holders_.insert(holders_.begin(), holder);
 }
 
 void EmbeddingSession::hold_backward_of(const at::Tensor& loss,
@@ -179,12 +181,25 @@ void EmbeddingSession::hold_backward_of(const at::Tensor& loss,
   });
 }
 
+std::vector<std::shared_ptr<HeldGradients>> EmbeddingSession::live_holders() {
+  std::vector<std::shared_ptr<HeldGradients>> live;
+  for (const auto& weak : holders_) {
+    if (auto holder = weak.lock()) live.emplace_back(std::move(holder))->drop_if_cleared();
+  }
+  return live;
+}
+
+void EmbeddingSession::collect_for(HeldGradients& holder) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& other : live_holders()) {
+    if (other.get() == &holder) continue;
+    if (auto own = other->give_up(holder.tables); !own.empty()) holder.add(std::move(own));
+  }
+}
+
 bool EmbeddingSession::holds_gradients() {
   const std::scoped_lock lock(mutex_);
-  return std::ranges::any_of(holders_, [](const auto& weak) {
-    const auto holder = weak.lock();
-    return holder && !holder->is_empty();
-  });
+  return !std::ranges::all_of(live_holders(), &HeldGradients::is_empty);
 }
 
 std::int64_t EmbeddingSession::direct_pushes_so_far() {
@@ -225,6 +240,7 @@ std::vector<TableGradient> EmbeddingSession::hand_to_holders(std::vector<TableGr
       if (held_backward_.scale != 1) gradient.values = gradient.values.div(held_backward_.scale);
     }
     holder->add(std::move(gradients));
+    holder->is_from_own_backward = true;
     return {};
   }
   if (was_under_float16) {
@@ -232,14 +248,8 @@ std::vector<TableGradient> EmbeddingSession::hand_to_holders(std::vector<TableGr
         "a parameter-server table is trained under float16 autocast, and nothing undoes a "
         "GradScaler's loss scale for it. Use a DistributedOptimizer's amp and its minimize");
   }
-  for (const auto& weak : holders_) {
-    const auto holder = weak.lock();
-    if (!holder) continue;
-    const auto own = std::ranges::stable_partition(gradients, [&](const TableGradient& gradient) {
-      return !holder->tables.contains(gradient.table);
-    });
-    if (!own.empty()) holder->add({own.begin(), own.end()});
-    gradients.erase(own.begin(), own.end());
+  for (const auto& holder : live_holders()) {
+    if (auto own = split_off(gradients, holder->tables); !own.empty()) holder->add(std::move(own));
   }
   return gradients;
 }

@@ -49,11 +49,14 @@ class EmbeddingSession {
   /// From within a backward pass. `gradient` is called at its end, once for each table.
   void add_dense(const std::string& table, std::function<at::Tensor()> gradient);
 
-  /// While it lives, `holder` gets the gradients of its tables. Of several, the first does.
+  /// While it lives, `holder` gets the gradients of its tables. Of several, the newest does.
   void add_holder(const std::shared_ptr<HeldGradients>& holder);
   /// `holder` gets all tables' gradients from the backward pass of this loss, divided by `scale`.
   void hold_backward_of(const at::Tensor& loss, const std::shared_ptr<HeldGradients>& holder,
                         const at::Tensor& scale);
+  /// Moves the gradients of `holder`'s tables to it from other holders, so that whichever optimizer
+  /// steps first updates them.
+  void collect_for(HeldGradients& holder);
   /// Whether some holder has gradients, which a checkpoint would lose.
   [[nodiscard]] bool holds_gradients();
 
@@ -78,8 +81,9 @@ class EmbeddingSession {
 
   /// Runs `load` with `is_resuming` set. A loop's checkpoint restores the tables themselves, so the
   /// values that `load` puts into modules must not be written to the tables.
-  void while_resuming(const std::function<void()>& load);
+  void while_resuming(const std::function<void()>& load, bool is_new_run);
   [[nodiscard]] bool is_resuming() const { return is_resuming_; }
+  [[nodiscard]] bool is_beginning_run() const { return is_resuming_ && is_new_run_; }
 
  private:
   /// The last backward pass that went through an optimizer.
@@ -90,6 +94,8 @@ class EmbeddingSession {
   };
 
   [[nodiscard]] bool needs_fresh_rows() const;
+  /// The newest first, without the gradients that the script has cleared. Call it with the lock.
+  std::vector<std::shared_ptr<HeldGradients>> live_holders();
   void finish_after_backward();
   void finish_backward();
   /// Returns the gradients that no optimizer holds.
@@ -107,6 +113,7 @@ class EmbeddingSession {
   bool is_in_step_ = false;
   bool is_under_float16_ = false;
   bool is_resuming_ = false;
+  bool is_new_run_ = false;
   std::atomic<std::int64_t> version_ = 0;
   std::atomic<std::int64_t> pushes_ = 0;
   std::atomic<std::int64_t> direct_pushes_ = 0;

@@ -46,9 +46,19 @@ std::vector<TableGradient> coalesce(const std::vector<TableGradient>& gradients)
   return sums;
 }
 
+std::vector<TableGradient> split_off(std::vector<TableGradient>& gradients,
+                                     const std::set<std::string>& tables) {
+  const auto found = std::ranges::stable_partition(
+      gradients, [&](const TableGradient& gradient) { return !tables.contains(gradient.table); });
+  std::vector<TableGradient> own(found.begin(), found.end());
+  gradients.erase(found.begin(), found.end());
+  return own;
+}
+
 void HeldGradients::add(std::vector<TableGradient> more) {
   const std::scoped_lock lock(mutex);
   std::ranges::move(more, std::back_inserter(gradients));
+  had_parameter_gradients = has_parameter_gradients();
   if (++passes % kPassesBetweenSums == 0) gradients = coalesce(gradients);
   if (passes != kPassesWorthAWarning) return;
   warn_once("the table '", gradients[0].table, "' has not been updated for ", passes,
@@ -58,7 +68,17 @@ void HeldGradients::add(std::vector<TableGradient> more) {
 std::vector<TableGradient> HeldGradients::take() {
   const std::scoped_lock lock(mutex);
   passes = 0;
+  had_parameter_gradients = is_from_own_backward = false;
   return std::exchange(gradients, {});
+}
+
+std::vector<TableGradient> HeldGradients::give_up(const std::set<std::string>& wanted) {
+  const std::scoped_lock lock(mutex);
+  return is_from_own_backward ? std::vector<TableGradient>() : split_off(gradients, wanted);
+}
+
+void HeldGradients::drop_if_cleared() {
+  if (had_parameter_gradients && !has_parameter_gradients()) take();
 }
 
 bool HeldGradients::is_empty() {

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <map>
 #include <mutex>
 #include <set>
@@ -19,15 +20,27 @@ struct TableGradient {
 /// Returns one gradient for each table, in which no key repeats.
 std::vector<TableGradient> coalesce(const std::vector<TableGradient>& gradients);
 
+/// Removes the gradients of these tables, and returns them.
+std::vector<TableGradient> split_off(std::vector<TableGradient>& gradients,
+                                     const std::set<std::string>& tables);
+
 /// Keeps the tables' gradients of backward passes for an optimizer's update, as a parameter's
 /// `grad` does. A backward pass may add them on another thread.
 struct HeldGradients {
   /// Repeated keys are added up now and then, so that the memory does not grow with the passes.
   void add(std::vector<TableGradient> more);
   std::vector<TableGradient> take();
+  /// Takes those of the tables, unless they came through the optimizer's own `backward`.
+  std::vector<TableGradient> give_up(const std::set<std::string>& wanted);
+  /// Drops all if the script has cleared the parameters' gradients since, as `model.zero_grad`
+  /// does.
+  void drop_if_cleared();
   [[nodiscard]] bool is_empty();
 
   std::set<std::string> tables;  ///< It takes their gradients from every backward pass.
+  std::function<bool()> has_parameter_gradients;
+  bool had_parameter_gradients = false;
+  bool is_from_own_backward = false;
   std::mutex mutex;
   std::vector<TableGradient> gradients;
   std::int64_t passes = 0;

@@ -59,6 +59,7 @@ struct TableSaver : std::enable_shared_from_this<TableSaver> {
     const auto turn = state.turn();
     state.flush();
     state.barrier();
+    const std::int64_t invalidations = state.links.invalidations();
     std::string stamp;
     std::exception_ptr failure;
     try {
@@ -69,7 +70,9 @@ struct TableSaver : std::enable_shared_from_this<TableSaver> {
     }
     stamp = state.barrier(stamp);
     if (failure) std::rethrow_exception(failure);
-    if (!stamp.empty()) state.links.mark_save(stamp);
+    // Another client's change between the barriers may be missing from the save.
+    if (!stamp.empty() && invalidations == state.links.invalidations())
+      state.links.mark_save(stamp);
     checkpoint::OutsidePart part{.after_commit =
                                      state.links.on_stored(tables_in(directory), stamp)};
     if (storing.valid()) part.await = [result = storing] { return result.get(); };
@@ -117,7 +120,7 @@ struct TableSaver : std::enable_shared_from_this<TableSaver> {
     }
     const auto age = std::chrono::microseconds(wall_microseconds() - stored.manifest().time);
     return [=, this, &state] {
-      EmbeddingSession::get().while_resuming(apply);
+      EmbeddingSession::get().while_resuming(apply, is_new_run);
       fill_modules();
       {
         const auto turn = state.turn();
@@ -186,8 +189,16 @@ StateAdapter with_tables(StateAdapter adapter, const SavePolicy& policy) {
     if (*has_tables) saver->capture(*captured);
   };
   if (!*has_tables) return adapter;
-  adapter.stage = [=, inner = adapter.stage](const Stored* stored) {
-    return saver->stage(*stored, inner(stored));
+  adapter.stage = [=, inner = adapter.stage,
+                   note_rates = adapter.note_rates](const Stored* stored) {
+    std::function<void()> apply = inner(stored);
+    if (begins_new_run(*stored, saver->directory)) {
+      apply = [apply, restore_rates = note_rates()] {
+        apply();
+        restore_rates();
+      };
+    }
+    return saver->stage(*stored, apply);
   };
   adapter.allows_snapshots = false;
   adapter.is_storing = [saver] {

@@ -22,21 +22,35 @@ void scale_all(std::vector<TableGradient>& gradients, double factor) {
 }  // namespace
 
 FollowedTables::FollowedTables(UpdateContext& context)
-    : context_(context), first_rate_(present_rate()) {}
+    : context_(context), first_rate_(present_rate()) {
+  held_->has_parameter_gradients = [&context] {
+    return std::ranges::any_of(
+        context.parameters, [](const at::Tensor& parameter) { return parameter.grad().defined(); });
+  };
+}
 
 bool FollowedTables::are_possible() { return EmbeddingSession::find() != nullptr; }
 
 void FollowedTables::follow(const std::set<std::string>& tables) {
   if (tables.empty()) return;
   held_->tables = tables;
+  has_followed_ = true;
   EmbeddingSession::get().add_holder(held_);
 }
 
-void FollowedTables::hold_backward_of(const at::Tensor& loss, const at::Tensor& scale) const {
-  if (are_possible()) EmbeddingSession::get().hold_backward_of(loss, held_, scale);
+void FollowedTables::hold_backward_of(const at::Tensor& loss, const at::Tensor& scale) {
+  if (!are_possible()) return;
+  has_followed_ = true;
+  collect();
+  EmbeddingSession::get().hold_backward_of(loss, held_, scale);
+}
+
+void FollowedTables::collect() {
+  if (has_followed_) EmbeddingSession::get().collect_for(*held_);
 }
 
 void FollowedTables::merge_batch() {
+  collect();
   if (!context_.strategy.gradient_merge) return;
   ++merged_batches_;
   std::ranges::move(held_->take(), std::back_inserter(sums_));
@@ -97,11 +111,18 @@ double FollowedTables::present_rate() const {
 
 double FollowedTables::rate_factor() const {
   const GroupSettings group = context_.inner.groups().at(0);
-  const double base = group.contains("initial_lr") ? group.at("initial_lr") : first_rate_;
+  // OneCycleLR starts far below the rate that the script has chosen, which it calls max_lr.
+  const double base = group.contains("max_lr")       ? group.at("max_lr")
+                      : group.contains("initial_lr") ? group.at("initial_lr")
+                                                     : first_rate_;
   return base > 0 ? setting(group, "lr") / base : 1;
 }
 
-void FollowedTables::push() {
+void FollowedTables::push(bool is_together) {
+  if (!has_followed_) return;
+  collect();
+  const bool is_awaited = is_together && context_.exchange.size() > 1 &&
+                          EmbeddingSession::get().client().state().kind == ps::Mode::kSync;
   const std::optional<Measured> measured = std::exchange(measured_, std::nullopt);
   const bool is_on_servers = measured && measured->passes == held_->passes;
   const std::vector<TableGradient> gradients = held_->take();
@@ -109,13 +130,14 @@ void FollowedTables::push() {
     EmbeddingSession::get().push(
         {.change = ps::Change::kMeasured, .rate_factor = rate_factor(), .scale = measured->scale},
         {});
-  } else if (!gradients.empty()) {
+  } else if (!gradients.empty() || is_awaited) {
     EmbeddingSession::get().push({.rate_factor = rate_factor()}, gradients);
   }
 }
 
 void FollowedTables::drop_batch() {
   measured_.reset();
+  collect();
   held_->take();
 }
 
@@ -134,7 +156,8 @@ void FollowedTables::load(const std::map<std::string, StageState>& state) {
     return state.contains(name) ? state.at(name) : StageState();
   };
   // The load has replaced the optimizer's rate, which the script's own may differ from.
-  first_rate_ = number_in(entry_of(kTablesEntry), "first_rate", present_rate());
+  if (!are_possible() || !EmbeddingSession::get().is_beginning_run())
+    first_rate_ = number_in(entry_of(kTablesEntry), "first_rate", present_rate());
   const StageState merged = entry_of("gradient_merge");
   merged_batches_ = static_cast<std::int64_t>(number_in(merged, kUnapplied));
   sums_.clear();

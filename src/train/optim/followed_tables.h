@@ -15,12 +15,12 @@ class FollowedTables {
   /// These tables follow in every backward pass, not only in those that `hold_backward_of` gets.
   void follow(const std::set<std::string>& tables);
   /// `scale` is undefined if the loss is not scaled.
-  void hold_backward_of(const at::Tensor& loss, const at::Tensor& scale) const;
+  void hold_backward_of(const at::Tensor& loss, const at::Tensor& scale);
   /// Whether the job has servers, which is the same on all ranks.
   [[nodiscard]] static bool are_possible();
   [[nodiscard]] bool has_gradients() const { return !held_->is_empty(); }
 
-  /// Under gradient_merge: adds the batch's gradients to the sums.
+  /// Call it after each batch. Under gradient_merge it adds the batch's gradients to the sums.
   void merge_batch();
   /// Under gradient_merge: makes the sums the gradients of the update.
   void end_merge();
@@ -31,14 +31,16 @@ class FollowedTables {
   /// All ranks call it. Returns the squared norm of the step's gradient.
   double squared_norm();
   void scale(double factor);
-  /// Sends the gradients as one step, at the scheduler's rate.
-  void push();
+  /// Sends the gradients as one step, at the scheduler's rate. With `is_together` all ranks call
+  /// it, so a synchronous trainer without gradients takes part in the step too.
+  void push(bool is_together);
   void drop_batch();
 
   void add_state(std::map<std::string, StageState>& state) const;
   void load(const std::map<std::string, StageState>& state);
 
  private:
+  void collect();
   [[nodiscard]] double present_rate() const;
   [[nodiscard]] double rate_factor() const;
 
@@ -46,6 +48,7 @@ class FollowedTables {
   std::shared_ptr<HeldGradients> held_ = std::make_shared<HeldGradients>();
   std::vector<TableGradient> sums_;
   std::int64_t merged_batches_ = 0;
+  bool has_followed_ = false;
   double first_rate_;  ///< The optimizer's, before any scheduler.
 
   /// In synchronous mode the servers keep the mean gradient whose norm they have measured.

@@ -271,7 +271,7 @@ void UpdatePipeline::note_foreign_clipping() const {
 }
 
 void UpdatePipeline::update_tables() {
-  if (prepare()) tables_.push();
+  if (prepare()) tables_.push(true);
   forget_batch();
 }
 
@@ -280,7 +280,7 @@ bool UpdatePipeline::update() {
   const at::Tensor overflow = overflow_;
   const bool is_reduced = std::exchange(is_reduced_, false);
   clip_norm_ = next_clip_norm_;
-  if (is_due) tables_.push();
+  if (is_due) tables_.push(true);
   forget_batch();
   const std::function<void(std::size_t)> from = [&](std::size_t place) {
     if (place == stages_.size())

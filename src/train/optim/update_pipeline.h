@@ -55,7 +55,8 @@ class UpdatePipeline {
   /// In place of `update`, for a caller without stages that steps the optimizer itself.
   void update_tables();
   /// For a script that steps the wrapped optimizer directly.
-  void push_tables() { tables_.push(); }
+  void push_tables() { tables_.push(false); }
+  [[nodiscard]] static bool may_have_tables() { return FollowedTables::are_possible(); }
   /// Ends a batch that gets no update.
   void forget_batch();
   /// Ends training with equal weights on all ranks. If stages still hold gradients, it prepares

@@ -52,6 +52,9 @@ void EpochLoop::claim() {
 
 void EpochLoop::load() {
   using From = TrainingSession::Resumed::From;
+  session_->begins_anew = [url = session_->checkpoints->url()](const Stored& stored) {
+    return begins_new_run(stored, url);
+  };
   const auto resumed = session_->resume([this](const Stored& stored) { return stage(stored); });
   all_batches_ = resumed.step;
   is_over_ |= resumed.from == From::kLaterLoop;
@@ -82,7 +85,7 @@ std::function<void()> EpochLoop::stage(const Stored& stored) {
          "the checkpoint was saved by job.steps, and this loop is job.epochs");
   }
   std::function<void()> apply = adapter_.stage(&stored);
-  if (begins_new_run(stored, session_->checkpoints->url())) {
+  if (session_->begins_anew(stored)) {
     return [apply, this, step = stored.manifest().step] {
       apply();
       all_batches_ = step;

@@ -32,7 +32,7 @@ TrainingSession::Resumed TrainingSession::resume(
   checkpoints->resume_from = policy_.resume_from;
   const checkpoint::Loaded loaded = checkpoints->load({.stage = [&](const Stored* stored) {
     position = stored->manifest().position;
-    saved_loop = decode_position(position)["loop"];
+    saved_loop = begins_anew(*stored) ? loop_ : decode_position(position)["loop"];
     return saved_loop == loop_ ? stage(*stored) : std::function<void()>([] {});
   }});
   if (!loaded.id) return {};

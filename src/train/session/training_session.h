@@ -59,6 +59,8 @@ class TrainingSession {
   /// If the newest checkpoint is from a later loop, this loop loads its own last one. For that,
   /// each loop pins the last checkpoint of the loop before.
   bool restores_when_finished = false;
+  /// Whether a checkpoint is for this loop, whichever loop has saved it.
+  std::function<bool(const Stored&)> begins_anew = [](const Stored&) { return false; };
   /// Null without a directory.
   std::shared_ptr<Checkpoints> checkpoints;
   SaveRequests requests;

@@ -78,6 +78,8 @@ struct StateAdapter {
   std::function<bool()> is_settled = [] { return true; };
   /// Applies what the optimizers hold back. A loop that has run to its end calls it on all ranks.
   std::function<void()> flush = [] {};
+  /// Returns the action that puts the optimizers' rates and the schedulers back as they are now.
+  std::function<std::function<void()>()> note_rates = [] { return std::function<void()>([] {}); };
   /// Whether other processes are still storing their part of the last save.
   std::function<bool()> is_storing = [] { return false; };
   /// False if a part of the state lives in other processes, where only a save can keep it.

@@ -1,7 +1,8 @@
 """Trains tables whose result shows each batch, and kills processes where its arguments say.
 
 Each argument is EPOCH:BATCH:VICTIM. The victim is a trainer's rank, or "s" and a server's number.
-With "w" in place of "s", the server is killed while it writes the next save.
+With "w" in place of "s", the server is killed while it writes the next save. With "o", a client
+that is no trainer changes a table just before the kill.
 """
 
 import hashlib
@@ -51,7 +52,10 @@ def inject(epoch, batch):
         Path(fault).touch()
         if victim.isdigit():
             os.kill(os.getpid(), signal.SIGKILL)
-        if victim[0] == "s":
+        if victim[0] == "o":
+            outsider = convoy.ps.Client(os.environ["PADDLE_PSERVERS_IP_PORT_LIST"])
+            outsider.assign("counts", range(90), torch.full((90, 1), 1000.0))
+        if victim[0] in "so":
             kill_server(int(victim[1:]))
         else:
             earlier = set(Path("saves/tables").glob("step-*"))
