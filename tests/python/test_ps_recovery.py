@@ -75,3 +75,27 @@ def test_a_lost_trainer_is_replaced_and_no_batch_applies_twice(train, mode, inte
     assert text.count(" starts\n") == 4
     assert "rolled back" not in text
     assert EACH_BATCH_ONCE in text
+
+
+BOTH_ROLES = """
+import os, signal, sys, torch, convoy
+job = convoy.init(device="cpu")
+if job.is_server:
+    open("server", "w").write(str(os.getpid()))
+    sys.exit(job.run_server())
+rows = convoy.ps.Embedding("rows", 1, lr=1, init_range=0)
+for epoch in job.epochs(4):
+    rows(torch.tensor([0])).backward()
+    if epoch == 1:
+        os.kill(int(open("server").read()), signal.SIGKILL)
+print("row", convoy.ps.client().pull("rows", [0]).item())
+"""
+
+
+def test_a_server_in_python_is_replaced_warm(run, tmp_path):
+    (tmp_path / "train.py").write_text(BOTH_ROLES)
+    job = run("--server_num=1", "--checkpoint-dir=saves", "--log-level=debug", "train.py")
+    assert "row -4.0" in job.out
+    assert job.err.count(REPLACING) == 1
+    assert "the fork server has imported" in job.err
+    assert "starts cold" not in job.err

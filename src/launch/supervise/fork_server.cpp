@@ -23,9 +23,13 @@ constexpr std::array kCommonVariables{"OMP_NUM_THREADS",     "TORCH_NCCL_ASYNC_E
                                       "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE",
                                       "CONVOY_JOB_ID",       "PADDLE_LOG_DIR"};
 /// Per-worker variables that the first worker's plan may lack.
-constexpr std::array kFurtherVariables{
-    protocol::kChannelVariable, kRecordVariable,         kHooksVariable, "CONVOY_JOINER",
-    "GLOO_SOCKET_IFNAME",       "PADDLE_BACKUP_ENV_PATH"};
+constexpr std::array kFurtherVariables{protocol::kChannelVariable,
+                                       kRecordVariable,
+                                       kHooksVariable,
+                                       "CONVOY_JOINER",
+                                       "GLOO_SOCKET_IFNAME",
+                                       "PADDLE_BACKUP_ENV_PATH",
+                                       "CONVOY_REPLACES_A_TRAINER"};
 
 Fd file_in_memory(const char* name, std::string_view bytes) {
   Fd file(::memfd_create(name, MFD_CLOEXEC));
@@ -175,6 +179,12 @@ std::optional<pid_t> ForkServer::fork(protocol::ProcessSpec spec, const Fd& out,
   const std::optional<PythonCommand> command = as_python_command(spec.command, spec_.environment);
   if (!command || command->script_index != command_->script_index) return std::nullopt;
   spec.command = command->words;
+  // A parameter server lacks torchrun's variables, which the imported libraries may have read.
+  const Environment& imported_with = process_->plan().variables;
+  for (const char* name : kCommonVariables) {
+    if (const auto found = imported_with.find(name); found != imported_with.end())
+      spec.environment.insert(*found);
+  }
   auto [child, theirs] = local_socket_pair();
   send_local(socket_.get(), "fork", {theirs.get(), spec.write().get(), out.get(), err.get()});
   theirs.reset();

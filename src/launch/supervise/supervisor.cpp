@@ -60,6 +60,7 @@ void Supervisor::start(std::vector<Stage> stages, const membership::JobState& st
   stages_.assign(std::move_iterator(stages.begin()), std::move_iterator(stages.end()));
   told_success_ = told_failure_ = false;
   replacements_ = 0;
+  replacements_due_.clear();
   if (spec_.parameter_server) lone_replacement_.emplace(spec_.policy, state);
   if (!std::exchange(has_started_, true))
     unused_flags_timer_.after(kTimeToUseFlags, [this] { warn_of_unused_flags(); });
@@ -145,7 +146,7 @@ void Supervisor::replace_lone_failures() {
   });
   while (lone_replacement_ && !told_failure_) {
     const auto lost = std::ranges::find_if(workers_, is_lost);
-    if (lost == workers_.end()) return;
+    if (lost == workers_.end()) break;
     Failure failure = lost->failure(where_);
     WorkerPlan plan = lost->plan();
     if (!lone_replacement_->replaces(plan.label, failure, has_any_finished))
@@ -158,8 +159,10 @@ void Supervisor::replace_lone_failures() {
     snapshots_.inherit(lost->pid());
     workers_.erase(lost);
     if (plan.role == Role::kWorker) plan.variables["CONVOY_REPLACES_A_TRAINER"] = "1";
-    start_process(std::move(plan));
+    replacements_due_.push_back(std::move(plan));
   }
+  if (!lone_replacement_ || replacements_due_.empty() || !fork_server_.prepare()) return;
+  for (WorkerPlan& plan : std::exchange(replacements_due_, {})) start_process(std::move(plan));
 }
 
 void Supervisor::launch_fork_server(const WorkerPlan& model) {
@@ -272,6 +275,7 @@ void Supervisor::review() {
     }
     return;
   }
+  if (!replacements_due_.empty()) return;
   const auto is_over = [](const Worker& worker) {
     return worker.has_ended() || worker.plan().role == Role::kServer;
   };

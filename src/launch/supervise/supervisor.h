@@ -91,6 +91,7 @@ class Supervisor {
   std::optional<LiveWorkers> live_workers_;
   std::optional<recovery::LoneReplacement> lone_replacement_;  ///< Until all have to restart.
   int replacements_ = 0;                                       ///< In this attempt.
+  std::vector<WorkerPlan> replacements_due_;                   ///< They wait for the fork server.
   std::optional<Chaos> chaos_;
   net::Timer review_soon_;
   std::vector<ExitStatus>
