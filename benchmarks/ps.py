@@ -143,15 +143,15 @@ def compare_saves(arguments: argparse.Namespace) -> None:
 
 
 def compare_tables(arguments: argparse.Namespace) -> None:
-    """The one table has as many rows as the 26 together."""
-    rows, rates = 400_000, []
-    for tables in 1, 26:
+    """The one table has as many rows as the 26 together. Each is the median of three runs."""
+    rows, rates, keys = 400_000, {1: [], 26: []}, {}
+    for tables in (1, 26) * 3:
         with tempfile.TemporaryDirectory() as folder:
             each = rows * 26 // tables
-            distinct = write_batches(Path(folder, "keys"), each)
+            keys[tables] = write_batches(Path(folder, "keys"), each)
             case = [16, each, arguments.seconds, Path(folder, "keys"), tables]
-            rates.append((run_convoy(case)["keys_per_second"], distinct))
-    (one, _), (many, _) = rates
+            rates[tables].append(run_convoy(case)["keys_per_second"])
+    one, many = np.median(rates[1]), np.median(rates[26])
     print_table(
         "Million keys a second, with 4,096 keys for each table in a step",
         ["1 table", "26 tables", "ratio", "distinct keys of a batch"],
@@ -160,7 +160,7 @@ def compare_tables(arguments: argparse.Namespace) -> None:
                 f"{one / 1e6:.1f}",
                 f"{many / 1e6:.1f}",
                 verdict(many / one, 0.8),
-                " and ".join(f"{d:.0f}" for _, d in rates),
+                " and ".join(f"{d:.0f}" for d in keys.values()),
             ]
         ],
     )
