@@ -130,7 +130,7 @@ def measure(size, backend, folder):
     launcher = Launcher()
     os.environ.update(WORLD_SIZE=str(size), CONVOY_WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
-    os.environ.update(CONVOY_CHANNEL=launcher.name, CONVOY_PROTOCOL="3")
+    os.environ.update(CONVOY_CHANNEL=launcher.name, CONVOY_PROTOCOL="4")
     torch.set_num_threads(1)
     gc.freeze()
     ranks = {}
