@@ -1,6 +1,6 @@
 #pragma once
 
-// Messages between Convoy's own processes as JSON. checkpoint/json.h reads JSON from files.
+// Writes JSON, and reads the messages of Convoy's own processes. checkpoint/json.h reads files.
 
 #include <nlohmann/json.hpp>
 #include <optional>

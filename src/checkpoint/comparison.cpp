@@ -28,16 +28,16 @@ std::map<std::string, Json> entries_of(const std::string& state) {
   return read_json(state, "the state", [](Json root) {
     std::map<std::string, Json> entries;
     if (!root.contains("dict")) return entries;
-    for (Json& pair : root.at("dict")) entries[text_of(pair.at(0))] = std::move(pair.at(1));
+    for (Json& pair : root.at("dict")) entries[json_text(pair.at(0))] = std::move(pair.at(1));
     return entries;
   });
 }
 
 /// By the keys of a node, or under "" for one that has none.
 Json member_checksums(const Json& node) {
-  if (!node.is_object()) return {{"", checksum_of(text_of(node))}};
+  if (!node.is_object()) return {{"", checksum_of(json_text(node))}};
   Json checksums = Json::object();
-  for (const auto& [name, member] : node.items()) checksums[name] = checksum_of(text_of(member));
+  for (const auto& [name, member] : node.items()) checksums[name] = checksum_of(json_text(member));
   return checksums;
 }
 
@@ -46,7 +46,7 @@ void keep_own_entries(Peers& peers, Values& values) {
   std::map<std::string, Json> entries = entries_of(values.state);
   Json checksums = Json::object();
   for (const auto& [key, node] : entries) checksums[key] = member_checksums(node);
-  const Json first = Json::parse(peers.gather(peers.rank() == 0 ? text_of(checksums) : "")[0]);
+  const Json first = Json::parse(peers.gather(peers.rank() == 0 ? json_text(checksums) : "")[0]);
   Json own = Json::parse(values.own);
   for (auto& [key, node] : entries) {
     const Json theirs = first.value(key, Json::object());
@@ -57,7 +57,7 @@ void keep_own_entries(Peers& peers, Values& values) {
     }
     own[kOwnEntries][key] = std::move(node);
   }
-  values.own = text_of(own);
+  values.own = json_text(own);
 }
 
 Json with_members_of(Json node, const Json& first) {
@@ -153,7 +153,7 @@ std::vector<std::string> RankComparison::run(Peers& peers, Contents& contents,
 
 std::map<std::string, std::uint64_t> entry_checksums(const std::string& state) {
   std::map<std::string, std::uint64_t> checksums;
-  for (const auto& [key, node] : entries_of(state)) checksums[key] = checksum_of(text_of(node));
+  for (const auto& [key, node] : entries_of(state)) checksums[key] = checksum_of(json_text(node));
   return checksums;
 }
 
@@ -165,12 +165,12 @@ std::string state_of_rank(const std::string& state, const std::string& own) {
     // The rank may also have keys that rank 0 lacks.
     Json left = entries;
     for (Json& pair : root.at("dict")) {
-      const std::string key = text_of(pair.at(0));
+      const std::string key = json_text(pair.at(0));
       if (left.erase(key) > 0) pair.at(1) = with_members_of(entries.at(key), pair.at(1));
     }
     for (const auto& [key, node] : left.items())
       root.at("dict").push_back(Json::array({Json::parse(key), node}));
-    return text_of(root);
+    return json_text(root);
   });
 }
 

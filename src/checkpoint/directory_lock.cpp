@@ -53,7 +53,7 @@ std::string start_of(std::int64_t pid) {
 }
 
 std::string encode(const Holder& holder) {
-  return text_of({{"version", kVersion},
+  return json_text({{"version", kVersion},
                   {"run", holder.run},
                   {"generation", holder.generation},
                   {"host", holder.host},

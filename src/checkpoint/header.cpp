@@ -74,11 +74,11 @@ std::string encode_header(const std::vector<Piece>& packed, const Ties& ties) {
     if (piece.box.shape == piece.whole) continue;
     boxes[piece.name] = {{"whole", piece.whole}, {"offsets", piece.box.offsets}};
   }
-  if (!boxes.is_null()) header[kMetadata][kBoxes] = text_of(boxes);
-  if (!types.is_null()) header[kMetadata][kTypes] = text_of(types);
-  if (!ties.empty()) header[kMetadata][kTies] = text_of(ties);
+  if (!boxes.is_null()) header[kMetadata][kBoxes] = json_text(boxes);
+  if (!types.is_null()) header[kMetadata][kTypes] = json_text(types);
+  if (!ties.empty()) header[kMetadata][kTies] = json_text(ties);
 
-  std::string bytes = std::string(kLengthBytes, '\0') + text_of(header);
+  std::string bytes = std::string(kLengthBytes, '\0') + json_text(header);
   bytes.resize((bytes.size() + kAlignment - 1) / kAlignment * kAlignment, ' ');
   const std::uint64_t length = bytes.size() - kLengthBytes;
   if (length > kMaxHeaderBytes) {

@@ -20,7 +20,7 @@ Importer::Importer(Directory directory, int parts, Notes notes)
 
 void Importer::write_next(const std::shared_ptr<Contents>& contents) {
   label_.values = contents->values;
-  label_.values.position = text_of({{kImportedKey, 1}, {kIsPinnedKey, 1}});
+  label_.values.position = json_text({{kImportedKey, 1}, {kIsPinnedKey, 1}});
   const auto layout = std::make_shared<Layout>(plan_layout(contents->tensors, 0, 1));
   const auto source = live_source(layout, contents, std::make_shared<std::atomic<bool>>(false));
   Deduplicator first_save;

@@ -2,9 +2,9 @@
 
 // JSON from files, which may be damaged in any way.
 
-#include <nlohmann/json.hpp>
 #include <string_view>
 
+#include "base/json.h"
 #include "base/text.h"
 #include "checkpoint/piece.h"
 
@@ -48,10 +48,6 @@ inline Shape shape_of(const Json& value) {
   for (const Json& extent : value.get_ref<const Json::array_t&>())
     shape.push_back(integer_of(extent));
   return shape;
-}
-
-inline std::string text_of(const Json& value) {
-  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 }  // namespace convoy::checkpoint

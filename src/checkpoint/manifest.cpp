@@ -61,7 +61,7 @@ Part read_part(const Json& json, int world_size, bool is_shared) {
   Part part{.rank = static_cast<int>(bounded(json, "rank", 0, world_size - 1)),
             .size = static_cast<std::uint64_t>(bounded(json, "size", 0, kMaxTensorBytes)),
             .header_checksum = checksum_in(json.at("header_checksum")),
-            .own = is_shared ? "{}" : text_of(json.at("own")),
+            .own = is_shared ? "{}" : json_text(json.at("own")),
             .checkpoint = is_shared ? json.at("checkpoint") : ""};
   if (is_shared && !Id::parse(part.checkpoint))
     throw Damage("a shared file is not in a checkpoint's folder");
@@ -128,7 +128,7 @@ std::string encode_manifest(const Manifest& manifest) {
             {"ties", manifest.ties},
             {"parts", std::move(parts)}};
   for (const Part& file : manifest.shared) json["shared"].push_back(to_json(file));
-  const std::string rest = text_of(json).substr(1) + '\n';
+  const std::string rest = json_text(json).substr(1) + '\n';
   std::string text = seal_of(rest) + rest;
   if (text.size() > kMaxManifestBytes) {
     fail_invalid("the manifest would have ", text.size(), " bytes, and the limit is ",
@@ -152,8 +152,8 @@ Manifest decode_manifest(std::string_view text) {
     Manifest manifest{.step = bounded(json, "step", 0, INT64_MAX),
                       .time = bounded(json, "time", 0, INT64_MAX),
                       .world_size = static_cast<int>(bounded(json, "world_size", 1, kMaxParts)),
-                      .state = text_of(json.at("state")),
-                      .position = text_of(json.at("position")),
+                      .state = json_text(json.at("state")),
+                      .position = json_text(json.at("position")),
                       .ties = json.at("ties"),
                       .version = version};
     for (const Json& part : json.at("parts").get_ref<const Json::array_t&>()) {

@@ -39,7 +39,7 @@ ModelEntries entries_of(const Json& node, const std::string& path, const std::st
     if (pair.at(0).is_string() && pair.at(1).contains("tensor"))
       entries.tensors.emplace_back(bare.substr(prefix.size()), pair.at(1).at("tensor"));
     else
-      entries.others.push_back(text_of(pair.at(0)));
+      entries.others.push_back(json_text(pair.at(0)));
   }
   const std::map<std::string, std::string> stored(entries.tensors.begin(), entries.tensors.end());
   const auto renamed = [&](const Json& facts, const char* name) {

@@ -44,7 +44,7 @@ Origin find_origin(const Directory& own, const std::string& wanted,
 
 }  // namespace
 
-std::string Origin::encode() const { return text_of(json_of(*this)); }
+std::string Origin::encode() const { return json_text(json_of(*this)); }
 
 Origin Origin::decode(const std::string& text) { return read_json(text, kOriginName, origin_in); }
 
@@ -61,7 +61,7 @@ Origin establish_origin(const Directory& directory, const std::string& wanted,
   for (const Id& id : listing.committed()) directory.pin(id);
   Json record = json_of(origin);
   record["wanted"] = wanted;
-  const std::string text = text_of(record);
+  const std::string text = json_text(record);
   fs::MemorySource source(text);
   directory.storage().write(path, source);
   return origin;

@@ -1,7 +1,7 @@
 #include "protocol/messages.h"
 
 #include <array>
-#include <nlohmann/json.hpp>
+#include "base/json.h"
 
 namespace convoy::protocol {
 
@@ -63,7 +63,7 @@ std::string encode(const Message& message) {
   }
   const json all{
       {"version", kVersion}, {"type", kTypeNames.at(message.index())}, {"fields", fields}};
-  return all.dump(-1, ' ', false, json::error_handler_t::replace);
+  return json_text(all);
 }
 
 std::optional<Message> decode(std::string_view bytes) {

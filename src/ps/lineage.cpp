@@ -22,7 +22,7 @@ std::string Lineage::encode() const {
   const Json pairs = Json::array({Json::array({kTablesName, kTablesFormat}),
                                   Json::array({"parent", parent ? parent->name() : ""}),
                                   Json::array({"stamp", stamp})});
-  return checkpoint::text_of({{"dict", pairs}});
+  return json_text({{"dict", pairs}});
 }
 
 bool is_save_of_tables(const checkpoint::Manifest& manifest) {

@@ -112,7 +112,7 @@ checkpoint::Manifest write_part(const checkpoint::Directory& directory, checkpoi
   }
   Json listed = Json::array();
   for (auto& [table, entry] : entries) listed.push_back(std::move(entry));
-  label.values.own = checkpoint::text_of(
+  label.values.own = json_text(
       {{"tables", listed}, {"server", partition.server}, {"servers", partition.servers}});
   return write_live_part(directory, label, contents);
 }
@@ -165,7 +165,7 @@ void visit_tables(
                              own.value("servers", reading.manifest().world_size)};
       if (writer.servers == partition.servers && writer != partition) return;
       for (const Json& entry : own.at("tables")) {
-        const SavedTable table{Spec::decode(checkpoint::text_of(entry.at("spec"))),
+        const SavedTable table{Spec::decode(json_text(entry.at("spec"))),
                                checkpoint::integer_of(entry.at("steps")), entry.at("declared_lr")};
         std::vector<StoredBlock> blocks;
         for (const bool of_candidates : {false, true}) {

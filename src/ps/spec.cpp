@@ -75,7 +75,7 @@ Spec Spec::with_lr(double lr) const {
 }
 
 std::string Spec::encode() const {
-  return checkpoint::text_of({{"name", name_},
+  return json_text({{"name", name_},
                               {"dim", dim_},
                               {"dense_size", dense_size_},
                               {"optimizer", options_.optimizer},

@@ -1,9 +1,9 @@
 #include <charconv>
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 #include "base/text.h"
 #include "report/formats.h"
+#include "base/json.h"
 
 namespace convoy::report {
 namespace {
@@ -11,7 +11,7 @@ namespace {
 std::string label(const char* name, const std::string& value) {
   // A scrape fails as a whole on bytes that are no UTF-8.
   const auto valid = nlohmann::json::parse(
-      nlohmann::json(value).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+      json_text(value));
   std::string text = replace_all(valid.get<std::string>(), "\\", "\\\\");
   return concat(name, "=\"", replace_all(replace_all(text, "\"", "\\\""), "\n", "\\n"), '"');
 }

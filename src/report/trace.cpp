@@ -1,9 +1,9 @@
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 #include "base/text.h"
 #include "report/formats.h"
 #include "report/text.h"
+#include "base/json.h"
 
 namespace convoy::report {
 namespace {
@@ -41,7 +41,7 @@ class Trace {
     text_.append(std::exchange(separator_, ",\n")).append(line);
   }
   void add(const nlohmann::json& event) {
-    add_line(event.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+    add_line(json_text(event));
   }
 
   /// A sample holds only sums, so its uses are drawn one after another, start-up and recovery

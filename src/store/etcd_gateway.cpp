@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include "base/error.h"
+#include "base/json.h"
 
 namespace convoy::store {
 namespace {
@@ -95,7 +96,7 @@ void EtcdGateway::attempt(CallRef call) {
   call->connection->send(
       {.path = call->logging_in ? "/v3/auth/authenticate" : call->path,
        .headers = headers(),
-       .body = call->logging_in ? credentials.dump(-1, ' ', false, json::error_handler_t::replace)
+       .body = call->logging_in ? json_text(credentials)
                                 : call->body,
        .on_end = [this, call](const net::HttpResult& result) { on_result(call, result); }});
 }

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/json.h"
 
 namespace convoy::telemetry {
 namespace {
@@ -19,10 +19,6 @@ constexpr double kMostSteps = 1e15;
 constexpr double kMostCount = 1e12;
 constexpr double kHighestRank = 1 << 24;
 constexpr std::size_t kLongestLine = std::size_t{1} << 20;
-
-std::string json_text(const std::string& text) {
-  return Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
-}
 
 /// To the microsecond.
 std::string decimal(double value) {

@@ -91,7 +91,7 @@ class Encoder {
   }
 
   static Json encode_text(const std::string& text, const std::string& path) {
-    if (Json::parse(checkpoint::text_of(text)) != text) {
+    if (Json::parse(json_text(text)) != text) {
       fail_invalid("cannot save '", path, "': the string is not UTF-8. Keep bytes in a tensor");
     }
     return text;
@@ -121,7 +121,7 @@ class Encoder {
 };
 
 void find_tensors(const Json& node, std::vector<checkpoint::Request>& requests) {
-  for (std::string& name : checkpoint::tensors_named_in(checkpoint::text_of(node)))
+  for (std::string& name : checkpoint::tensors_named_in(json_text(node)))
     requests.push_back({std::move(name)});
 }
 
@@ -170,7 +170,7 @@ IValue decode(const Json& node, const Fetched& tensors) {
   if (tag == "float") return std::strtod(content.get<std::string>().c_str(), nullptr);
   if (tag == "tuple") return c10::ivalue::Tuple::create(decode(content, tensors).toListRef().vec());
   if (tag == "int")
-    fail(ErrorKind::kMismatch, "C++ cannot load the value ", checkpoint::text_of(node));
+    fail(ErrorKind::kMismatch, "C++ cannot load the value ", json_text(node));
   if (content.is_string()) return tensors.take(node, content);
   c10::impl::GenericDict dict = make_dict();
   for (const Json& pair : content)
@@ -197,8 +197,8 @@ void capture(const State& state, Captured& captured) {
     pairs.push_back(Json::array({name, std::move(node)}));
     if (entry.optimizer != nullptr) captured.bytes_to_come += state_bytes_to_come(*entry.optimizer);
   }
-  captured.values.state = checkpoint::text_of({{"dict", std::move(pairs)}});
-  captured.values.own = checkpoint::text_of(own);
+  captured.values.state = json_text({{"dict", std::move(pairs)}});
+  captured.values.own = json_text(own);
 }
 
 /// Puts this rank's values in their places. Where it has none, that is null.

@@ -1,10 +1,10 @@
 #include "launch/cluster/codec.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "launch/plan/worker_plan.h"
+#include "base/json.h"
 
 template <>
 struct nlohmann::adl_serializer<std::optional<convoy::membership::Failure>> {
@@ -84,7 +84,7 @@ std::string dump(nlohmann::json object) {
   });
   for (const auto& [name, stored] : kStoredNames) rename_member(object, name, stored);
   object["version"] = kVersion;
-  return object.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  return json_text(object);
 }
 
 template <typename Record>

@@ -1,11 +1,11 @@
 #include "launch/record/event_hook.h"
 
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/system.h"
 #include "fs/command.h"
+#include "base/json.h"
 
 namespace convoy::launch {
 namespace {
@@ -69,7 +69,7 @@ void EventHook::run(const std::string& event, const std::string& text,
       json[name] = logs_.secrets().hide(std::get<std::string>(field));
     }
   }
-  const std::string input = json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  const std::string input = json_text(json);
   runs_.push_back(std::async(std::launch::async, [this, event, input] {
     const std::string problem = run_once(spec_, input + '\n');
     return problem.empty() ? "" : concat("warning: --on-event for '", event, "' ", problem);

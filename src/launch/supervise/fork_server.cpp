@@ -4,10 +4,10 @@
 #include <unistd.h>
 
 #include <csignal>
-#include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/local_socket.h"
+#include "base/json.h"
 
 namespace convoy::launch {
 namespace {
@@ -100,7 +100,7 @@ std::string ForkServer::settings_for(const WorkerPlan& model) const {
                                 {"launcher", ::getpid()},
                                 {"per_worker", per_worker},
                                 {"script_index", command_->script_index}};
-  return settings.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  return json_text(settings);
 }
 
 void ForkServer::read_message() {

@@ -6,7 +6,7 @@
 
 namespace convoy::train {
 
-std::string encode_position(const Position& position) { return checkpoint::text_of(position); }
+std::string encode_position(const Position& position) { return json_text(position); }
 
 std::string skip_notice(std::int64_t loop, std::int64_t saved_loop) {
   return concat("skipping the script's loop ", loop, ", since the checkpoint is from its loop ",

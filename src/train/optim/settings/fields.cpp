@@ -1,12 +1,12 @@
 #include "train/optim/settings/fields.h"
 
 #include <cmath>
-#include <nlohmann/json.hpp>
 #include <set>
 #include <variant>
 
 #include "base/error.h"
 #include "train/optim/settings/paddle_names.h"
+#include "base/json.h"
 
 namespace convoy::train {
 namespace {
@@ -93,7 +93,7 @@ std::vector<Field> fields_of(Strategy& s) {
 std::string shown(const json& value) {
   // Python sends what JSON cannot hold as a description.
   if (value.is_object() && value.contains("python")) return value["python"].dump();
-  return value.dump(-1, ' ', false, json::error_handler_t::replace);
+  return json_text(value);
 }
 
 template <typename T>
