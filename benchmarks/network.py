@@ -1,6 +1,6 @@
 """Two nodes in network namespaces, on a link that tc limits. It needs root.
 
-usage: network.py [speed] [sharded] [memory] [traffic]
+usage: network.py [speed] [sharded] [memory] [join] [traffic]
 """
 
 import json
@@ -9,44 +9,78 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from _common import CONVOY, ROOT, describe_machine, print_table, verdict
 
 TRAINER = str(Path(__file__).with_name("_network_trainer.py"))
+JOINING_TRAINER = str(Path(__file__).with_name("_joining_trainer.py"))
+FLAGS = "--log-level=warning", "--cold-restarts", "--max-restarts=0"
+ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "CONVOY_TOKEN": "benchmark"}
 RATES = 2, 10
 DDP, PLAIN_FSDP, FSDP_IN_STEPS = "DDP on Gloo", "FSDP2 in a plain loop", "FSDP2 under job.steps"
 GRADIENT_BYTES = 27_311_104 * 4
+
+
+@contextmanager
+def two_nodes(gigabits: int) -> Iterator[list[list[str]]]:
+    """Yields the start of each node's command."""
+    sys.path.append(str(ROOT / "tests/python"))
+    from namespaces import Network  # type: ignore[import-not-found]
+
+    with Network() as network:
+        hosts = [network.add_host(gigabits) for _ in range(2)]
+        flags = [*FLAGS, "--nproc-per-node=1", f"--master={hosts[0].address}:7000"]
+        yield [[*host.prefix, "env", "GLOO_SOCKET_IFNAME=eth0", *CONVOY, *flags] for host in hosts]
 
 
 def train(
     gigabits: int | None, *ways: str, rounds: int = 5, steps: int = 3, micro_batches: int = 1
 ) -> Any:
     """Without a rate, both workers are on one node."""
-    sys.path.append(str(ROOT / "tests/python"))
-    from namespaces import Network  # type: ignore[import-not-found]
-
     script = [TRAINER, str(rounds), str(steps), str(micro_batches), *ways]
-    flags = ["--log-level=warning", "--cold-restarts", "--max-restarts=0"]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "CONVOY_TOKEN": "benchmark"}
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        commands = [[*CONVOY, *flags, "--nproc-per-node=2", *script]]
+        commands = [[*CONVOY, *FLAGS, "--nproc-per-node=2", *script]]
         if gigabits is not None:
-            network = stack.enter_context(Network())
-            hosts = [network.add_host(gigabits) for _ in range(2)]
-            flags += ["--nnodes=2", "--nproc-per-node=1", f"--master={hosts[0].address}:7000"]
-            commands = [[*host.prefix, *CONVOY, *flags, *script] for host in hosts]
-            environment["GLOO_SOCKET_IFNAME"] = "eth0"
+            starts = stack.enter_context(two_nodes(gigabits))
+            commands = [[*start, "--nnodes=2", *script] for start in starts]
         nodes = [
-            stack.enter_context(subprocess.Popen(command, cwd=folder, env=environment))
+            stack.enter_context(subprocess.Popen(command, cwd=folder, env=ENVIRONMENT))
             for command in commands
         ]
         if any(node.wait() for node in nodes):
             raise RuntimeError("the job has failed")
         return json.loads(Path(folder, "figures.json").read_text())
+
+
+def steps_around_a_join(gigabits: int, layers: str) -> tuple[float, float, float]:
+    """Returns the seconds of a step before a second node joins, of the step in which it joins, and
+    of a step afterwards."""
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        log = Path(folder, "steps")
+        nodes: list[subprocess.Popen[bytes]] = []
+        for start in stack.enter_context(two_nodes(gigabits)):
+            while nodes and nodes[0].poll() is None and not log.exists():
+                time.sleep(0.1)
+            command = [*start, "--nnodes=1:2", "--elastic-timeout=0", JOINING_TRAINER, layers]
+            nodes.append(
+                stack.enter_context(subprocess.Popen(command, cwd=folder, env=ENVIRONMENT))
+            )
+        if any(node.wait() for node in nodes):
+            raise RuntimeError("the job has failed")
+        ends = [tuple(map(float, line.split())) for line in log.read_text().splitlines()]
+    alone, together = (
+        [end - start for (start, _), (end, size) in pairwise(ends) if size == workers]
+        for workers in (1, 2)
+    )
+    return statistics.median(alone), together[0], statistics.median(together[2:])
 
 
 def compare(title: str, seconds: dict[str, list[float]], peer: str, target: float) -> None:
@@ -93,12 +127,23 @@ def memory() -> None:
     print_table("A worker's peak memory, on two nodes", header, rows)
 
 
+def join() -> None:
+    rows = []
+    for layers, name in ("all", "all"), ("last", "one of six"):
+        for rate in RATES:
+            runs = [steps_around_a_join(rate, layers) for _ in range(3)]
+            medians = [statistics.median(column) for column in zip(*runs, strict=True)]
+            rows.append([name, str(rate), *(f"{seconds * 1e3:.0f}" for seconds in medians)])
+    header = ["layers trained", "Gbit/s", "a step alone", "the step of the join", "a step together"]
+    print_table("A second node joins, in ms", header, rows)
+
+
 def traffic() -> None:
     print(subprocess.check_output(ROOT / "build/dev/bin/sum_traffic", text=True))
 
 
 if __name__ == "__main__":
     describe_machine()
-    parts = {"speed": speed, "sharded": sharded, "memory": memory, "traffic": traffic}
+    parts = {"speed": speed, "sharded": sharded, "memory": memory, "join": join, "traffic": traffic}
     for part in sys.argv[1:] or parts:
         parts[part]()

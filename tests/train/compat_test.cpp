@@ -27,6 +27,15 @@ TEST(Compat, AViewSharesItsBasesStorageAndVersionButNotItsIdentity) {
   EXPECT_EQ(counter.current_version(), version_of(base));
 }
 
+TEST(Compat, OnlyADenseTensorWithAStorageHasPlainMemory) {
+  EXPECT_TRUE(has_plain_memory(torch::ones({2, 3}).t()));
+  EXPECT_FALSE(has_plain_memory(torch::ones({2}).to_sparse()));
+  EXPECT_FALSE(has_plain_memory(torch::ones({2}, at::kMeta)));
+  const at::Tensor freed = torch::ones({2});
+  freed.storage().set_nbytes(0);
+  EXPECT_FALSE(has_plain_memory(freed));
+}
+
 TEST(Compat, TheOperatorWatchSeesWritesToAStorageButNotReads) {
   static std::set<const void*> storages;
   static int writes = 0;

@@ -3,6 +3,7 @@
 // The private parts of torch's tensors that Convoy needs. tests/train/compat_test.cpp checks that
 // torch behaves as each comment says.
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_amp_foreach_non_finite_check_and_unscale.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
@@ -17,6 +18,13 @@ inline void* identity_of(const at::Tensor& tensor) { return tensor.unsafeGetTens
 /// Equal for a tensor and its views.
 inline const void* storage_identity_of(const at::Tensor& tensor) {
   return tensor.storage().unsafeGetStorageImpl();
+}
+
+/// False for a tensor whose elements are not in its own storage: a sparse or meta tensor, or a
+/// Python subclass that wraps other tensors.
+inline bool has_plain_memory(const at::Tensor& tensor) {
+  return !at::isTensorSubclassLike(tensor) && tensor.layout() == at::kStrided &&
+         !tensor.is_nested() && (tensor.numel() == 0 || tensor.storage().nbytes() > 0);
 }
 
 /// Grows with each change in place, so it shows a change without reading the tensor.

@@ -16,10 +16,12 @@ constexpr std::size_t kMostSources = 8;
 
 }  // namespace
 
-ReplicaSync::ReplicaSync(TrainingSession& session, GroupMembership& membership, StepState& state)
+ReplicaSync::ReplicaSync(TrainingSession& session, GroupMembership& membership, StepState& state,
+                         std::function<std::vector<at::Tensor>()> model_tensors)
     : session_(session),
       membership_(membership),
       state_(state),
+      model_tensors_(std::move(model_tensors)),
       transfer_(membership),
       saves_(session, membership, state, transfer_) {}
 
@@ -84,7 +86,7 @@ void ReplicaSync::synchronize(bool compare, const std::function<void()>& before_
   const bool overlaps =
       receivers > 0 && !compare && !has_begun && 2 * receivers <= std::ssize(reports);
   if (overlaps) before_transfer();
-  if (receivers > 0) transfer(plan);
+  if (receivers > 0) transfer(plan, !has_begun && state_.step < 0);
   CONVOY_CHECK(state_.version() == reports[plan.source].step);
   membership_.last_loop_held = session_.loop();
   StepSaves::Status status;
@@ -123,7 +125,7 @@ void ReplicaSync::begin(const recovery::RecoveryPlan& plan, bool can_begin) {
 }
 
 /// Each of several sources copies one part, and serves that while it trains on.
-void ReplicaSync::transfer(const recovery::RecoveryPlan& plan) {
+void ReplicaSync::transfer(const recovery::RecoveryPlan& plan, bool is_joining) {
   const int rank = membership_.assignment().rank;
   const PhaseScope storing(telemetry::WorkerPhase::kStoring);
   std::vector<int> sources{plan.source};
@@ -137,13 +139,26 @@ void ReplicaSync::transfer(const recovery::RecoveryPlan& plan) {
       SyncPoint::kState, checksum_text(checksum_of(describe_structure(captured.tensors))));
   std::erase_if(sources, [&](int other) { return structures[other] != structures[plan.source]; });
 
+  if (plan.receivers[rank]) capture_own_tensors(model_tensors_(), &captured);
+  const std::vector<UnchangedTensor> unchanged =
+      find_unchanged(membership_, captured, plan.source, plan.receivers);
+
+  const int count = static_cast<int>(sources.size());
   std::vector<checkpoint::Image> own;
-  if (const auto found = std::ranges::find(sources, rank); found != sources.end()) {
-    own.push_back(image_of(captured, static_cast<int>(found - sources.begin()),
-                           static_cast<int>(sources.size())));
-  }
-  const std::vector<checkpoint::Image> parts = transfer_.run(std::move(own), plan.receivers);
+  if (const auto found = std::ranges::find(sources, rank); found != sources.end())
+    own.push_back(image_of(captured, static_cast<int>(found - sources.begin()), count, unchanged));
+  std::vector<checkpoint::Image> parts = transfer_.run(std::move(own), plan.receivers);
   if (!plan.receivers[rank]) return;
+  if (!unchanged.empty()) {
+    std::uint64_t pulled = 0;
+    for (const checkpoint::Image& part : parts) pulled += part.size;
+    parts.push_back(image_of_unchanged(captured, count, unchanged));
+    if (is_joining) {
+      notify(concat("rank ", rank, " has pulled ", size_text(pulled), " of the state from ",
+                    counted(count, "peer"), ". It had the other ", size_text(parts.back().size),
+                    " already"));
+    }
+  }
   const checkpoint::Reading reading(parts);
   state_.stage(Stored(reading, 0, reading.manifest().world_size))();
 }

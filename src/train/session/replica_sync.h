@@ -11,7 +11,10 @@ namespace convoy::train {
 /// The workers of a sharded model all start together, so they only ever load.
 class ReplicaSync {
  public:
-  ReplicaSync(TrainingSession& session, GroupMembership& membership, StepState& state);
+  /// `model_tensors` returns this worker's parameters and buffers. A transfer leaves out those that
+  /// have the right values already.
+  ReplicaSync(TrainingSession& session, GroupMembership& membership, StepState& state,
+              std::function<std::vector<at::Tensor>()> model_tensors);
 
   /// All ranks call it together. Each rank gets the state with the highest step, or else the newest
   /// checkpoint's. With `compare` it also repairs ranks whose state differs from the majority's.
@@ -44,11 +47,12 @@ class ReplicaSync {
   void begin(const recovery::RecoveryPlan& plan, bool can_begin);
   void warn_of_differences(const std::vector<Report>& reports, const recovery::RecoveryPlan& plan);
   void check_plain_values(const std::vector<Report>& reports, int source);
-  void transfer(const recovery::RecoveryPlan& plan);
+  void transfer(const recovery::RecoveryPlan& plan, bool is_joining);
 
   TrainingSession& session_;
   GroupMembership& membership_;
   StepState& state_;
+  std::function<std::vector<at::Tensor>()> model_tensors_;
   StateTransfer transfer_;
   StepSaves saves_;
 

@@ -119,6 +119,26 @@ void broadcast_blob(Communicator& ranks, int source, const Blob& blob) {
   }
 }
 
+/// Some of a Captured's tensors, possibly under other names.
+struct Selection {
+  std::vector<checkpoint::TensorInfo> tensors;
+  std::vector<std::size_t> indices;
+
+  checkpoint::TensorInfo& add(const Captured& captured, std::size_t index) {
+    indices.push_back(index);
+    return tensors.emplace_back(captured.tensors[index]);
+  }
+
+  [[nodiscard]] checkpoint::Image copy(Captured& captured, int part, int parts) const {
+    checkpoint::Layout layout = plan_layout(tensors, part, parts, true);
+    for (checkpoint::Layout::Origin& origin : layout.origins)
+      origin.tensor = indices[origin.tensor];
+    checkpoint::Image image{{}, map_anonymous(layout.header.file_size()), layout.header.file_size()};
+    copy_part(layout, captured, image.data.get());
+    return image;
+  }
+};
+
 }  // namespace
 
 /// Answers PartClients, on a thread of its own.
@@ -214,13 +234,26 @@ std::vector<checkpoint::Image> StateTransfer::run(std::vector<checkpoint::Image>
   return parts;
 }
 
-checkpoint::Image image_of(Captured& captured, int part, int parts) {
-  const checkpoint::Layout layout = plan_layout(captured.tensors, part, parts, true);
-  checkpoint::Image image{{.rank = part, .world_size = parts},
-                          map_anonymous(layout.header.file_size()),
-                          layout.header.file_size()};
+checkpoint::Image image_of(Captured& captured, int part, int parts,
+                           const std::vector<UnchangedTensor>& unchanged) {
+  std::set<std::string> left_out;
+  for (const UnchangedTensor& tensor : unchanged) left_out.insert(tensor.name);
+  Selection changed;
+  for (std::size_t index = 0; index < captured.tensors.size(); ++index) {
+    if (!left_out.contains(captured.tensors[index].name)) changed.add(captured, index);
+  }
+  checkpoint::Image image = changed.copy(captured, part, parts);
+  image.label = {.rank = part, .world_size = unchanged.empty() ? parts : parts + 1};
   if (part == 0) image.label.values = captured.values;
-  copy_part(layout, captured, image.data.get());
+  return image;
+}
+
+checkpoint::Image image_of_unchanged(Captured& own, int parts,
+                                     const std::vector<UnchangedTensor>& unchanged) {
+  Selection selection;
+  for (const UnchangedTensor& tensor : unchanged) selection.add(own, tensor.index).name = tensor.name;
+  checkpoint::Image image = selection.copy(own, 0, 1);
+  image.label = {.rank = parts, .world_size = parts + 1};
   return image;
 }
 

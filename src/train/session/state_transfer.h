@@ -1,7 +1,7 @@
 #pragma once
 
 #include "train/comm/group_membership.h"
-#include "train/state/captured.h"
+#include "train/session/unchanged_tensors.h"
 
 namespace convoy::train {
 
@@ -31,7 +31,11 @@ class StateTransfer {
   std::unique_ptr<PartServer> server_;
 };
 
-/// Copies one of `parts` equal parts of a state.
-checkpoint::Image image_of(Captured& captured, int part, int parts);
+/// Copies one of `parts` equal parts of a state. If some tensors are `unchanged`, it leaves them out,
+/// and the state has one more part, which each receiver makes with `image_of_unchanged`.
+checkpoint::Image image_of(Captured& captured, int part, int parts,
+                           const std::vector<UnchangedTensor>& unchanged);
+checkpoint::Image image_of_unchanged(Captured& own, int parts,
+                                     const std::vector<UnchangedTensor>& unchanged);
 
 }  // namespace convoy::train

@@ -39,7 +39,7 @@ StepLoop::StepLoop(std::unique_ptr<TrainingSession> session, const Options& opti
       model_(std::move(model)),
       group_(model_.sharding ? group : GroupPtr()),
       state_(*session_, plan_, options.threads, std::move(adapter), model_.sharding.has_value()),
-      sync_(*session_, *membership_, state_),
+      sync_(*session_, *membership_, state_, [this] { return model_.tensors(); }),
       steps_before_(session_->loop() * telemetry::kStepsOfALoop),
       busy_before_(telemetry::own_time_accounting().busy()) {
   if (options.threads < 1)

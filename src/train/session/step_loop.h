@@ -52,6 +52,12 @@ class StepLoop {
     /// Seeds the language's own generators.
     std::function<void(std::uint64_t)> seed = [](std::uint64_t) {};
     std::optional<Sharding> sharding;  ///< Under FSDP2.
+
+    [[nodiscard]] Tensors tensors() const {
+      Tensors all = buffers();
+      all.insert(all.end(), parameters.begin(), parameters.end());
+      return all;
+    }
   };
 
   StepLoop(std::unique_ptr<TrainingSession> session, const Options& options,
