@@ -115,10 +115,11 @@ def test_workers_share_a_save_and_a_resume_and_a_joiner_has_a_shard_in_its_first
         if size == 3:
             (tmp_path / "forward.2").touch()
         nodes.add()
-        if size == 3:  # It dies in its first shard.
+        if size == 3:
             wait_until(lambda: not (tmp_path / "forward.2").exists())
-            assert [commit for commit in commits(tmp_path) if commit.rank == 2] == []
-        nodes.team()
+        team = nodes.team()
+    # The third worker died in its first shard, so only its replacement has committed a step.
+    assert {commit.pid for commit in commits(tmp_path) if commit.rank == 2} == {team[2]}
     nodes.stop()
     assert manifests(tmp_path / "saved")[-1]["world_size"] == 3
     sizes = [path.stat().st_size for path in max(tmp_path.glob("saved/step-*")).glob("*.safe*")]
