@@ -54,13 +54,13 @@ std::string start_of(std::int64_t pid) {
 
 std::string encode(const Holder& holder) {
   return json_text({{"version", kVersion},
-                  {"run", holder.run},
-                  {"generation", holder.generation},
-                  {"host", holder.host},
-                  {"process_space", holder.process_space},
-                  {"pid", holder.pid},
-                  {"process_start", holder.process_start},
-                  {"time", wall_microseconds()}});
+                    {"run", holder.run},
+                    {"generation", holder.generation},
+                    {"host", holder.host},
+                    {"process_space", holder.process_space},
+                    {"pid", holder.pid},
+                    {"process_start", holder.process_start},
+                    {"time", wall_microseconds()}});
 }
 
 std::optional<std::string> read_small(const Directory& directory, const std::string& file) {

@@ -112,8 +112,8 @@ checkpoint::Manifest write_part(const checkpoint::Directory& directory, checkpoi
   }
   Json listed = Json::array();
   for (auto& [table, entry] : entries) listed.push_back(std::move(entry));
-  label.values.own = json_text(
-      {{"tables", listed}, {"server", partition.server}, {"servers", partition.servers}});
+  label.values.own =
+      json_text({{"tables", listed}, {"server", partition.server}, {"servers", partition.servers}});
   return write_live_part(directory, label, contents);
 }
 

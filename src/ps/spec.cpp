@@ -76,19 +76,19 @@ Spec Spec::with_lr(double lr) const {
 
 std::string Spec::encode() const {
   return json_text({{"name", name_},
-                              {"dim", dim_},
-                              {"dense_size", dense_size_},
-                              {"optimizer", options_.optimizer},
-                              {"lr", options_.lr},
-                              {"beta1", options_.beta1},
-                              {"beta2", options_.beta2},
-                              {"eps", *options_.eps},
-                              {"init_range", options_.init_range},
-                              {"seed", options_.seed},
-                              {"admit_count", options_.admit_count},
-                              {"admit_probability", options_.admit_probability},
-                              {"weight_decay", options_.weight_decay},
-                              {"follow_scheduler", options_.follow_scheduler}});
+                    {"dim", dim_},
+                    {"dense_size", dense_size_},
+                    {"optimizer", options_.optimizer},
+                    {"lr", options_.lr},
+                    {"beta1", options_.beta1},
+                    {"beta2", options_.beta2},
+                    {"eps", *options_.eps},
+                    {"init_range", options_.init_range},
+                    {"seed", options_.seed},
+                    {"admit_count", options_.admit_count},
+                    {"admit_probability", options_.admit_probability},
+                    {"weight_decay", options_.weight_decay},
+                    {"follow_scheduler", options_.follow_scheduler}});
 }
 
 Spec Spec::decode(std::string_view json) {

@@ -1,17 +1,16 @@
 #include <charconv>
 #include <cmath>
 
+#include "base/json.h"
 #include "base/text.h"
 #include "report/formats.h"
-#include "base/json.h"
 
 namespace convoy::report {
 namespace {
 
 std::string label(const char* name, const std::string& value) {
   // A scrape fails as a whole on bytes that are no UTF-8.
-  const auto valid = nlohmann::json::parse(
-      json_text(value));
+  const auto valid = nlohmann::json::parse(json_text(value));
   std::string text = replace_all(valid.get<std::string>(), "\\", "\\\\");
   return concat(name, "=\"", replace_all(replace_all(text, "\"", "\\\""), "\n", "\\n"), '"');
 }

@@ -1,9 +1,9 @@
 #include <cmath>
 
+#include "base/json.h"
 #include "base/text.h"
 #include "report/formats.h"
 #include "report/text.h"
-#include "base/json.h"
 
 namespace convoy::report {
 namespace {
@@ -40,9 +40,7 @@ class Trace {
   void add_line(const std::string& line) {
     text_.append(std::exchange(separator_, ",\n")).append(line);
   }
-  void add(const nlohmann::json& event) {
-    add_line(json_text(event));
-  }
+  void add(const nlohmann::json& event) { add_line(json_text(event)); }
 
   /// A sample holds only sums, so its uses are drawn one after another, start-up and recovery
   /// first.

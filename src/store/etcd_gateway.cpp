@@ -96,8 +96,7 @@ void EtcdGateway::attempt(CallRef call) {
   call->connection->send(
       {.path = call->logging_in ? "/v3/auth/authenticate" : call->path,
        .headers = headers(),
-       .body = call->logging_in ? json_text(credentials)
-                                : call->body,
+       .body = call->logging_in ? json_text(credentials) : call->body,
        .on_end = [this, call](const net::HttpResult& result) { on_result(call, result); }});
 }
 

@@ -169,8 +169,7 @@ IValue decode(const Json& node, const Fetched& tensors) {
   const Json& content = node.at(tag);
   if (tag == "float") return std::strtod(content.get<std::string>().c_str(), nullptr);
   if (tag == "tuple") return c10::ivalue::Tuple::create(decode(content, tensors).toListRef().vec());
-  if (tag == "int")
-    fail(ErrorKind::kMismatch, "C++ cannot load the value ", json_text(node));
+  if (tag == "int") fail(ErrorKind::kMismatch, "C++ cannot load the value ", json_text(node));
   if (content.is_string()) return tensors.take(node, content);
   c10::impl::GenericDict dict = make_dict();
   for (const Json& pair : content)

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "launch/plan/worker_plan.h"
 #include "base/json.h"
+#include "launch/plan/worker_plan.h"
 
 template <>
 struct nlohmann::adl_serializer<std::optional<convoy::membership::Failure>> {

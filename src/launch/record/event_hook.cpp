@@ -3,9 +3,9 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "base/system.h"
 #include "fs/command.h"
-#include "base/json.h"
 
 namespace convoy::launch {
 namespace {

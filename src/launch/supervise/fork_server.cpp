@@ -6,8 +6,8 @@
 #include <csignal>
 
 #include "base/error.h"
-#include "base/local_socket.h"
 #include "base/json.h"
+#include "base/local_socket.h"
 
 namespace convoy::launch {
 namespace {

@@ -133,7 +133,8 @@ struct Selection {
     checkpoint::Layout layout = plan_layout(tensors, part, parts, true);
     for (checkpoint::Layout::Origin& origin : layout.origins)
       origin.tensor = indices[origin.tensor];
-    checkpoint::Image image{{}, map_anonymous(layout.header.file_size()), layout.header.file_size()};
+    checkpoint::Image image{
+        {}, map_anonymous(layout.header.file_size()), layout.header.file_size()};
     copy_part(layout, captured, image.data.get());
     return image;
   }
@@ -251,7 +252,8 @@ checkpoint::Image image_of(Captured& captured, int part, int parts,
 checkpoint::Image image_of_unchanged(Captured& own, int parts,
                                      const std::vector<UnchangedTensor>& unchanged) {
   Selection selection;
-  for (const UnchangedTensor& tensor : unchanged) selection.add(own, tensor.index).name = tensor.name;
+  for (const UnchangedTensor& tensor : unchanged)
+    selection.add(own, tensor.index).name = tensor.name;
   checkpoint::Image image = selection.copy(own, 0, 1);
   image.label = {.rank = parts, .world_size = parts + 1};
   return image;

@@ -31,8 +31,8 @@ class StateTransfer {
   std::unique_ptr<PartServer> server_;
 };
 
-/// Copies one of `parts` equal parts of a state. If some tensors are `unchanged`, it leaves them out,
-/// and the state has one more part, which each receiver makes with `image_of_unchanged`.
+/// Copies one of `parts` equal parts of a state. If some tensors are `unchanged`, it leaves them
+/// out, and the state has one more part, which each receiver makes with `image_of_unchanged`.
 checkpoint::Image image_of(Captured& captured, int part, int parts,
                            const std::vector<UnchangedTensor>& unchanged);
 checkpoint::Image image_of_unchanged(Captured& own, int parts,

@@ -17,9 +17,9 @@ struct UnchangedTensor {
 /// Lists a receiver's tensors, apart from those that could not be part of a stored state.
 void capture_own_tensors(const std::vector<at::Tensor>& tensors, Captured* captured);
 
-/// All ranks call it together. `own` is the whole state on `source`, and on the `receivers` whatever
-/// tensors they have, under any names. Tensors match by type, shape and a checksum of all their
-/// elements. May throw TeamLost.
+/// All ranks call it together. `own` is the whole state on `source`, and on the `receivers`
+/// whatever tensors they have, under any names. Tensors match by type, shape and a checksum of all
+/// their elements. May throw TeamLost.
 std::vector<UnchangedTensor> find_unchanged(GroupMembership& membership, Captured& own, int source,
                                             const std::vector<bool>& receivers);
 

@@ -5,8 +5,8 @@
 #include <variant>
 
 #include "base/error.h"
-#include "train/optim/settings/paddle_names.h"
 #include "base/json.h"
+#include "train/optim/settings/paddle_names.h"
 
 namespace convoy::train {
 namespace {
