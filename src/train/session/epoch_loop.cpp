@@ -1,5 +1,7 @@
 #include "train/session/epoch_loop.h"
 
+#include <bit>
+
 #include "base/error.h"
 #include "base/system.h"
 #include "base/warn_once.h"
@@ -16,11 +18,23 @@ namespace {
 
 constexpr const char* kRandomName = "convoy.random";
 constexpr std::string_view kPassPrefix = "batches_of_pass:";
-constexpr std::size_t kVoteBytes = 8;
 /// Each attempt that fails has lost a parameter server.
 constexpr int kMaxAttemptsToSave = 20;
 constexpr char kAfterEpoch = 'e';
 constexpr char kAfterBatch = 'b';
+
+/// What each rank tells the others after a batch or an epoch. It travels as its own bytes.
+struct LoopVote {
+  char place;
+  std::uint8_t signal;
+  bool is_save_due;
+  bool is_save_urgent;  ///< It is due even while other processes still store the last one.
+  bool is_storing;
+  bool is_snapshot_due;
+  bool is_settled;
+  bool has_failed;
+};
+using LoopVoteBytes = std::array<char, sizeof(LoopVote)>;
 
 }  // namespace
 
@@ -350,38 +364,42 @@ std::vector<recovery::StepVote> EpochLoop::gather_votes(char place, bool is_save
                                (place == kAfterBatch ? may_snapshot_in_pass_ : pass_ < 0) &&
                                session_->is_snapshot_due([this] { return with_position(true); });
   const telemetry::TimeScope spending(telemetry::TimeUse::kCommunication);
-  const std::string own{place,
-                        static_cast<char>(is_save_due),
-                        static_cast<char>(is_settled),
-                        static_cast<char>(session_->checkpoints->has_failed()),
-                        static_cast<char>(StopSignals::received()),
-                        static_cast<char>(is_snapshot_due),
-                        static_cast<char>(is_save_needed || interval == 0s),
-                        static_cast<char>(adapter_.is_storing())};
-  const std::vector<std::string> all =
-      session_->checkpoints->peers().gather(own + session_->requests.encode_pending());
+  const auto own = std::bit_cast<LoopVoteBytes>(
+      LoopVote{.place = place,
+               .signal = static_cast<std::uint8_t>(StopSignals::received()),
+               .is_save_due = is_save_due,
+               .is_save_urgent = is_save_needed || interval == 0s,
+               .is_storing = adapter_.is_storing(),
+               .is_snapshot_due = is_snapshot_due,
+               .is_settled = is_settled,
+               .has_failed = session_->checkpoints->has_failed()});
+  std::vector<LoopVote> all;
   std::vector<std::string> requests;
-  requests.reserve(all.size());
-  for (const std::string& text : all) requests.push_back(text.substr(kVoteBytes));
+  for (const std::string& text : session_->checkpoints->peers().gather(
+           std::string(own.begin(), own.end()) + session_->requests.encode_pending())) {
+    LoopVoteBytes bytes{};
+    text.copy(bytes.data(), bytes.size());
+    requests.push_back(text.substr(bytes.size()));
+    all.push_back(std::bit_cast<LoopVote>(bytes));
+  }
   session_->requests.pool(requests);
   std::vector<recovery::StepVote> votes;
-  bool has_failed = false;
-  const bool is_storing =
-      std::ranges::any_of(all, [](const std::string& text) { return text.at(7) != 0; });
-  for (std::size_t rank = 0; rank < all.size(); ++rank) {
-    if (all[rank].at(0) != all[0][0]) {
-      const bool is_first = all[0][0] == kAfterEpoch;
+  const bool is_storing = std::ranges::any_of(all, &LoopVote::is_storing);
+  for (const LoopVote& vote : all) {
+    if (vote.place != all[0].place) {
+      const bool is_first = all[0].place == kAfterEpoch;
+      const std::size_t rank = votes.size();
       fail(ErrorKind::kMismatch, "rank ", is_first ? 0 : rank, " has ended its epoch, but rank ",
            is_first ? rank : 0, " has more batches. Give all ranks the same number");
     }
-    has_failed |= all[rank].at(3) != 0;
-    votes.push_back(
-        {.signal = all[rank].at(4),
-         .is_save_due = all[rank].at(is_storing ? 6 : 1) != 0 || session_->requests.is_due(),
-         .is_accumulating = all[rank].at(2) == 0,
-         .is_snapshot_due = all[rank].at(5) != 0});
+    votes.push_back({.signal = vote.signal,
+                     .is_save_due = (is_storing ? vote.is_save_urgent : vote.is_save_due) ||
+                                    session_->requests.is_due(),
+                     .is_accumulating = !vote.is_settled,
+                     .is_snapshot_due = vote.is_snapshot_due});
   }
-  if (has_failed) session_->checkpoints->wait();  // Throws now, not at the next save.
+  // The wait throws the failure now, and not at the next save.
+  if (std::ranges::any_of(all, &LoopVote::has_failed)) session_->checkpoints->wait();
   return votes;
 }
 
