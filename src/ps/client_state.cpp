@@ -145,7 +145,7 @@ double Client::State::push(PushHeader header, std::span<const Gradient> gradient
     batch.keys.push_back(gradient.keys);
     batch.values.push_back(gradient.values.data());
   }
-  const Fetches fetches(*this, next);
+  const Fetches fetches(*this, next);  // In any mode, a bad lookup is refused before the push.
   if (is_geo()) {
     geo.push(batches, header.rate_factor);
     if (geo.steps_since_exchange() >= mode.geo_steps) flush();

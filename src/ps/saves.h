@@ -20,8 +20,6 @@ class Saves {
 
   Saves(ServerConnections& links, const std::string& url);
 
-  [[nodiscard]] const std::string& url() const { return directory_.url(); }
-
   /// A save whose contents are fixed.
   struct Begun {
     checkpoint::Id id;

@@ -28,7 +28,7 @@ void Service::stop() {
   const auto sessions = std::move(sessions_);
   lock.unlock();
   for (const std::future<void>& task : tasks) {
-    while (registry_.stop(), task.wait_for(10ms) != std::future_status::ready) {
+    while (registry_.expire_unwritten_save(), task.wait_for(10ms) != std::future_status::ready) {
     }
   }
   tasks.clear();

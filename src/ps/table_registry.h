@@ -97,7 +97,7 @@ class TableRegistry {
   void adopt(Adoption adoption);
 
   /// Drops a save that has not begun to be written. Call it before the server stops.
-  void stop();
+  void expire_unwritten_save();
 
  private:
   struct Entry {

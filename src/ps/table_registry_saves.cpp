@@ -38,7 +38,7 @@ TableRegistry::Lock TableRegistry::lock_out_saves() {
   return slow;
 }
 
-void TableRegistry::stop() {
+void TableRegistry::expire_unwritten_save() {
   const Lock lock(save_mutex_);
   if (save_) save_->expires_at = TimePoint::min();
 }

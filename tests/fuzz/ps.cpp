@@ -113,7 +113,7 @@ void check_requests(std::string_view bytes) {
     const net::Frame reply = answer(caller, std::move(request));
     if (Reader(reply).integer() != kSucceeded && contents_of(service) != before) std::abort();
     // A save that nobody writes would hold up the next request.
-    service.registry().stop();
+    service.registry().expire_unwritten_save();
     service.registry().push_delay();
     service.tick();
   }

@@ -112,7 +112,7 @@ bool EmbeddingSession::begin_forward(bool training) {
   if (!inside_backward()) {  // Drop what a failed backward pass has left.
     sparse_.clear();
     dense_.clear();
-    live_holders();
+    drop_cleared_gradients();
   }
   return true;
 }
@@ -181,10 +181,17 @@ void EmbeddingSession::hold_backward_of(const at::Tensor& loss,
   });
 }
 
+void EmbeddingSession::drop_cleared_gradients() {
+  for (const auto& weak : holders_) {
+    if (const auto holder = weak.lock()) holder->drop_if_cleared();
+  }
+}
+
 std::vector<std::shared_ptr<HeldGradients>> EmbeddingSession::live_holders() {
+  drop_cleared_gradients();
   std::vector<std::shared_ptr<HeldGradients>> live;
   for (const auto& weak : holders_) {
-    if (auto holder = weak.lock()) live.emplace_back(std::move(holder))->drop_if_cleared();
+    if (auto holder = weak.lock()) live.push_back(std::move(holder));
   }
   return live;
 }

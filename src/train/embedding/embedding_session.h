@@ -94,6 +94,8 @@ class EmbeddingSession {
   };
 
   [[nodiscard]] bool needs_fresh_rows() const;
+  /// Call it with the lock.
+  void drop_cleared_gradients();
   /// The newest first, without the gradients that the script has cleared. Call it with the lock.
   std::vector<std::shared_ptr<HeldGradients>> live_holders();
   void finish_after_backward();

@@ -56,9 +56,9 @@ std::vector<TableGradient> split_off(std::vector<TableGradient>& gradients,
 }
 
 void HeldGradients::add(std::vector<TableGradient> more) {
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(mutex_);
   std::ranges::move(more, std::back_inserter(gradients));
-  had_parameter_gradients = has_parameter_gradients();
+  had_parameter_gradients_ = has_parameter_gradients();
   if (++passes % kPassesBetweenSums == 0) gradients = coalesce(gradients);
   if (passes != kPassesWorthAWarning) return;
   warn_once("the table '", gradients[0].table, "' has not been updated for ", passes,
@@ -66,23 +66,23 @@ void HeldGradients::add(std::vector<TableGradient> more) {
 }
 
 std::vector<TableGradient> HeldGradients::take() {
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(mutex_);
   passes = 0;
-  had_parameter_gradients = is_from_own_backward = false;
+  had_parameter_gradients_ = is_from_own_backward = false;
   return std::exchange(gradients, {});
 }
 
 std::vector<TableGradient> HeldGradients::give_up(const std::set<std::string>& wanted) {
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(mutex_);
   return is_from_own_backward ? std::vector<TableGradient>() : split_off(gradients, wanted);
 }
 
 void HeldGradients::drop_if_cleared() {
-  if (had_parameter_gradients && !has_parameter_gradients()) take();
+  if (had_parameter_gradients_ && !has_parameter_gradients()) take();
 }
 
 bool HeldGradients::is_empty() {
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(mutex_);
   return gradients.empty();
 }
 

@@ -37,13 +37,16 @@ struct HeldGradients {
   void drop_if_cleared();
   [[nodiscard]] bool is_empty();
 
+  // The optimizer's thread uses these between backward passes, and needs no lock for that.
   std::set<std::string> tables;  ///< It takes their gradients from every backward pass.
   std::function<bool()> has_parameter_gradients;
-  bool had_parameter_gradients = false;
   bool is_from_own_backward = false;
-  std::mutex mutex;
   std::vector<TableGradient> gradients;
   std::int64_t passes = 0;
+
+ private:
+  std::mutex mutex_;
+  bool had_parameter_gradients_ = false;
 };
 
 /// Keys of any integer type as contiguous int64 on the CPU.
