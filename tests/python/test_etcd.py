@@ -43,6 +43,15 @@ def test_keys_are_cleaned_up_and_a_job_id_can_be_used_again(etcd, launch, tmp_pa
     assert etcd.keys() == []
 
 
+def test_a_command_leaves_no_lease_behind(etcd, launch, tmp_path):
+    job = ElasticJob(launch, tmp_path, [etcd.master])
+    launcher = job.add("--nnodes=1")
+    job.runs_on(launcher)
+    assert job.call("stop", "--join-timeout=600").returncode == 0
+    launcher.process.wait(60)
+    assert etcd.control("lease", "list").stdout.splitlines()[1:] == []
+
+
 @pytest.mark.parametrize("victim", [0, 1], ids=["leader", "other"])
 def test_the_others_need_not_wait_for_the_lease_of_a_killed_launcher(
     etcd, launch, tmp_path, victim

@@ -60,7 +60,9 @@ def test_a_joiner_pulls_only_what_differs_and_ends_with_its_peers_bits(launch, t
         nodes.add()
         nodes.team()
         nodes.add()
-    sizes = wait_until(lambda: re.findall(r"pulled (\S+) MiB .* other (\S+) MiB", launchers[-1].err))
+    sizes = wait_until(
+        lambda: re.findall(r"pulled (\S+) MiB .* other (\S+) MiB", launchers[-1].err)
+    )
     team = team_of(tmp_path, 2, *launchers)
     # It had `frozen`, `twin`, `turned`, `outside` and `table`.
     assert [round(float(size)) for size in sizes[0]] == [3, 5]

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from launching import wait_until
 
-# `convoy stop` sends its command under a lease of 10 s, which it leaves to expire.
+# A launcher that was killed with its reaper leaves its lease to expire.
 LEASE_SECONDS = 20
 
 

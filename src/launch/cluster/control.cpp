@@ -94,6 +94,19 @@ Outcome Control::ask(const std::function<void(store::Store::Done)>& request) {
   return **answer;
 }
 
+/// The lease would also expire by itself, so a store that has gone with its job is no error.
+void Control::revoke(store::LeaseId lease) {
+  const auto is_over = std::make_shared<bool>(false);
+  const auto end = [this, is_over] {
+    *is_over = true;
+    loop_.stop();
+  };
+  store_->revoke(lease, [end](Outcome) { end(); });
+  net::Timer timer(loop_);
+  timer.after(1s, end);
+  while (!*is_over && !trouble_) loop_.run();
+}
+
 void Control::send(membership::Command command) {
   if (view_.nodes.empty()) fail(ErrorKind::kSystem, "the job has no live node to carry that out");
   command.run = view_.state.run;
@@ -110,9 +123,12 @@ void Control::send(membership::Command command) {
     store_->commit({.puts = {{key, encode(command), lease.value}}}, done);
   });
   wait_until([&] { return erased_.contains(key); }, "the job's leader");
-  if (!entries_->contains(keys_.state)) return;  // The job has ended.
-  const membership::JobState state = decode_state(entries_->at(keys_.state));
-  if (!shows(state, command, entries_->contains(keys_.nodes + command.node_id))) {
+  // Without a state, the job has ended.
+  const bool was_taken =
+      !entries_->contains(keys_.state) || shows(decode_state(entries_->at(keys_.state)), command,
+                                                entries_->contains(keys_.nodes + command.node_id));
+  revoke(lease.value);
+  if (!was_taken) {
     fail(ErrorKind::kSystem,
          "the job was just starting or ending, and did not take the command. Try again");
   }

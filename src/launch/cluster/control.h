@@ -41,6 +41,7 @@ class Control {
 
  private:
   void read_view();
+  void revoke(store::LeaseId lease);
   store::Outcome ask(const std::function<void(store::Store::Done)>& request);
   void wait_until(const std::function<bool()>& done, const std::string& what);
 
