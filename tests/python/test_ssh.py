@@ -260,6 +260,15 @@ def test_a_launcher_that_cannot_start_again_is_not_tried_for_ever(start, cluster
     cluster.wait_until_idle()
 
 
+def test_a_launcher_that_a_signal_ends_at_every_start_is_given_up(start, cluster):
+    # The worker's parent is the reaper, whose parent is the launcher.
+    script = "kill -9 $(awk '/^PPid/ { print $2 }' /proc/$PPID/status); sleep 9999"
+    job = start(*sh(script), hosts="--hosts=a").finish(137)
+    assert job.err.count("starting it again") == 4
+    assert "5 times in a row within 30 s of its start" in job.err
+    cluster.wait_until_idle()
+
+
 @pytest.mark.soak
 def test_the_example_keeps_its_weights_when_an_ssh_is_killed(start, run, cluster):
     example = EXAMPLES["python"], "--steps", 200

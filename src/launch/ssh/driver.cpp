@@ -21,6 +21,10 @@ constexpr int kMostLoginsAtOnce = 8;
 /// Beyond the workers' own time to stop, a launcher needs time to store their snapshots.
 constexpr Duration kTimeToStore = 5min;
 constexpr Duration kTimeToKill = 3s;
+/// A launcher that a signal ends this soon after its start, this often in a row, is not started
+/// again.
+constexpr Duration kShortLife = 30s;
+constexpr int kMostShortLives = 5;
 constexpr std::size_t kMostRememberedNotices = 256;
 
 struct Host {
@@ -33,6 +37,8 @@ struct Host {
   bool is_late = false;        ///< It could not be reached when the job began.
   bool is_done = false;        ///< It will not be connected again.
   TimePoint connect_at;
+  TimePoint started_at;
+  int short_lives = 0;
   std::string connection_error;  ///< Until the next login.
   std::string launcher_error;    ///< Until a launcher runs.
   OutputStream out;
@@ -126,6 +132,7 @@ class Driver {
         publish_access();
         host.connection->send(job_.start_for(host.index, master_));
         host.is_running = true;
+        host.started_at = now;
         if (host.has_run && host.launcher_error.empty()) say(host.name + " is back");
       }
     }
@@ -216,8 +223,13 @@ class Driver {
       dismiss_at_ = std::min(dismiss_at_, Clock::now() + job_.spec.policy.lease);
     } else if (job_.waits_for_lost_hosts && ended.exit_code > 128) {
       if (exit_code_) return;
-      say(concat("the launcher on ", host.name, " ended with code ", ended.exit_code,
-                 "; starting it again"));
+      host.short_lives = Clock::now() - host.started_at < kShortLife ? host.short_lives + 1 : 0;
+      const std::string end =
+          concat("the launcher on ", host.name, " ended with code ", ended.exit_code);
+      if (host.short_lives < kMostShortLives) return say(end + "; starting it again");
+      say(concat(end, ", ", kMostShortLives, " times in a row within ", seconds_text(kShortLife),
+                 " of its start; giving up on that host"));
+      give_up_on(host, ended.exit_code);
     } else {
       give_up_on(host, ended.exit_code);
     }
