@@ -10,6 +10,8 @@
 #include "base/error.h"
 #include "base/programs.h"
 #include "checkpoint/export.h"
+#include "checkpoint/import.h"
+#include "checkpoint/json.h"
 #include "checkpoint/loader.h"
 #include "checkpoint/retention.h"
 #include "cli/arguments.h"
@@ -61,16 +63,33 @@ std::string time_text(std::int64_t microseconds) {
   return text.data();
 }
 
+std::string author_of(const Manifest& manifest) {
+  if (ps::is_save_of_tables(manifest)) return "tables";
+  const bool is_imported = checkpoint::read_json(
+      manifest.position, "the position",
+      [](const checkpoint::Json& json) { return json.contains(checkpoint::kImportedKey); });
+  return is_imported ? "imported" : counted(manifest.world_size, "rank");
+}
+
+/// Names the largest such tensor, since a small one may be only a best score or a mask.
+std::string non_finite_note(const Manifest& manifest) {
+  const checkpoint::Piece* largest = nullptr;
+  for (std::size_t file = 0; file < manifest.file_count(); ++file) {
+    for (const checkpoint::Piece& piece : manifest.file(file).pieces) {
+      if (!piece.is_finite && (largest == nullptr || piece.bytes() > largest->bytes()))
+        largest = &piece;
+    }
+  }
+  return largest == nullptr ? "" : concat("  has NaN or infinity in '", largest->name, '\'');
+}
+
 std::string summary_of(const Id& id, const Manifest& manifest) {
-  bool is_finite = true;
   std::uint64_t shared = 0;
-  for (std::size_t file = 0; file < manifest.file_count(); ++file)
-    is_finite &= std::ranges::all_of(manifest.file(file).pieces, &checkpoint::Piece::is_finite);
   for (const checkpoint::Part& file : manifest.shared) shared += file.piece_bytes();
   return concat(id.name(), "  step ", id.step, "  ", time_text(manifest.time), "  ",
                 size_text(manifest.bytes()),
                 shared > 0 ? concat(" and ", size_text(shared), " shared") : "", "  ",
-                counted(manifest.world_size, "rank"), is_finite ? "" : "  has NaN or infinity");
+                author_of(manifest), non_finite_note(manifest));
 }
 
 /// The other tools' formats hold pickles, which only Python can read and write.

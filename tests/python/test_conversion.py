@@ -102,7 +102,7 @@ def test_dcp_of_4_ranks_trains_on_with_3_and_goes_back_to_plain_dcp(tmp_path):
     command("checkpoint", "export", "saved", "out", "--format=dcp", cwd=tmp_path)
     rates = [group["lr"] for group in unbroken[1].param_groups]
     assert on_ranks(1, read_dcp, tmp_path / "out") == [(trained, rates)]
-    assert "pinned" in command("checkpoint", "list", tmp_path / "saved").stdout
+    assert "  imported  pinned" in command("checkpoint", "list", tmp_path / "saved").stdout
 
 
 def as_files(kind, folder, model, optimizer, scheduler):

@@ -49,7 +49,7 @@ def test_the_last_finite_checkpoint_stays_until_there_is_a_newer(tmp_path, capfd
 def test_a_first_save_of_bad_weights_warns(tmp_path, capfd):
     store(tmp_path, 1, masked_model(math.inf))
     assert "has a NaN or an infinity in 'model.weight'" in capfd.readouterr().err
-    assert "has NaN or infinity" in command("list", tmp_path)
+    assert "has NaN or infinity in 'model.weight'" in command("list", tmp_path)
 
 
 def test_a_finite_checkpoint_of_format_1_stays_too(tmp_path):
