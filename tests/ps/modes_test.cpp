@@ -38,6 +38,37 @@ TEST(Modes, ATrainerThatDiesHoldsNobodyUp) {
   }
 }
 
+TEST(Modes, ABarrierWaitsForTheReplacementOfATrainerThatDiedInIt) {
+  const Parallel parallel;
+  TableRegistry registry(std::nullopt, parallel, {});
+  TrainerSync sync(1h, registry);
+  std::vector<int> passed;
+  const auto arrive = [&](int rank) {
+    sync.barrier(rank, "", 1h, [&passed, rank](const TrainerSync::Outcome& outcome) {
+      if (!outcome.failure) passed.push_back(rank);
+    });
+  };
+  const Greeting watching{.keeps_log = true, .is_replay = true};
+  for (const int rank : {0, 1}) {
+    sync.connect(rank, 2, {.keeps_log = true});
+    sync.connect(rank, 2, watching);
+    sync.begin_epoch(rank, 0, 0);
+  }
+  EXPECT_FALSE(sync.is_repeat(1));
+  arrive(1);
+  sync.disconnect(1, watching);  // The server reads nothing from the connection that waits.
+  arrive(0);
+  EXPECT_THAT(passed, ElementsAre());
+
+  sync.connect(1, 2, {.keeps_log = true, .is_replacement = true});
+  sync.connect(1, 2, watching);
+  sync.begin_epoch(1, 0, 0);
+  EXPECT_TRUE(sync.is_repeat(1));
+  EXPECT_THAT(passed, ElementsAre());
+  arrive(1);
+  EXPECT_THAT(passed, ElementsAre(0, 1));
+}
+
 TEST(Modes, AnAsynchronousTrainerStaysWithinItsStaleness) {
   const Cluster cluster(2);
   cluster.train(2, [](const Client& client, int rank) {

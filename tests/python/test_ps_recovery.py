@@ -77,6 +77,18 @@ def test_a_lost_trainer_is_replaced_and_no_batch_applies_twice(train, mode, inte
     assert EACH_BATCH_ONCE in text
 
 
+def test_a_replacement_that_would_repeat_a_save_restarts_all(train):
+    text = train("1:8:v", mode="async", loop="epochs")
+    assert "cannot repeat a save" in text
+    assert "rolled back" in text
+    assert EACH_BATCH_ONCE in text
+
+
+def test_a_save_of_the_tables_that_fails_names_its_cause(train):
+    text = train("0:1:f", flags=["--max-restarts=0"], code=1)
+    assert re.search("saves/tables.*(Not a directory|File exists)", text)
+
+
 BOTH_ROLES = """
 import os, signal, sys, torch, convoy
 job = convoy.init(device="cpu")

@@ -2,11 +2,13 @@
 
 Each argument is EPOCH:BATCH:VICTIM. The victim is a trainer's rank, or "s" and a server's number.
 With "w" in place of "s", the server is killed while it writes the next save. With "o", a client
-that is no trainer changes a table just before the kill.
+that is no trainer changes a table just before the kill. With "v", trainer 0 saves the tables itself
+and then dies. With "f", it puts a file in the place of the tables' folder.
 """
 
 import hashlib
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -46,11 +48,17 @@ def kill_in_save(number, earlier):
 def inject(epoch, batch):
     for fault in sys.argv[1:]:
         place, _, victim = fault.rpartition(":")
+        if place == f"{epoch}:{batch}" and victim == "v" and job.rank == 0:
+            client.save("own", epoch)
         is_own = victim == str(job.rank) or (job.rank == 0 and not victim.isdigit())
         if place != f"{epoch}:{batch}" or not is_own or Path(fault).exists():
             continue
         Path(fault).touch()
-        if victim.isdigit():
+        if victim == "f":
+            shutil.rmtree("saves/tables")
+            Path("saves/tables").touch()
+            continue
+        if victim.isdigit() or victim == "v":
             os.kill(os.getpid(), signal.SIGKILL)
         if victim[0] == "o":
             outsider = convoy.ps.Client(os.environ["PADDLE_PSERVERS_IP_PORT_LIST"])
