@@ -10,7 +10,7 @@ import torch
 from commit_log import commits
 from elastic_nodes import ElasticNodes
 from launching import CONVOY, events, wait_until
-from live import PROGRAMS, assert_same_bits
+from live import PROGRAMS, STEPS_PER_EPOCH, assert_same_bits
 from ranks import on_ranks
 from states import digest
 from torch import nn
@@ -118,8 +118,10 @@ def test_workers_share_a_save_and_a_resume_and_a_joiner_has_a_shard_in_its_first
         if size == 3:
             wait_until(lambda: not (tmp_path / "forward.2").exists())
         team = nodes.team()
-    # The third worker died in its first shard, so only its replacement has committed a step.
-    assert {commit.pid for commit in commits(tmp_path) if commit.rank == 2} == {team[2]}
+    # The third worker died in its first shard. It can have committed only an epoch's short last
+    # batch, in which its shard has no samples.
+    early = [c.step for c in commits(tmp_path) if c.rank == 2 and c.pid != team[2]]
+    assert [step % STEPS_PER_EPOCH for step in early] in ([], [STEPS_PER_EPOCH - 1])
     nodes.stop()
     assert manifests(tmp_path / "saved")[-1]["world_size"] == 3
     sizes = [path.stat().st_size for path in max(tmp_path.glob("saved/step-*")).glob("*.safe*")]
