@@ -3,12 +3,11 @@
 Each argument is EPOCH:BATCH:VICTIM. The victim is a trainer's rank, or "s" and a server's number.
 With "w" in place of "s", the server is killed while it writes the next save. With "o", a client
 that is no trainer changes a table just before the kill. With "v", trainer 0 saves the tables itself
-and then dies. With "f", it puts a file in the place of the tables' folder.
+and then dies. With "f", it puts a file where the tables' folder is to be.
 """
 
 import hashlib
 import os
-import shutil
 import signal
 import sys
 import threading
@@ -55,7 +54,6 @@ def inject(epoch, batch):
             continue
         Path(fault).touch()
         if victim == "f":
-            shutil.rmtree("saves/tables")
             Path("saves/tables").touch()
             continue
         if victim.isdigit() or victim == "v":
