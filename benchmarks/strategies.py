@@ -130,7 +130,8 @@ def measure_each() -> dict[str, Any]:
         sent = (bytes_on_loopback() - before) / (STEPS * ROUNDS * job.world_size)
         job.barrier()
         activations = allocated_by(forward)[1]
-        peak = allocated_by(lambda step=step: repeat(step, STEPS))[0]
+        # Step by step, since the profiler misses what Gloo's threads free, and that would add up.
+        peak = max(allocated_by(lambda step=step: repeat(step, 1))[0] for _ in range(STEPS))
         results[name] = [seconds, peak, activations, state_bytes(optimizer), sent]
         optimizer.flush()
     return results
