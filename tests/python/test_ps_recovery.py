@@ -86,7 +86,7 @@ def test_a_replacement_that_would_repeat_a_save_restarts_all(train):
 
 def test_a_save_of_the_tables_that_fails_names_its_cause(train):
     text = train("0:1:f", flags=["--max-restarts=0"], code=1)
-    assert re.search("saves/tables.*(Not a directory|File exists)", text)
+    assert "saves/tables: it is a file" in text
 
 
 BOTH_ROLES = """
