@@ -32,21 +32,39 @@ class Clicks(NamedTuple):
         return Clicks(*(column[rows] for column in self))
 
 
+def parse_field(index: int, text: str) -> int:
+    is_key = index > NUMBERS
+    try:
+        if index == 0:
+            return ("0", "1").index(text)
+        if not text:
+            return MISSING if is_key else 0
+        # pandas writes 5.0 for 5 in a column that has gaps.
+        value = int(text, 16) if is_key else int(text.removesuffix(".0"))
+        if (0 if is_key else -(2**63)) <= value < 2**63:
+            return value
+    except ValueError:
+        pass
+    kind = "a hexadecimal key below 2^63" if is_key else "a 64-bit integer" if index else "0 or 1"
+    raise ValueError(f"field {index + 1} is {text!r:.40}, which is not {kind}")
+
+
 def read_criteo(path: Path, most: int) -> Clicks:
     """A line is a label, 13 integers and 26 hexadecimal numbers, between tabs. Some are empty."""
-    table = torch.empty(most, 1 + NUMBERS + CATEGORIES, dtype=torch.int64)
+    width = 1 + NUMBERS + CATEGORIES
+    table = torch.empty(most, width, dtype=torch.int64)
     count = 0
     with path.open(encoding="utf-8-sig", newline="") as file:
         lines = csv.reader(file, delimiter="\t")
-        for count, fields in enumerate(islice(filter(None, lines), most), 1):
+        filled = (fields for fields in lines if any(map(str.strip, fields)))
+        for count, fields in enumerate(islice(filled, most), 1):
             try:
-                row = [("0", "1").index(fields[0]), *(int(n or 0) for n in fields[1 : 1 + NUMBERS])]
-                row += [int(key, 16) if key else MISSING for key in fields[1 + NUMBERS :]]
-                table[count - 1] = torch.tensor(row).view(table.size(1))
-            except (ValueError, RuntimeError):
-                raise ValueError(
-                    f"line {lines.line_num} lacks a label, 13 numbers and 26 keys between tabs"
-                ) from None
+                if len(fields) != width:
+                    raise ValueError(f"needs {width} fields between tabs, and has {len(fields)}")
+                row = [parse_field(index, text) for index, text in enumerate(fields)]
+            except ValueError as error:
+                raise ValueError(f"line {lines.line_num}: {error}") from None
+            table[count - 1] = torch.tensor(row)
     labels, numbers, keys = table[:count].split([1, NUMBERS, CATEGORIES], dim=1)
     return Clicks(labels[:, 0].float(), numbers.clamp(min=0).float().log1p(), keys)
 

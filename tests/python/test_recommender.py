@@ -98,15 +98,21 @@ def test_the_auc_is_the_share_of_pairs_in_the_right_order():
 
 
 def test_criteo_lines_are_read_or_refused(tmp_path):
-    line = "\t".join(["1", "", "-1", *["3"] * 11, "0a1b2c3d", "", *["12e45678"] * 24])
-    (tmp_path / "train.txt").write_text(f"{line}\r\n{line}\n")
+    line = "\t".join(["1", "", "-1", "3.0", *["3"] * 10, "0a1b2c3d", "", *["12e45678"] * 24])
+    (tmp_path / "train.txt").write_text(f"{line}\r\n \n{line}\n\t\t\n")
     read = clicks.read_criteo(tmp_path / "train.txt", 10)
     assert read.labels.tolist() == [1, 1]
     assert read.numbers[0, :3].tolist() == pytest.approx([0, 0, 1.386294])
     assert read.keys[0, :3].tolist() == [0x0A1B2C3D, clicks.MISSING, 0x12E45678]
-    (tmp_path / "train.txt").write_text(f"{line}\n1,2,3\n")
-    with pytest.raises(ValueError, match="line 2"):
-        clicks.read_criteo(tmp_path / "train.txt", 10)
+    for wrong, message in [
+        ("1,2,3", "needs 40 fields between tabs, and has 1"),
+        (line.replace("3.0", "3.000"), "field 4 is '3.000'"),
+        (line.replace("0a1b2c3d", "-1"), "field 15 is '-1'"),
+        (line.replace("0a1b2c3d", "f" * 16), "field 15 is 'f"),
+    ]:
+        (tmp_path / "train.txt").write_text(f"{line}\n{wrong}\n")
+        with pytest.raises(ValueError, match=f"line 2: {message}"):
+            clicks.read_criteo(tmp_path / "train.txt", 10)
 
 
 def train_in_mode(addresses, mode):
