@@ -53,12 +53,21 @@ def _load(
         states = held.pop("state")
         _update_groups(optimizer.param_groups, new["param_groups"])
         optimizer.state.clear()
-        for group, saved in zip(optimizer.param_groups, held["param_groups"], strict=True):
-            for parameter, number in zip(group["params"], saved["params"], strict=True):
-                if number in states:
-                    fit = _Fit(parameter, group, is_from_torch(optimizer), reader)
-                    optimizer.state[parameter] = fit.value(states.pop(number), None)
-        optimizer.state.update(states)
+        places = {
+            number: (parameter, group)
+            for group, saved in zip(optimizer.param_groups, held["param_groups"], strict=True)
+            for parameter, number in zip(group["params"], saved["params"], strict=True)
+        }
+        # In the stored order, which is that of the parameters' first updates. Workers that have
+        # loaded and workers that have not must list their tensors alike.
+        for number in list(states):
+            state = states.pop(number)
+            if number not in places:
+                optimizer.state[number] = state
+                continue
+            parameter, group = places[number]
+            fit = _Fit(parameter, group, is_from_torch(optimizer), reader)
+            optimizer.state[parameter] = fit.value(state, None)
         own = {"state": optimizer.state, "param_groups": optimizer.param_groups}
         type(optimizer).__setstate__(optimizer, {**new, **own})
 

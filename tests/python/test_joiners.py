@@ -1,4 +1,4 @@
-"""A worker that joins job.steps pulls only the tensors that it does not have already."""
+"""What a worker that joins job.steps pulls, and that its state is then like its peers'."""
 
 import os
 import re
@@ -70,6 +70,36 @@ def test_a_joiner_pulls_only_what_differs_and_ends_with_its_peers_bits(launch, t
     shared = digests[0].keys() & digests[1].keys()
     assert shared and all(digests[0][step] == digests[1][step] for step in shared)
     assert "drifted" not in "".join(launcher.err for launcher in launchers)
+
+
+UNFREEZES = """
+import os, time, torch, convoy
+job = convoy.init(device="cpu")
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+optimizer = torch.optim.Adam(model.parameters())
+job.track(model=model, optimizer=optimizer)
+for step in job.steps(torch.rand(16, 4), batch=4, shards=2, epochs=-1):
+    model[0].requires_grad_(step.index >= 3)
+    for x in step:
+        step.backward(model(x).square().mean())
+    if step.commit(optimizer) and step.index > 3:
+        with open("commits", "a") as log:
+            log.write(f"{step.index} - {job.rank} {job.world_size} {os.getpid()}\\n")
+    time.sleep(0.01)
+"""
+
+
+def test_a_joiner_shares_saves_after_a_layer_was_unfrozen(launch, tmp_path):
+    """That layer's optimizer state is the last in the dict, though its parameters are the first."""
+    (tmp_path / "train.py").write_text(UNFREEZES)
+    job = launch("--nproc=2", "--checkpoint-dir=saved", "train.py")
+    os.kill(team_of(tmp_path, 2, job)[1], signal.SIGKILL)
+    job.wait_for("joins")
+    team_of(tmp_path, 2, job)
+    job.signal(signal.SIGTERM).finish(128 + signal.SIGTERM)
+    assert "saved at step" in job.err
+    assert "warning" not in job.err
 
 
 if __name__ == "__main__":
