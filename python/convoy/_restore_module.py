@@ -75,6 +75,8 @@ def fill_module(
             is_replaced = name in reshaped and restorer.resumes_training and is_dense(value)
         if is_replaced:
             replaced.append(key)
+        if owner is not None and is_simple and is_dense(value) and restorer.resumes_training:
+            _note_holder(restorer, inner["tensor"], owner, leaf)
         if is_replaced and not is_buffer:
             restorer.reshaped_parameters.add(id(own_parameters(owner)[leaf]))
         if is_replaced or not is_simple or (owner is None and value.numel() == 0):
@@ -108,6 +110,27 @@ def fill_module(
         return target
 
     return action
+
+
+def _note_holder(restorer: "Restorer", name: str, owner: nn.Module, leaf: str) -> None:
+    """Training may have tied a buffer to another one or to a parameter, also of another module."""
+    holders = restorer.holders.setdefault(restorer.tensors.stored.resolve(name), [])
+    holders.append((owner, leaf))
+    if len(holders) == 2:
+        restorer.last.append(lambda: _tie_buffers(holders))
+
+
+def _tie_buffers(holders: list[tuple[nn.Module, str]]) -> None:
+    buffers = [(own_buffers(owner), leaf) for owner, leaf in holders if leaf in own_buffers(owner)]
+    if not buffers:
+        return
+    parameters = [own_parameters(o)[leaf] for o, leaf in holders if leaf in own_parameters(o)]
+    shared = parameters[0].detach() if parameters else buffers[0][0][buffers[0][1]]
+    for registry, leaf in buffers:
+        own = registry[leaf]
+        is_alike = (own.shape, own.dtype, own.device) == (shared.shape, shared.dtype, shared.device)
+        if is_alike and own.data_ptr() != shared.data_ptr():
+            registry[leaf] = shared
 
 
 def _is_empty_buffer(owner: nn.Module, name: str) -> bool:

@@ -183,3 +183,52 @@ def test_weights_pass_between_python_and_cpp(tmp_path):
     assert convoy.Checkpointer(tmp_path).load(state) == 2
     assert_same([parameter.data for parameter in model.parameters()], doubled)
     assert state["history"] == [0.5, -float("inf")]
+
+
+def train_with_odd_buffers(directory, steps):
+    job = convoy.init(device="cpu", checkpoint_dir=directory)
+    torch.manual_seed(0)
+    model, average = nn.Linear(4, 1), nn.Module()
+    for module, name in (model, "scale"), (model, "twin"), (average, "scale"):
+        module.register_buffer(name, torch.rand(4))
+    average.register_buffer("weight", torch.zeros(1, 4))
+    model.register_buffer("adjacency", torch.eye(4).roll(1, 0).to_sparse())
+    model.register_buffer("rows", torch.rand(1, 4).expand(2, 4))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    job.track(average=average, model=model, optimizer=optimizer)
+    for step in job.steps(torch.rand(8, 4), batch=4, shards=2, epochs=-1, max_steps=steps):
+        for x in step:
+            x = (model.adjacency @ x.t()).t() + model.rows
+            step.backward(model(x + model.twin + average.scale + average.weight).square().mean())
+        step.commit(optimizer)
+        if step.index == 1:
+            model.twin = average.scale = model.scale
+            average.weight = model.weight.detach()
+        model.scale.mul_(0.5)
+    return model.weight.tolist()
+
+
+def test_sparse_and_expanded_buffers_and_those_that_training_ties_resume_exactly(tmp_path):
+    on_ranks(1, train_with_odd_buffers, tmp_path / "stopped", 3)
+    resumed = on_ranks(2, train_with_odd_buffers, tmp_path / "stopped", 6)
+    assert resumed == 2 * on_ranks(1, train_with_odd_buffers, tmp_path / "unbroken", 6)
+
+
+def change_a_sparse_buffer(in_place):
+    job, model = convoy.init(device="cpu"), nn.Linear(1, 1)
+    model.register_buffer("adjacency", torch.eye(2).to_sparse())
+    job.track(model=model)
+
+    def train():
+        for step in job.steps(torch.ones(2, 1), batch=2, shards=2):
+            for _ in step:
+                model.adjacency = model.adjacency.mul_(2) if in_place else model.adjacency * 2
+            step.commit()
+
+    with pytest.raises(ValueError, match="a shard has changed a sparse or expanded buffer"):
+        train()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_shard_may_not_change_a_sparse_buffer(in_place):
+    on_ranks(1, change_a_sparse_buffer, in_place)

@@ -1,12 +1,13 @@
 #include "train/reduce/step_buffers.h"
 
+#include <ATen/MemoryOverlap.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty.h>
 
 #include <cstring>
-#include <map>
 
 #include "base/error.h"
+#include "train/compat/tensors.h"
 
 namespace convoy::train {
 namespace {
@@ -20,12 +21,20 @@ bool has_same_bytes(const at::Tensor& a, const at::Tensor& b) {
          std::memcmp(first.const_data_ptr(), second.const_data_ptr(), a.nbytes()) == 0;
 }
 
+bool can_be_copied_into(const at::Tensor& buffer) {
+  return buffer.layout() == at::kStrided && at::has_internal_overlap(buffer) != at::MemOverlap::Yes;
+}
+
 }  // namespace
 
 void StepBuffers::begin_step(const Tensors& buffers) {
   const at::NoGradGuard no_grad;
   start_.clear();
-  for (const at::Tensor& buffer : buffers) start_.push_back(buffer.clone());
+  constant_versions_.clear();
+  for (const at::Tensor& buffer : buffers) {
+    if (!can_be_copied_into(buffer)) constant_versions_[start_.size()] = version_of(buffer);
+    start_.push_back(can_be_copied_into(buffer) ? buffer.clone() : buffer);
+  }
   changed_.assign(buffers.size(), '0');
   new_values_.assign(buffers.size(), {});
   messages_.clear();
@@ -42,15 +51,23 @@ void StepBuffers::after_shard(const Tensors& buffers, bool may_win) {
         "job.steps: a module's buffer changed its shape or type in a step. Run one forward pass "
         "before the loop");
   }
+  for (const auto& [i, version] : constant_versions_) {
+    if (buffers[i].is_same(start_[i]) && version_of(buffers[i]) == version) continue;
+    fail_invalid(
+        "job.steps: a shard has changed a sparse or expanded buffer. Change it after the commit, "
+        "or "
+        "make it a dense tensor with memory of its own");
+  }
   const at::NoGradGuard no_grad;
   for (std::size_t i = 0; is_first && i < buffers.size(); ++i) {
+    if (constant_versions_.contains(i)) continue;
     const bool is_on_cpu = buffers[i].is_cpu() && start_[i].is_cpu();
     if (!is_on_cpu || !has_same_bytes(buffers[i], start_[i])) changed_[i] = '1';
   }
   if (is_first) make_room();
   for (std::size_t i = 0; i < start_.size(); ++i) {
     if (is_first && changed_[i] == '1') new_values_[i].copy_(buffers[i]);
-    buffers[i].copy_(start_[i]);
+    if (!constant_versions_.contains(i)) buffers[i].copy_(start_[i]);
   }
 }
 

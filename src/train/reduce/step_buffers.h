@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "train/comm/communicator.h"
 
 namespace convoy::train {
@@ -32,6 +34,8 @@ class StepBuffers {
   void make_room();
 
   Tensors start_;
+  /// By index, for sparse and expanded buffers. Those cannot be put back, so they must not change.
+  std::map<std::size_t, std::int64_t> constant_versions_;
   std::string changed_;
   bool has_kept_ = false;
   Tensors new_values_;  ///< By buffer: a view into one of `messages_`, or undefined.
