@@ -24,6 +24,7 @@ SnapshotSurvey::SnapshotSurvey(Peers& peers, const std::string& directory,
       const Label& label = images_.emplace_back(std::move(*image)).label;
       out.flag(true).text(label.id.name()).integer(label.generation).integer(label.world_size);
       out.flag(label.is_checkpoint).integer(label.rank).flag(snapshot.is_mirror());
+      out.flag(snapshot.is_stored());
     }
     return out.flag(false).bytes();
   });
@@ -31,6 +32,7 @@ SnapshotSurvey::SnapshotSurvey(Peers& peers, const std::string& directory,
   struct Found {
     std::int64_t world_size = 0;
     bool is_checkpoint = false;
+    bool is_stored = false;
     std::map<int, Holders> holders;
   };
   std::map<Key, Found> all;
@@ -48,7 +50,12 @@ SnapshotSurvey::SnapshotSurvey(Peers& peers, const std::string& directory,
       Holders& holders = found.holders[static_cast<int>(in.integer())];
       if (holders.ranks.empty() || holders.ranks.back() != rank) holders.ranks.push_back(rank);
       holders.has_original |= !in.flag();
+      found.is_stored |= in.flag();
     }
+  }
+  if (!all.empty()) {
+    const Found& newest = all.rbegin()->second;
+    is_conclusive_ = newest.is_stored || std::ssize(newest.holders) == newest.world_size;
   }
   for (auto entry = all.rbegin(); entry != all.rend() && !chosen_; ++entry) {
     auto& [key, found] = *entry;

@@ -27,6 +27,8 @@ class SnapshotSurvey {
   /// Of all snapshots, whole or not. 0 if there is none.
   [[nodiscard]] std::int64_t highest_claim() const { return highest_claim_; }
   [[nodiscard]] std::optional<Id> newest_whole() const;
+  /// Whether other nodes could have nothing better: the newest snapshot here is whole, or stored.
+  [[nodiscard]] bool is_conclusive() const { return is_conclusive_; }
   /// Whether the node that made some part of `newest_whole` no longer has it.
   [[nodiscard]] bool needs_a_mirror() const;
 
@@ -48,6 +50,7 @@ class SnapshotSurvey {
   std::string token_;
   std::vector<net::Endpoint> servers_;  ///< By rank.
   std::int64_t highest_claim_ = 0;
+  bool is_conclusive_ = false;
   std::optional<Key> chosen_;
   std::map<int, Holders> holders_;  ///< By the part of `chosen_`.
 };

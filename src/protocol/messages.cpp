@@ -19,8 +19,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Replaceable, is_on)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Stopping, signal, was_received_here)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TeamBroken, generation, cause)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Assignment, generation, rank, size, workers_by_node,
-                                   has_lost_workers, name, store_host, store_port, host, port,
-                                   token)
+                                   has_lost_workers, has_absent_nodes, name, store_host, store_port,
+                                   host, port, token)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OtherVersion, version)
 
 namespace {

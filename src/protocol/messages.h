@@ -106,8 +106,9 @@ struct Assignment {
   int size = 1;
   std::vector<int> workers_by_node;  ///< Ranks are numbered node by node. No count is 0.
   bool has_lost_workers = false;     ///< Since the generation before.
-  std::string name;                  ///< For this node's shared memory, and unique on its machine.
-  std::string store_host;            ///< Rank 0 hosts the store there.
+  bool has_absent_nodes = false;  ///< Some nodes of the job are still starting all their workers.
+  std::string name;               ///< For this node's shared memory, and unique on its machine.
+  std::string store_host;         ///< Rank 0 hosts the store there.
   int store_port = 0;
   std::string host;  ///< Where this worker may serve its state to a joiner.
   int port = 0;

@@ -19,10 +19,10 @@ class ElasticNodes:
         self._flags += ["--snapshot-budget=0.5", *flags]
         self.nodes, self._started = [], 0
 
-    def add(self, workers=1, **options):
+    def add(self, workers=1, env=(), **options):
         self._started += 1
         own = [f"--rdzv-conf=is_host={int(not self.nodes)}", f"--host=127.0.0.{self._started}"]
-        env = {"CONVOY_TOKEN": "secret", "GLOO_SOCKET_IFNAME": "lo"}
+        env = {"CONVOY_TOKEN": "secret", "GLOO_SOCKET_IFNAME": "lo", **dict(env)}
         arguments = *self._flags, *own, f"--nproc={workers}", *self._script
         self.nodes.append(self._launch(*arguments, env=env, **options))
         return self.nodes[-1]

@@ -114,6 +114,7 @@ class Launcher:
                 "size": size,
                 "workers_by_node": counts,
                 "has_lost_workers": generation > 1,
+                "has_absent_nodes": False,
                 "name": f"{self.name}-{generation}-{rank // A_MACHINE}",
                 "store_host": "127.0.0.1",
                 "store_port": store_port,

@@ -177,5 +177,34 @@ def test_after_a_nodes_loss_and_all_other_workers_a_mirror_has_the_state(launch,
     assert_same_bits(tmp_path, STEADY, "wide")
 
 
+def test_after_the_loss_of_all_workers_the_first_back_waits_for_the_others_snapshots(
+    launch, tmp_path
+):
+    """The first node has its own part and one mirror, which is not all of three."""
+    flags = ["--checkpoint-dir=saved", "--log-level=debug"]
+    nodes = ElasticNodes(launch, tmp_path, STEADY, -1, "wide", "slow", flags=flags)
+    for index in range(3):
+        (tmp_path / f"gate.{index}").touch()
+        nodes.add(env={"GATE": f"gate.{index}"})
+        team = nodes.team()
+    first = nodes.nodes[0]
+    first.wait_for("mirrored step", first.err.count("mirrored step") + 3)
+    for index in (1, 2):
+        (tmp_path / f"gate.{index}").unlink()
+    surveys = first.err.count("want_snapshots")
+    for number in signal.SIGSTOP, signal.SIGKILL:
+        for pid in team:
+            os.kill(pid, number)
+    first.wait_for("want_snapshots", surveys + 1)
+    for index in (1, 2):
+        (tmp_path / f"gate.{index}").touch()
+    nodes.team()
+    nodes.stop()
+    steps = [commit.step for commit in commits(tmp_path)]
+    after = next(i for i, commit in enumerate(commits(tmp_path)) if commit.pid not in team)
+    assert steps[after] > min(c.step for c in commits(tmp_path) if c.size == 3)
+    assert_same_bits(tmp_path, STEADY, "wide")
+
+
 if __name__ == "__main__":
     train()

@@ -1,7 +1,7 @@
 // The twin of tests/python/steady.py, which describes the arguments. Two more first words try the
 // other fronts: `epochs` trains through job.epochs and job.batches, and `double` loads a
 // checkpoint's model, doubles it and saves it as the next step. The word `cuda` runs the steps on
-// the first GPU.
+// the first GPU. With the variable GATE, the loop begins once the file of that name exists.
 
 #include <convoy/convoy.h>
 #include <sys/time.h>
@@ -194,6 +194,8 @@ int main(int argc, char** argv) try {
     train_epochs(job, net, optimizer, scheduler, faults);
   } else {
     if (Faults::is_due("quit")) return 0;
+    const char* gate = std::getenv("GATE");  // NOLINT(concurrency-mt-unsafe): nothing sets any.
+    while (gate != nullptr && !std::filesystem::exists(gate)) ::usleep(20'000);
     train_steps(job, std::stoi(words[0]), *net, optimizer, scheduler, faults);
     if (faults.has("twice"))
       train_steps(job, std::stoi(words[0]), *net, optimizer, scheduler, faults);

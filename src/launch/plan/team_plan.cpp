@@ -34,6 +34,7 @@ std::vector<protocol::Assignment> plan_team(const JobSpec& spec, const membershi
          .size = size,
          .workers_by_node = workers_by_node,
          .has_lost_workers = has_shrunk,
+         .has_absent_nodes = !state.is_ending && workers_by_node.size() < state.roster.size(),
          .name = concat(self.id, '-', self.ports.at(kTorchPort), '-', state.generation),
          .store_host = host->address,
          .store_port = host->ports.at(kTorchPort),

@@ -85,6 +85,17 @@ bool GroupMembership::has_update() {
   return update_.has_value();
 }
 
+bool GroupMembership::wait_for_update(Duration longest, const std::function<bool()>& is_over) {
+  const Waiting waiting;
+  const TimePoint deadline = Clock::now() + longest;
+  while (!has_update() && !is_over()) {
+    if (Clock::now() >= deadline) return false;
+    check_interrupt();
+    wait_readable(launcher_.get(), Clock::now() + kWaitSlice);
+  }
+  return true;
+}
+
 bool GroupMembership::attempt(const std::function<void()>& action, bool is_patient) {
   if (!is_connected()) return false;
   const Waiting waiting;

@@ -68,6 +68,9 @@ class GroupMembership {
   /// Whether the launcher has sent an assignment for a later generation.
   bool has_update();
 
+  /// Waits for such an assignment, or until `is_over`. Returns false if the time has run out first.
+  bool wait_for_update(Duration longest, const std::function<bool()>& is_over);
+
   /// Runs `action`, which communicates, and returns whether it completed. After a failure the
   /// communicator stays broken. Waits inside `action` end soon after a new assignment arrives,
   /// since the peer may never answer. With `is_patient`, they end only if that assignment reports a

@@ -7,6 +7,7 @@
 #include "base/system.h"
 #include "telemetry/phase_scope.h"
 #include "train/state/launcher_reports.h"
+#include "train/state/stop_signals.h"
 
 namespace convoy::train {
 
@@ -29,6 +30,9 @@ class TeamPeers : public checkpoint::Peers {
 };
 
 namespace {
+
+/// Replacements start at about the same time on all nodes, so this covers only their differences.
+constexpr Duration kPatienceWithAbsentNodes = 2min;
 
 void warn_unless_fatal(const std::function<void()>& action) {
   try {
@@ -71,6 +75,9 @@ TrainingSession::Resumed StepSaves::resume(bool is_saver) {
   if (!session_.checkpoints) return {};
   const PhaseScope storing(telemetry::WorkerPhase::kStoring);
   const checkpoint::SnapshotSurvey survey = session_.checkpoints->survey();
+  if (membership_.assignment().has_absent_nodes && session_.policy().snapshot_budget > 0 &&
+      !survey.is_conclusive())
+    wait_for_absent_nodes(is_saver);
   is_saver_ = is_saver;
   status_.claim = std::max(status_.claim, survey.highest_claim());
   peers_->together([&] {
@@ -80,6 +87,20 @@ TrainingSession::Resumed StepSaves::resume(bool is_saver) {
   auto resumed = session_.resume([this](const Stored& stored) { return state_.stage(stored); });
   if (resumed.is_stored) status_.saved_step = state_.step;
   return resumed;
+}
+
+/// After the loss of all workers, the first replacements must not go back to a checkpoint, or to
+/// the start, while the other nodes hold the rest of a newer snapshot.
+void StepSaves::wait_for_absent_nodes(bool is_saver) {
+  const auto is_signalled = [] { return StopSignals::received() != 0; };
+  if (membership_.wait_for_update(std::min(kPatienceWithAbsentNodes, membership_.timeout() / 2),
+                                  is_signalled))
+    throw TeamLost();
+  if (is_saver) {
+    notify(
+        "warning: some nodes still have no worker, so the job resumes without their snapshots, and "
+        "may go further back");
+  }
 }
 
 StepSaves::Status StepSaves::status() const {

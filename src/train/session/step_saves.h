@@ -60,6 +60,7 @@ class StepSaves {
 
  private:
   [[nodiscard]] StateAdapter adapter() const;
+  void wait_for_absent_nodes(bool is_saver);
   void join_team(bool claims_in_background);
   void begin_save();
   /// Learns whether the running save has ended.
