@@ -68,6 +68,7 @@ def fill_module(
             is_replaced = (
                 not is_simple
                 or name in reshaped
+                or 0 in value.stride()  # Torch cannot load into an expanded tensor.
                 or restorer.tensors.stored.shape_of(inner["tensor"]) != list(value.shape)
                 or buffer_sources.setdefault(id(own_buffers(owner)[leaf]), source) != source
             )
