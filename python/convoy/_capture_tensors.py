@@ -37,18 +37,26 @@ class _Member(NamedTuple):
 
     tensor: torch.Tensor
     node: dict[str, Any]
-    is_own: bool
+    sharing: Sharing
     fills_storage: bool
+
+    @property
+    def is_own(self) -> bool:
+        return self.sharing is Sharing.OWN
 
 
 def _link(members: list[_Member]) -> None:
     size = storage_size(members[0].tensor)
     base = next((member for member in members if member.fills_storage), None)
-    for tensor, node, _, fills_storage in members:
+    other = next((m for m in members if m.fills_storage and m.sharing is not Sharing.BUFFER), None)
+    for tensor, node, sharing, fills_storage in members:
         if base is None and tensor.numel() != size:
             node["view"] = {"offset": tensor.storage_offset(), "of": size}
         elif base is not None and not (fills_storage and tensor.shape == base.tensor.shape):
             node["view"] = {"offset": tensor.storage_offset(), "base": base.node["tensor"]}
+        elif other is not None and sharing is Sharing.BUFFER:
+            # The core ties equal tensors, but never a buffer to a parameter.
+            node["view"] = {"offset": 0, "base": other.node["tensor"]}
 
 
 class _Shard(NamedTuple):
@@ -104,13 +112,13 @@ class TensorEncoder:
         if not tensor.is_cpu:
             node["device"] = tensor.device.type
         if is_usual:
-            members.append(_Member(tensor, node, sharing is Sharing.OWN, True))
+            members.append(_Member(tensor, node, sharing, True))
         elif not self._captured.is_last_a_shard:
             if tensor.stride() != row_major_strides(tensor.shape):
                 node["strides"] = tensor.stride()
             if tensor.numel() > 0 and not tensor.is_conj() and not tensor.is_neg():
                 fills = tensor.numel() == storage_size(tensor) and tensor.is_contiguous()
-                members.append(_Member(tensor, node, sharing is Sharing.OWN, fills))
+                members.append(_Member(tensor, node, sharing, fills))
         return node
 
     def link_views(self) -> None:

@@ -105,8 +105,8 @@ class Restorer:
         self.last: list[Action] = []
         self.parameters = parameters_in(state)
         self.reshaped_parameters: set[int] = set()
-        self.holders: dict[str, list[tuple[nn.Module, str]]] = {}
-        """By stored tensor, the modules that have it as a parameter or buffer, and its name there."""
+        self.holders: dict[str, tuple[nn.Module, str]] = {}
+        """By stored tensor, the first module that holds it, and its name there."""
         self.resumes_training = is_tracked
         """Otherwise only weights are loaded, and the script decides what is frozen."""
         self._own = None if stored.own is None else json.loads(stored.own)

@@ -8,7 +8,8 @@ from torch import nn
 
 from . import _native
 from ._attributes import restore_attributes
-from ._compat import non_persistent_names, own_buffers, own_parameters
+from ._capture_tensors import row_major_strides
+from ._compat import non_persistent_names, own_buffers, own_parameters, storage_id
 from ._errors import MismatchError
 from ._nodes import Action, check_keys, fact_of, pairs_of, refuse_other_kind, tag_of
 from ._restore_tensors import Place, Role
@@ -77,7 +78,7 @@ def fill_module(
         if is_replaced:
             replaced.append(key)
         if owner is not None and is_simple and is_dense(value) and restorer.resumes_training:
-            _note_holder(restorer, inner["tensor"], owner, leaf)
+            _note_holder(restorer, inner, owner, leaf)
         if is_replaced and not is_buffer:
             restorer.reshaped_parameters.add(id(own_parameters(owner)[leaf]))
         if is_replaced or not is_simple or (owner is None and value.numel() == 0):
@@ -113,25 +114,34 @@ def fill_module(
     return action
 
 
-def _note_holder(restorer: "Restorer", name: str, owner: nn.Module, leaf: str) -> None:
-    """Training may have tied a buffer to another one or to a parameter, also of another module."""
-    holders = restorer.holders.setdefault(restorer.tensors.stored.resolve(name), [])
-    holders.append((owner, leaf))
-    if len(holders) == 2:
-        restorer.last.append(lambda: _tie_buffers(holders))
-
-
-def _tie_buffers(holders: list[tuple[nn.Module, str]]) -> None:
-    buffers = [(own_buffers(owner), leaf) for owner, leaf in holders if leaf in own_buffers(owner)]
-    if not buffers:
+def _note_holder(restorer: "Restorer", node: Any, owner: nn.Module, leaf: str) -> None:
+    """Training may have made a buffer share the memory of another buffer or of a parameter."""
+    resolve, view = restorer.tensors.stored.resolve, node.get("view", {})
+    name = resolve(node["tensor"])
+    is_first = name not in restorer.holders
+    restorer.holders.setdefault(name, (owner, leaf))
+    if leaf not in own_buffers(owner) or (is_first and "base" not in view):
         return
-    parameters = [own_parameters(o)[leaf] for o, leaf in holders if leaf in own_parameters(o)]
-    shared = parameters[0].detach() if parameters else buffers[0][0][buffers[0][1]]
-    for registry, leaf in buffers:
-        own = registry[leaf]
-        is_alike = (own.shape, own.dtype, own.device) == (shared.shape, shared.dtype, shared.device)
-        if is_alike and own.data_ptr() != shared.data_ptr():
-            registry[leaf] = shared
+    base_name = resolve(view["base"]) if "base" in view else name
+
+    def share() -> None:
+        if base_name not in restorer.holders:
+            return
+        holder, key = restorer.holders[base_name]
+        own = own_buffers(owner)[leaf]
+        base = (own_buffers if key in own_buffers(holder) else own_parameters)(holder)[key]
+        if (own.dtype, own.device) != (base.dtype, base.device) or own.is_set_to(base):
+            return
+        if "base" not in view:
+            own_buffers(owner)[leaf] = base
+        elif base.is_contiguous() and storage_id(own.untyped_storage()) != storage_id(
+            base.untyped_storage()
+        ):
+            strides = node.get("strides", row_major_strides(own.shape))
+            offset = base.storage_offset() + view["offset"]
+            own_buffers(owner)[leaf] = base.detach().as_strided(own.shape, strides, offset)
+
+    restorer.last.append(share)
 
 
 def _is_empty_buffer(owner: nn.Module, name: str) -> bool:

@@ -68,7 +68,8 @@ def test_a_joiner_pulls_only_what_differs_and_ends_with_its_peers_bits(launch, t
     assert [round(float(size)) for size in sizes[0]] == [3, 5]
     digests = [{c.step: c.digest for c in commits(tmp_path) if c.pid == pid} for pid in team]
     shared = digests[0].keys() & digests[1].keys()
-    assert shared and all(digests[0][step] == digests[1][step] for step in shared)
+    assert shared
+    assert all(digests[0][step] == digests[1][step] for step in shared)
     assert "drifted" not in "".join(launcher.err for launcher in launchers)
 
 

@@ -192,18 +192,19 @@ def train_with_odd_buffers(directory, steps):
     for module, name in (model, "scale"), (model, "twin"), (average, "scale"):
         module.register_buffer(name, torch.rand(4))
     average.register_buffer("weight", torch.zeros(1, 4))
+    average.register_buffer("last", torch.zeros(1))
     model.register_buffer("adjacency", torch.eye(4).roll(1, 0).to_sparse())
     model.register_buffer("rows", torch.rand(1, 4).expand(2, 4))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     job.track(average=average, model=model, optimizer=optimizer)
     for step in job.steps(torch.rand(8, 4), batch=4, shards=2, epochs=-1, max_steps=steps):
         for x in step:
-            x = (model.adjacency @ x.t()).t() + model.rows
+            x = (model.adjacency @ x.t()).t() + model.rows + average.last
             step.backward(model(x + model.twin + average.scale + average.weight).square().mean())
         step.commit(optimizer)
         if step.index == 1:
             model.twin = average.scale = model.scale
-            average.weight = model.weight.detach()
+            average.weight, average.last = model.weight.detach(), model.scale[3:]
         model.scale.mul_(0.5)
     return model.weight.tolist()
 
