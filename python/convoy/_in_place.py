@@ -1,5 +1,6 @@
 """Restores objects in place, since the script may hold other references to them."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from ._errors import MismatchError
 from ._per_rank import PerRank
 from ._sharded import local_tensor
 from ._state_kinds import is_distributed, is_stateful
+from ._tensor_kinds import is_wrapper
 from ._value_kinds import KINDS, is_same, kind_of
 from ._walk import members_of, walk
 
@@ -40,6 +42,32 @@ def copy_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         to, values = (t.detach().view(_INTEGERS[to.itemsize]) for t in (to, values))
     expanded = tuple(0 if stride == 0 else slice(None) for stride in to.stride())
     to[expanded].copy_(values[expanded])
+    return target
+
+
+def are_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+    def form_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+        shape = None if tensor.is_nested else tensor.shape
+        return type(tensor), tensor.layout, tensor.dtype, tensor.device, shape
+
+    return form_of(first) == form_of(second)
+
+
+def refill(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """For tensors that are alike, and are sparse, quantized, nested or of a subclass."""
+    if is_wrapper(type(target)):
+        pass  # Its attributes hold all of its values.
+    elif target.is_quantized or target.is_nested or target.is_sparse:
+        target.data = source.detach()
+    elif target.layout == torch.strided:
+        copy_into(*(torch.Tensor.as_subclass(t, torch.Tensor) for t in (target, source)))
+        vars(target).clear()
+    else:
+        target.resize_as_sparse_(source).copy_(source)
+    vars(target).update(vars(source))
+    for slot, _ in inspect.getmembers(type(source), inspect.ismemberdescriptor):
+        if hasattr(source, slot):
+            setattr(target, slot, getattr(source, slot))
     return target
 
 

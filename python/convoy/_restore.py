@@ -16,7 +16,15 @@ from torch import nn
 from . import _native
 from ._errors import MismatchError
 from ._exact_load import exact_optimizer_loads
-from ._in_place import copy_into, holds_objects, is_fixed, replace, set_attributes_anyway
+from ._in_place import (
+    are_alike,
+    copy_into,
+    holds_objects,
+    is_fixed,
+    refill,
+    replace,
+    set_attributes_anyway,
+)
 from ._nodes import (
     BUFFER_TAGS,
     Action,
@@ -214,8 +222,11 @@ class Restorer:
             return self.create(node, target, path, place)
         if not is_tensor and not (can_go and self.is_tracked):
             refuse_other_kind(path, "a tensor")
-        if not is_tensor or (can_go and not is_simple):
+        if not is_tensor:
             return self.create(node, None, path, place)
+        if can_go and not is_simple:
+            created = self.create(node, target if kind_in(node) else None, path, place)
+            return lambda: _refilled_or_new(target, created())
         if is_simple and (change is None or is_distributed(target)):
             source = self.tensors.source_for(target, node, path, place, is_live=True)
             take = copy_into
@@ -375,11 +386,18 @@ def _with_metadata(state: Any, present: Any) -> Any:
     return state
 
 
+def _refilled_or_new(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    can_stay = are_alike(target, source) and not source.requires_grad
+    return refill(target, source) if can_stay else source
+
+
 def _take_over(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """Gives a tensor another shape, type or layout, and leaves it the same Python object."""
     if is_dense(target) and is_dense(source):
         target.grad = None
         target.data = source.detach()
+    elif are_alike(target, source):
+        refill(target, source)
     elif target.layout in (torch.strided, torch.jagged, torch.sparse_coo):
         target.copy_(source)
     else:

@@ -88,7 +88,8 @@ def _build_nested(_: None, parts: dict[str, Any]) -> Any:
     return torch.nested.nested_tensor_from_jagged(**parts)
 
 
-def _is_wrapper(cls: type) -> bool:
+def is_wrapper(cls: type) -> bool:
+    """Whether it is a subclass that keeps its values in inner tensors."""
     return issubclass(cls, torch.Tensor) and hasattr(cls, "__tensor_unflatten__")
 
 
@@ -131,7 +132,7 @@ def _never(_: type) -> bool:
 _SPARSE = Kind("sparse_tensor", _never, _split_sparse, _build_sparse)
 _QUANTIZED = Kind("quantized_tensor", _never, _split_quantized, _build_quantized)
 _NESTED = Kind("nested_tensor", _never, _split_nested, _build_nested)
-_WRAPPER = Kind("wrapper_tensor", _is_wrapper, _split_wrapper, _build_wrapper, names_class=True)
+_WRAPPER = Kind("wrapper_tensor", is_wrapper, _split_wrapper, _build_wrapper, names_class=True)
 _SUBCLASS = Kind(
     "subclass_tensor", _is_simple_subclass, _split_subclass, _build_subclass, names_class=True
 )

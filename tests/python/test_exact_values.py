@@ -27,6 +27,7 @@ from test_checkpointer import command, load_all, store
 from torch import nn
 
 import convoy
+from convoy._tensor_kinds import is_dense
 
 
 class Phase(enum.Enum):
@@ -108,10 +109,10 @@ def random_tensor(seed, shape, dtype, view):
     return VIEWS[view](data.byte()[:count].view(dtype).view(shape))
 
 
-def odd_tensors():
-    dense = torch.arange(-12.0, 12).relu().view(4, 6)
-    twice = torch.sparse_coo_tensor([[2, 0, 2]], [1.0, 2.0, 3.0], (4,), check_invariants=True)
-    scales, zeros = torch.tensor([0.1, 0.2, 0.3, 0.4]), torch.arange(4)
+def odd_tensors(shift=0):
+    dense = torch.arange(-12.0, 12).add(shift).relu().view(4, 6)
+    twice = torch.sparse_coo_tensor([[2, shift, 2]], [1.0, 2.0, 3.0], (4,), check_invariants=True)
+    scales, zeros = torch.tensor([0.1, 0.2, 0.3, 0.4]) + shift, torch.arange(4)
     quantized_types = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
     return [
         twice,
@@ -249,6 +250,27 @@ def test_every_type_and_layout_that_torch_saves_comes_back(tmp_path, memory_limi
         as_bytes.flatten().tolist()
         == state["torch.complex128 packed"].view(torch.uint8).flatten().tolist()
     )
+
+
+def hold_odd_tensors(folder, shift, how):
+    """Returns the tensors by the script's own references, which a load cannot replace."""
+    warnings.simplefilter("ignore")
+    held = [t for t in odd_tensors(shift) if not is_dense(t)]
+    held[-2].label = shift
+    state = {f"t{index}": tensor for index, tensor in enumerate(held)}
+    if how == "Checkpointer":
+        convoy.Checkpointer(folder).load(state) if shift else store(folder, 0, state)
+    else:
+        job = join(checkpoint_dir=folder)
+        job.track(**{"state": state} if how == "in a dict" else state)
+        list(job.epochs(1))
+    return str([describe(held), held[-2].label])
+
+
+@pytest.mark.parametrize("how", ["Checkpointer", "in a dict", "tracked"])
+def test_a_tensor_that_is_not_dense_is_filled_in_place(tmp_path, how):
+    saved = on_ranks(1, hold_odd_tensors, tmp_path / "saved", 0, how)
+    assert on_ranks(1, hold_odd_tensors, tmp_path / "saved", 1, how) == saved
 
 
 def test_views_of_one_tensor_share_their_memory_again(tmp_path):
