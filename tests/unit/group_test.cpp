@@ -1,6 +1,8 @@
 #include "collective/group.h"
 
 #include <latch>
+#include <map>
+#include <mutex>
 #include <numeric>
 #include <random>
 
@@ -41,8 +43,14 @@ std::vector<float> values_of(int member, std::size_t count) {
   return values;
 }
 
-std::vector<float> sum_of(int size, std::size_t count) {
-  std::vector<float> sum = values_of(0, count);
+/// Computed once for all members, since that takes longer than the collectives.
+const std::vector<float>& sum_of(int size, std::size_t count) {
+  static std::mutex mutex;
+  static std::map<std::pair<int, std::size_t>, std::vector<float>> sums;
+  const std::scoped_lock lock(mutex);
+  std::vector<float>& sum = sums[{size, count}];
+  if (sum.size() == count) return sum;
+  sum = values_of(0, count);
   for (int member = 1; member < size; ++member) {
     const auto more = values_of(member, count);
     for (std::size_t i = 0; i < count; ++i) sum[i] += more[i];
