@@ -37,12 +37,14 @@ SaveOfTables find_save_of_tables(const std::string& url, std::optional<std::int6
 
 int run_table_export(const Arguments& arguments) {
   const std::string output = arguments.positional.size() > 1 ? arguments.positional[1] : "";
-  if (!arguments.has("table") || !output.ends_with(".safetensors") || arguments.has("key") ||
+  if (!arguments.has("table") || output.empty() || arguments.has("key") ||
       arguments.has("max-shard-mb") ||
       arguments.text("format").value_or("safetensors") != "safetensors") {
     fail_invalid("a table's export is: convoy checkpoint export DIR FILE.safetensors --table NAME ",
                  "[--step N] [--since STEP|DIR]");
   }
+  if (!output.ends_with(".safetensors"))
+    fail_invalid("the name of a table's export must end in .safetensors, unlike '", output, '\'');
   const std::string& url = arguments.positional[0];
   const auto [saves, id] = find_save_of_tables(url, arguments.integer("step", 0));
   ps::TableExportOptions options{.table = arguments.text("table").value()};
