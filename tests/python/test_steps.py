@@ -226,7 +226,7 @@ def change_a_sparse_buffer(in_place):
                 model.adjacency = model.adjacency.mul_(2) if in_place else model.adjacency * 2
             step.commit()
 
-    with pytest.raises(ValueError, match="a shard has changed a sparse or expanded buffer"):
+    with pytest.raises(ValueError, match="a shard has changed a buffer that is sparse"):
         train()
 
 

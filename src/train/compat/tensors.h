@@ -27,6 +27,12 @@ inline bool has_plain_memory(const at::Tensor& tensor) {
          !tensor.is_nested() && (tensor.numel() == 0 || tensor.storage().nbytes() > 0);
 }
 
+/// Whether it is of a Python subclass that runs torch's operators itself, and so may have no
+/// memory.
+inline bool is_dispatched_in_python(const at::Tensor& tensor) {
+  return tensor.key_set().has(c10::DispatchKey::Python);
+}
+
 /// Grows with each change in place, so it shows a change without reading the tensor.
 inline std::int64_t version_of(const at::Tensor& tensor) { return tensor._version(); }
 

@@ -14,7 +14,9 @@ namespace {
 
 constexpr std::int64_t kAlignBytes = 16;
 
-bool has_same_bytes(const at::Tensor& a, const at::Tensor& b) {
+/// A comparison on an accelerator would make the host wait.
+bool is_known_to_be_same(const at::Tensor& a, const at::Tensor& b) {
+  if (!a.is_cpu() || !b.is_cpu()) return false;
   const at::Tensor first = a.contiguous();
   const at::Tensor second = b.contiguous();
   return a.nbytes() == 0 ||
@@ -22,7 +24,9 @@ bool has_same_bytes(const at::Tensor& a, const at::Tensor& b) {
 }
 
 bool can_be_copied_into(const at::Tensor& buffer) {
-  return buffer.layout() == at::kStrided && at::has_internal_overlap(buffer) != at::MemOverlap::Yes;
+  return buffer.layout() == at::kStrided && !buffer.is_nested() && !buffer.is_quantized() &&
+         !is_dispatched_in_python(buffer) &&
+         at::has_internal_overlap(buffer) != at::MemOverlap::Yes;
 }
 
 }  // namespace
@@ -44,7 +48,7 @@ void StepBuffers::begin_step(const Tensors& buffers) {
 void StepBuffers::after_shard(const Tensors& buffers, bool may_win) {
   const bool is_first = may_win && !std::exchange(has_kept_, true);
   const auto is_alike = [](const at::Tensor& a, const at::Tensor& b) {
-    return a.sizes() == b.sizes() && a.dtype() == b.dtype();
+    return a.is_nested() || b.is_nested() || (a.sizes() == b.sizes() && a.dtype() == b.dtype());
   };
   if (!std::ranges::equal(buffers, start_, is_alike)) {
     fail_invalid(
@@ -54,20 +58,24 @@ void StepBuffers::after_shard(const Tensors& buffers, bool may_win) {
   for (const auto& [i, version] : constant_versions_) {
     if (buffers[i].is_same(start_[i]) && version_of(buffers[i]) == version) continue;
     fail_invalid(
-        "job.steps: a shard has changed a sparse or expanded buffer. Change it after the commit, "
-        "or "
-        "make it a dense tensor with memory of its own");
+        "job.steps: a shard has changed a buffer that is sparse, expanded, quantized, nested or a "
+        "wrapper of other tensors. Change it after the commit, or make it a dense tensor with "
+        "memory of its own");
   }
   const at::NoGradGuard no_grad;
-  for (std::size_t i = 0; is_first && i < buffers.size(); ++i) {
-    if (constant_versions_.contains(i)) continue;
-    const bool is_on_cpu = buffers[i].is_cpu() && start_[i].is_cpu();
-    if (!is_on_cpu || !has_same_bytes(buffers[i], start_[i])) changed_[i] = '1';
+  std::string changed(buffers.size(), '0');
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    if (!constant_versions_.contains(i) && !is_known_to_be_same(buffers[i], start_[i]))
+      changed[i] = '1';
   }
-  if (is_first) make_room();
+  if (is_first) {
+    changed_ = changed;
+    make_room();
+  }
   for (std::size_t i = 0; i < start_.size(); ++i) {
-    if (is_first && changed_[i] == '1') new_values_[i].copy_(buffers[i]);
-    if (!constant_versions_.contains(i)) buffers[i].copy_(start_[i]);
+    if (changed[i] == '0') continue;
+    if (is_first) new_values_[i].copy_(buffers[i]);
+    buffers[i].copy_(start_[i]);
   }
 }
 

@@ -34,7 +34,7 @@ class StepBuffers {
   void make_room();
 
   Tensors start_;
-  /// By index, for sparse and expanded buffers. Those cannot be put back, so they must not change.
+  /// By index, for the buffers that cannot be put back, such as sparse ones. They must not change.
   std::map<std::size_t, std::int64_t> constant_versions_;
   std::string changed_;
   bool has_kept_ = false;
