@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from ._attributes import Attributes
 from ._compat import non_persistent_names, own_buffers, own_parameters
+from ._first_buffers import FirstBuffers
 from ._held_objects import HeldObjects
 from ._optimizer_parts import Groups, groups_of, parameter_paths
 from ._per_rank import PerRank
@@ -103,6 +104,7 @@ class Baseline:
         self._modules: weakref.WeakKeyDictionary[nn.Module, dict[str, _Form]]
         self._modules = weakref.WeakKeyDictionary()
         self._tensors: dict[str, tuple[weakref.ref[torch.Tensor], _Form]] = {}
+        self._tensors_at_end_of_loop: dict[str, weakref.ref[torch.Tensor]] = {}
         self._objects: dict[str, _Object] = {}
         self._groups: weakref.WeakKeyDictionary[Optimizer, Groups] = weakref.WeakKeyDictionary()
         self._groups_by_path: dict[str, tuple[Groups, Groups]] = {}
@@ -110,12 +112,14 @@ class Baseline:
         self._shared: dict[str, int] = {}
         self._held = HeldObjects()
         self.attributes = Attributes()
+        self.buffers = FirstBuffers()
 
     def note_modules(self, state: Mapping[str, Any]) -> None:
         """Notes the tensors of each module that is seen for the first time."""
         for _, value in walk(state):
             if isinstance(value, nn.Module) and unwrap(value) not in self._modules:
                 self._modules[unwrap(value)] = _forms_in(value)
+                self.buffers.note(value)
 
     def note_start_of_loop(self, state: Mapping[str, Any]) -> None:
         self.note_modules(state)
@@ -124,8 +128,12 @@ class Baseline:
         self._held.note(state)
         for path, value in walk(state):
             if isinstance(value, torch.Tensor):
-                self._tensors.setdefault(path, (weakref.ref(value), _form_of(value)))
+                _, form = self._tensors.setdefault(path, (weakref.ref(value), _form_of(value)))
+                last = self._tensors_at_end_of_loop.pop(path, None)
+                if last is not None and last() is not value:  # The script has set it since.
+                    self._tensors[path] = weakref.ref(value), form
             elif isinstance(value, nn.Module):
+                self.buffers.note(value)
                 classes, forms = _classes_in(value), self._modules[unwrap(value)]
                 self._objects[path] = _Object(
                     nn.Module, _ties_in(value), classes, forms, _buffers_in(value)
@@ -140,6 +148,13 @@ class Baseline:
                 self.attributes.note(value, path)
                 now = groups_of(value, paths)
                 self._groups_by_path[path] = self._groups.setdefault(value, now), now
+
+    def note_end_of_loop(self, state: Mapping[str, Any]) -> None:
+        for path, value in walk(state):
+            if isinstance(value, torch.Tensor):
+                self._tensors_at_end_of_loop[path] = weakref.ref(value)
+            elif isinstance(value, nn.Module):
+                self.buffers.note_end_of_loop(value)
 
     def is_regrouped(self, path: str, groups: Groups) -> bool:
         """Whether an optimizer's groups are others than when a loop first saw it.

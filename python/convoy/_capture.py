@@ -13,7 +13,7 @@ from torch import nn
 from . import _native
 from ._baseline import Baseline
 from ._capture_tensors import TensorEncoder, refuse
-from ._compat import own_buffers, own_parameters
+from ._compat import non_persistent_names, own_buffers, own_parameters
 from ._native import Comparison, Sharing
 from ._optimizer_parts import groups_of, inner_optimizers, parameter_paths, saved_form_of
 from ._per_rank import PerRank
@@ -196,8 +196,13 @@ class _Encoder:
     def _encode_module(self, module: nn.Module, path: str, place: _Place) -> Any:
         entries = module.state_dict()  # First, since FSDP then puts its shards into the module.
         parts, names, buffers, frozen = dict(submodules(module)), set(), set[str](), []
+        replaced = []
         for prefix, part in parts.items():
-            buffers.update(join(prefix, key) for key, _ in own_buffers(part).items())
+            for key, _ in own_buffers(part).items():
+                buffers.add(name := join(prefix, key))
+                is_saved = key not in non_persistent_names(part)
+                if is_saved and self._baseline.buffers.is_replaced(part, key):
+                    replaced.append(name)
             for key, parameter in own_parameters(part).items():
                 if parameter is not None:
                     names.add(name := join(prefix, key))
@@ -212,6 +217,8 @@ class _Encoder:
             node["pretrained"] = pretrained
         if reshaped := self._baseline.reshaped_in(path, module, buffers):
             node["reshaped"] = reshaped
+        if replaced:
+            node["replaced"] = replaced
         if self._is_tracked:
             node["training"] = {
                 name: part.training

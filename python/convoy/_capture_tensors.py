@@ -45,6 +45,10 @@ class _Member(NamedTuple):
         return self.sharing is Sharing.OWN
 
 
+def _geometry_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
 def _link(members: list[_Member]) -> None:
     size = storage_size(members[0].tensor)
     base = next((member for member in members if member.fills_storage), None)
@@ -57,6 +61,11 @@ def _link(members: list[_Member]) -> None:
         elif other is not None and sharing is Sharing.BUFFER:
             # The core ties equal tensors, but never a buffer to a parameter.
             node["view"] = {"offset": 0, "base": other.node["tensor"]}
+        if base is None and sharing is Sharing.BUFFER:
+            others = (m for m in members if m.sharing is not sharing)
+            twins = (m for m in others if _geometry_of(m.tensor) == _geometry_of(tensor))
+            if (twin := next(twins, None)) is not None:
+                node["twin"] = twin.node["tensor"]
 
 
 class _Shard(NamedTuple):

@@ -75,7 +75,7 @@ class EpochRun:
         passes: Passes,
         start: Callable[[_native.StateAdapter], _native.EpochLoop],
     ) -> None:
-        self._passes = passes
+        self._tracked, self._passes = tracked, passes
         _, optimizers, self._distributed = tracked.trainables()
         self._watches = {optimizer: _native.AccumulationWatch() for optimizer in optimizers}
         self._unprepared = set(self._watches)
@@ -84,7 +84,7 @@ class EpochRun:
 
         def stage_and_warn(stored: _native.Stored) -> Callable[[], None]:
             _warn_of_resized_loaders(stored)
-            return stage(state, stored, is_tracked=True)
+            return stage(state, stored, tracked.baseline, is_tracked=True)
 
         adapter.stage = stage_and_warn
         adapter.is_settled = self._is_settled
@@ -96,6 +96,7 @@ class EpochRun:
         for hook in self._hooks:
             hook.remove()
         self.core.close()
+        self._tracked.baseline.note_end_of_loop(self._tracked)
 
     def batches(
         self,

@@ -9,7 +9,7 @@ from ._errors import MismatchError
 from ._per_rank import PerRank
 from ._sharded import local_tensor
 from ._state_kinds import is_distributed, is_stateful
-from ._tensor_kinds import is_wrapper
+from ._tensor_kinds import is_dense, is_wrapper, tensor_kind_of
 from ._value_kinds import KINDS, is_same, kind_of
 from ._walk import members_of, walk
 
@@ -47,14 +47,32 @@ def copy_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 
 def are_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
     def form_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-        shape = None if tensor.is_nested else tensor.shape
+        shape = None if tensor.is_nested or tensor.is_sparse else tensor.shape
         return type(tensor), tensor.layout, tensor.dtype, tensor.device, shape
 
     return form_of(first) == form_of(second)
 
 
+def _in_own_memory(own: Any, new: Any) -> Any:
+    """The parts of a tensor, in the present parts' memory where that fits.
+
+    Other tensors may use the same indices, so those are kept only if they are equal.
+    """
+    if isinstance(own, dict) and isinstance(new, dict):
+        return {key: _in_own_memory(own.get(key), part) for key, part in new.items()}
+    if type(own) is list and type(new) is list and len(own) == len(new):
+        return list(map(_in_own_memory, own, new))
+    if all(isinstance(t, torch.Tensor) and is_dense(t) for t in (own, new)) and are_alike(own, new):
+        if own.is_floating_point() and own.stride() == new.stride():
+            return copy_into(own, new)
+        return own if torch.equal(own, new) else new
+    return new
+
+
 def refill(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """For tensors that are alike, and are sparse, quantized, nested or of a subclass."""
+    if (target.is_sparse or is_wrapper(type(target))) and (kind := tensor_kind_of(target)):
+        source = kind.build(type(target), _in_own_memory(kind.split(target), kind.split(source)))
     if is_wrapper(type(target)):
         pass  # Its attributes hold all of its values.
     elif target.is_quantized or target.is_nested or target.is_sparse:

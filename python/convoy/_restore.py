@@ -5,6 +5,7 @@ value for that place: the present object, filled, or else a new one.
 """
 
 import copy
+import functools
 import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping, MutableMapping
@@ -14,6 +15,7 @@ import torch
 from torch import nn
 
 from . import _native
+from ._baseline import Baseline
 from ._errors import MismatchError
 from ._exact_load import exact_optimizer_loads
 from ._in_place import (
@@ -55,7 +57,7 @@ from ._wrappers import rename_keys, unwrap
 
 
 def stage(
-    state: MutableMapping[str, Any], stored: _native.Stored, *, is_tracked: bool
+    state: MutableMapping[str, Any], stored: _native.Stored, baseline: Baseline, *, is_tracked: bool
 ) -> Callable[[], None]:
     """Returns what fills ``state``. Entries that only the checkpoint has are added if they are
     plain values or ``state`` is empty; objects among them are otherwise passed over or refused."""
@@ -66,7 +68,7 @@ def stage(
     for key in () if is_fitted else state:
         if key not in nodes and not str(key).startswith(RESERVED_PREFIX):
             raise MismatchError(f"the checkpoint has no '{key}'")
-    restorer = Restorer(state, stored, root, is_tracked)
+    restorer = Restorer(state, stored, root, baseline, is_tracked)
     actions = {}
     # Modules come first, since an optimizer's state depends on what becomes of its parameters.
     for key, node in sorted(nodes.items(), key=lambda pair: _holds_optimizer(state.get(pair[0]))):
@@ -106,8 +108,14 @@ class Restorer:
     tensors. A Checkpointer's state is fixed: the checkpoint must match its tensors."""
 
     def __init__(
-        self, state: Mapping[str, Any], stored: _native.Stored, root: Any, is_tracked: bool
+        self,
+        state: Mapping[str, Any],
+        stored: _native.Stored,
+        root: Any,
+        baseline: Baseline,
+        is_tracked: bool,
     ) -> None:
+        self.baseline = baseline
         self.is_tracked = is_tracked
         self.tensors = TensorReader(stored)
         self.last: list[Action] = []
@@ -119,6 +127,9 @@ class Restorer:
         """Otherwise only weights are loaded, and the script decides what is frozen."""
         self._own = None if stored.own is None else json.loads(stored.own)
         self._filled: set[int] = set()
+        self._claims: dict[tuple[int, Any], str] = {}
+        self._not_dense: dict[str, Action] = {}
+        """By stored tensor, so that the places that shared it do so again."""
         self._optimized: set[int] = set()
         self._replaced = set(fact_of(root, "replaced", ()) if is_tracked else ())
         self._removed = set(fact_of(root, "removed", ()) if is_tracked else ())
@@ -143,6 +154,19 @@ class Restorer:
         """Frees the checkpoint's memory, and the tensors that the load has replaced."""
         self.tensors.release()
         self._present.clear()
+        self._not_dense.clear()
+
+    def claim(self, target: torch.Tensor, node: Any, group: Any) -> bool:
+        """False if another place of the group fills this tensor from another stored one.
+
+        Places are compared only within a group, since a save ties no tensors across groups.
+        """
+        identity = self.tensors.identity_of(node)
+        return self._claims.setdefault((id(target), group), identity) == identity
+
+    @property
+    def knows_ties(self) -> bool:
+        return self.tensors.version > 1 and not self.tensors.stored.is_imported
 
     def present_state(self, owner: Any) -> Any:
         """An object's state dict, which may be costly or a collective, and so is taken once."""
@@ -224,9 +248,12 @@ class Restorer:
             refuse_other_kind(path, "a tensor")
         if not is_tensor:
             return self.create(node, None, path, place)
+        # Before a roll-back, training may have put a tensor here that is also used elsewhere.
+        is_later = self.baseline.change_in_container(path, target) == "replaced"
+        if can_go and (is_later or (self.knows_ties and not self.claim(target, node, place.role))):
+            return self.create(node, target, path, place)
         if can_go and not is_simple:
-            created = self.create(node, target if kind_in(node) else None, path, place)
-            return lambda: _refilled_or_new(target, created())
+            return self.fill_if_alike(target, node, path, place)
         if is_simple and (change is None or is_distributed(target)):
             source = self.tensors.source_for(target, node, path, place, is_live=True)
             take = copy_into
@@ -239,6 +266,24 @@ class Restorer:
                 target.requires_grad = fact_of(node, "requires_grad", False)
             return target
 
+        return action
+
+    def fill_if_alike(self, target: torch.Tensor, node: Any, path: str, place: Place) -> Action:
+        """Where the present tensor or the stored one is not dense. It may return a new tensor."""
+        if (kind := kind_in(node)) is None or not kind.name.endswith("_tensor"):
+            return self.create(node, None, path, place)
+        make = self._create_kind(kind, node, target, path, place)
+
+        @functools.cache
+        def action() -> Any:
+            source = make()
+            if not are_alike(target, source):
+                return source
+            if self.is_tracked and target.is_leaf and target.requires_grad != source.requires_grad:
+                target.requires_grad = source.requires_grad
+            return refill(target, source)
+
+        self._not_dense[self.tensors.identity_of(node)] = action
         return action
 
     def _fill_own(self, target: Any, node: Any, path: str, place: Place) -> Action:
@@ -339,7 +384,12 @@ class Restorer:
         if tag in BUFFER_TAGS:
             return self.tensors.create(node, guide, path, place)
         if (kind := kind_in(node)) is not None:
-            return self._create_kind(kind, node, present, path, place)
+            make = self._create_kind(kind, node, present, path, place)
+            if not kind.name.endswith("_tensor"):
+                return make
+            identity = self.tensors.identity_of(node)
+            self._not_dense.setdefault(identity, functools.cache(make))
+            return lambda: self._not_dense[identity]()
         pairs, items = pairs_of(node), items_of(node)
         if pairs is None and items is None:
             return lambda: plain_value(node)
@@ -351,8 +401,8 @@ class Restorer:
             if isinstance(guide, ParameterGuide):
                 inner = guide._replace(present=inner)
             actions[key] = self.create(value, inner, join(path, key), place)
-        make = _container_maker(node)
-        return lambda: _with_metadata(make(actions), present)
+        make_container = _container_maker(node)
+        return lambda: _with_metadata(make_container(actions), present)
 
     def _create_kind(self, kind: Kind, node: Any, present: Any, path: str, place: Place) -> Action:
         is_tensor = isinstance(present, torch.Tensor)
@@ -384,11 +434,6 @@ def _with_metadata(state: Any, present: Any) -> Any:
     if isinstance(present, MAPPINGS["ordered_dict"]) and type(state) is type(present):
         vars(state).update(vars(present))
     return state
-
-
-def _refilled_or_new(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    can_stay = are_alike(target, source) and not source.requires_grad
-    return refill(target, source) if can_stay else source
 
 
 def _take_over(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:

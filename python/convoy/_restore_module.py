@@ -11,6 +11,7 @@ from ._attributes import restore_attributes
 from ._capture_tensors import row_major_strides
 from ._compat import non_persistent_names, own_buffers, own_parameters, storage_id
 from ._errors import MismatchError
+from ._in_place import copy_into
 from ._nodes import Action, check_keys, fact_of, pairs_of, refuse_other_kind, tag_of
 from ._restore_tensors import Place, Role
 from ._state_kinds import is_distributed, join
@@ -31,7 +32,7 @@ def fill_module(
     if (pairs := pairs_of(node)) is None:
         refuse_other_kind(path, "a module")
     pairs = rename_keys(pairs, present)
-    reshaped = set(node.get("reshaped", ()))
+    reshaped, rebound = (set(node.get(fact, ())) for fact in ("reshaped", "replaced"))
     slots = rename_keys(_slots_of(module, reshaped), {*present, *pairs})
     # Training may give a module a buffer, or fill one that began as None.
     gained = [
@@ -46,7 +47,7 @@ def fill_module(
     as_buffer, as_parameter = place.with_role(Role.BUFFER), place.with_role(Role.TRAINED)
     actions: dict[Any, Action] = {}
     replaced: list[Any] = []
-    buffer_sources: dict[int, Any] = {}
+    unshared: list[Any] = []
     for key, value in present.items():
         inner, at = pairs[key], join(path, key)
         name, owner, leaf = slots.get(key, ("", None, ""))
@@ -64,22 +65,29 @@ def fill_module(
         if inner is None:
             refuse_other_kind(at, "a tensor")
         is_simple = (is_dense(value) or is_distributed(value)) and tag_of(inner) == "tensor"
-        if is_buffer and not is_distributed(value):
-            source = is_simple and restorer.tensors.stored.resolve(inner["tensor"])
-            is_replaced = (
-                not is_simple
-                or name in reshaped
-                or 0 in value.stride()  # Torch cannot load into an expanded tensor.
-                or restorer.tensors.stored.shape_of(inner["tensor"]) != list(value.shape)
-                or buffer_sources.setdefault(id(own_buffers(owner)[leaf]), source) != source
-            )
-        else:
-            is_replaced = name in reshaped and restorer.resumes_training and is_dense(value)
-        if is_replaced:
-            replaced.append(key)
         if owner is not None and is_simple and is_dense(value) and restorer.resumes_training:
             _note_holder(restorer, inner, owner, leaf)
-        if is_replaced and not is_buffer:
+        if is_buffer and not is_distributed(value):
+            buffer = own_buffers(owner)[leaf]
+            group = (here.role, "buffers") if restorer.knows_ties else path
+            is_same_memory = not (
+                name in reshaped
+                or name in rebound
+                or restorer.baseline.buffers.is_replaced(owner, leaf)
+                or not restorer.claim(buffer, inner, group)
+            )
+            is_converted = is_simple and is_dense(buffer) and value.data_ptr() != buffer.data_ptr()
+            if is_converted and not is_same_memory and name not in reshaped:
+                unshared.append(key)  # Only the module's own load can convert the value back.
+                is_same_memory = True
+            own = _buffer_action(restorer, buffer, value, inner, at, here, is_same_memory)
+            if own is not None:
+                replaced.append(key)
+                actions[key] = own if name in reshaped else _in_type_of(value, own)
+                continue
+        is_replaced = name in reshaped and restorer.resumes_training and is_dense(value)
+        if is_replaced:
+            replaced.append(key)
             restorer.reshaped_parameters.add(id(own_parameters(owner)[leaf]))
         if is_replaced or not is_simple or (owner is None and value.numel() == 0):
             actions[key] = restorer.create(inner, value, at, here)
@@ -95,6 +103,8 @@ def fill_module(
             _restore_modes(target, node.get("training", {}))
         loaded: Any = OrderedDict((key, make()) for key, make in actions.items())
         loaded._metadata = getattr(present, "_metadata", None)
+        for _, owner, leaf in map(slots.__getitem__, unshared):
+            own_buffers(owner)[leaf] = own_buffers(owner)[leaf].clone()
         for key in replaced:
             _, owner, leaf = slots[key]
             if leaf in own_buffers(owner):
@@ -110,6 +120,46 @@ def fill_module(
         if restorer.resumes_training and (frozen := fact_of(node, "frozen")) is not None:
             _restore_frozen(module, set(frozen), path, restorer.tensors.rank)
         return target
+
+    return action
+
+
+def _buffer_action(
+    restorer: "Restorer",
+    buffer: torch.Tensor,
+    value: torch.Tensor,
+    node: Any,
+    path: str,
+    place: Place,
+    is_same_memory: bool,
+) -> Action | None:
+    """Gives the tensor that is to be the buffer. None if torch can load into the present one.
+
+    ``value`` is the buffer's entry in the state dict.
+    """
+    is_simple = is_dense(value) and tag_of(node) == "tensor"
+    if is_same_memory and not is_simple:
+        return restorer.fill_if_alike(buffer, node, path, place)
+    if not is_same_memory or restorer.tensors.stored.shape_of(node["tensor"]) != list(value.shape):
+        return restorer.create(node, value, path, place)
+    if all(
+        stride != 0 or size < 2 for stride, size in zip(value.stride(), value.shape, strict=True)
+    ):
+        return None
+    # Torch cannot load into an expanded tensor.
+    if node.get("strides") != list(value.stride()):
+        return restorer.create(node, value, path, place)
+    source = restorer.tensors.source_for(value, node, path, place, is_live=True)
+    return lambda: copy_into(buffer, source())
+
+
+def _in_type_of(present: torch.Tensor, make: Action) -> Action:
+    """Training has kept the buffer's type, so another one comes from an edit of the script."""
+
+    def action() -> Any:
+        new = make()
+        is_float = is_dense(new) and new.is_floating_point() and present.is_floating_point()
+        return new.to(present.dtype) if is_float and new.shape == present.shape else new
 
     return action
 

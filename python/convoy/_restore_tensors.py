@@ -1,6 +1,8 @@
 """Reading the dense tensors, DTensors and arrays of a checkpoint."""
 
 import enum
+import functools
+import json
 from typing import Any, NamedTuple
 
 import torch
@@ -101,6 +103,20 @@ class TensorReader:
         """What the checkpoint has in the place of a tensor that this load fills."""
         return self._saved_as.get(_memory_of(tensor))
 
+    def identity_of(self, node: Any) -> str:
+        """Equal for the nodes of places that held the same tensor at the save."""
+
+        def resolved(part: Any) -> Any:
+            if isinstance(part, dict):
+                return {
+                    key: self.stored.resolve(value) if key == "tensor" else resolved(value)
+                    for key, value in part.items()
+                    if key != "change"
+                }
+            return list(map(resolved, part)) if isinstance(part, list) else part
+
+        return json.dumps(resolved(node))
+
     def source_for(self, like: Any, node: Any, path: str, place: Place, *, is_live: bool) -> Action:
         """The stored tensor over the checkpoint's memory, sharded as ``like`` is, and fit to be
         copied into it. With ``is_live`` it will be, and what was tied to it is tied again."""
@@ -123,6 +139,10 @@ class TensorReader:
         self._check_rank_count(node, path, place)
         if tag == "tensor":
             make = self._create_tensor(node, guide, path, place)
+            if "twin" in node:
+                make = functools.partial(
+                    self._live_or, self.stored.resolve(node["twin"]), place, make
+                )
             name = self.stored.resolve(node[tag])
             # A state that mixes shards and whole tensors may need one stored tensor in both forms.
             key = name, "parameter" in node, "requires_grad" in node, is_distributed(guide)

@@ -24,7 +24,7 @@ def adapter_of(
     baseline.note_start_of_loop(state) if is_tracked else baseline.note_modules(state)
     adapter = _native.StateAdapter()
     adapter.capture = lambda captured: capture(state, captured, baseline, is_tracked=is_tracked)
-    adapter.stage = lambda stored: stage(state, stored, is_tracked=is_tracked)
+    adapter.stage = lambda stored: stage(state, stored, baseline, is_tracked=is_tracked)
     adapter.note_rates = lambda: note_rates(state)
     adapter.get_random = get_random
     adapter.set_random = set_random

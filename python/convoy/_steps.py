@@ -320,3 +320,4 @@ class StepRun:
             self._sharded.detach()
         self.loader.close()
         self.core.close()
+        self._tracked.baseline.note_end_of_loop(self._tracked)

@@ -33,6 +33,18 @@ std::map<std::string, Json> entries_of(const std::string& state) {
   });
 }
 
+/// Whether a tensor is still the script's first one depends on the shards that a worker has run,
+/// and on its loads. That is no difference between values.
+void erase_replacements(Json& node) {
+  if (node.is_object()) {
+    node.erase("change");
+    node.erase("replaced");
+  }
+  for (Json& member : node) {
+    if (member.is_structured()) erase_replacements(member);
+  }
+}
+
 /// By the keys of a node, or under "" for one that has none.
 Json member_checksums(const Json& node) {
   if (!node.is_object()) return {{"", checksum_of(json_text(node))}};
@@ -153,7 +165,10 @@ std::vector<std::string> RankComparison::run(Peers& peers, Contents& contents,
 
 std::map<std::string, std::uint64_t> entry_checksums(const std::string& state) {
   std::map<std::string, std::uint64_t> checksums;
-  for (const auto& [key, node] : entries_of(state)) checksums[key] = checksum_of(json_text(node));
+  for (auto& [key, node] : entries_of(state)) {
+    erase_replacements(node);
+    checksums[key] = checksum_of(json_text(node));
+  }
   return checksums;
 }
 

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from .. import _native
+from .._baseline import Baseline
 from .._errors import MismatchError
 from .._nodes import fact_of, items_of, kind_in, pairs_of, tag_of
 from .._restore import Restorer
@@ -106,7 +107,7 @@ class _Planner(DefaultSavePlanner):
         return tensor
 
     def _read(self, node: Any, path: str) -> Any:
-        restorer = Restorer({}, self._stored, self._root, False)
+        restorer = Restorer({}, self._stored, self._root, Baseline(), False)
         try:
             make = restorer.create(node, None, path, Place())
         except MismatchError:
