@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 import torch
-from launching import TORCHRUN, events
+from launching import TORCHRUN, events, repeats
 
 SAVES = {"CONVOY_CHECKPOINT_DIR": "saved"}
 _ticks = 0
@@ -96,8 +96,8 @@ def main(train):
 
 
 def assert_same_as_under_torchrun(run, folder, script, *words, env=None):
-    """Runs the script with 10 kills and a stop, and then again to its end. Returns rank 0's result
-    and the first launcher."""
+    """Runs the script with kills and a stop, and then again to its end. Returns rank 0's result and
+    the first launcher."""
 
     def results():
         files = sorted(folder.glob("result.*"))
@@ -119,11 +119,12 @@ def assert_same_as_under_torchrun(run, folder, script, *words, env=None):
         "--snapshot-budget=1",
         "--max-restarts=10",
     )
-    faults = {"KILLS": "10", "STOP_AT": "9"}
+    kills = repeats(3, 10)
+    faults = {"KILLS": str(kills), "STOP_AT": "9"}
     first = run(*flags, script, *words, env=env | faults, code=128 + signal.SIGTERM)
-    assert len(events(folder / "log", "failure")) == 10
+    assert len(events(folder / "log", "failure")) == kills
     steps = [e["step"] for e in events(folder / "log", "restore") if e["from"] == "memory"]
-    assert len(set(steps)) >= 5, steps
+    assert len(set(steps)) >= kills // 2, steps
     assert "warning" not in "".join(line for line in first.err.splitlines() if "convoy: " in line)
     run(*flags, script, *words, env=env)
     assert results() == expected

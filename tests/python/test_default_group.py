@@ -8,6 +8,7 @@ from launching import ROOT, free_port
 SCRIPT = ROOT / "tests/python/scripts/following.py"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [[3], [2, 2]], ids=["one node", "two nodes"])
 def test_the_default_group_raises_on_a_loss_and_then_reaches_the_new_team(launch, workers):
     nodes = f"--nnodes={len(workers)}", f"--master=127.0.0.1:{free_port()}"

@@ -35,6 +35,7 @@ def digest_in(output):
     return re.search(r"digest of the weights (\w+)", output)[1]
 
 
+@pytest.mark.slow
 @each_example
 def test_one_epoch_passes_85_percent_although_workers_are_killed(run, example):
     job = run("--nproc-per-node=2", "--chaos", example, "--epochs", 1)

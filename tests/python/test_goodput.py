@@ -12,6 +12,7 @@ from observing import Dashboard, figures, incidents
 SLOWNESS = 0.1
 
 
+@pytest.mark.slow
 def test_a_pause_a_slow_rank_and_a_kill_are_each_put_down_to_their_rank(launch, tmp_path):
     start = time.monotonic()
     job = launch("--nproc=3", "--dashboard", 0, SCRIPTS / "troubled.py", SLOWNESS)

@@ -74,7 +74,7 @@ def test_each_hang_is_put_down_to_its_rank_and_line_and_nothing_ends(launch, tmp
     assert report["seconds"]["recovery"] > 2
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.parametrize("wrapper", ["ddp", pytest.param("fsdp", marks=pytest.mark.soak)])
 def test_the_final_error_names_the_rank_that_skipped_a_collective(launch, tmp_path, wrapper):
     nodes = start(launch, wrapper, "--hang-timeout=10")
     (tmp_path / "skip").touch()

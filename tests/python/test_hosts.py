@@ -51,7 +51,7 @@ def test_two_hosts_train_the_example_like_one_process(on_hosts, run, example):
     assert "warning" not in first.err
 
 
-@pytest.mark.parametrize("kind", ["library", "gloo"])
+@pytest.mark.parametrize("kind", ["library", pytest.param("gloo", marks=pytest.mark.soak)])
 def test_parity_on_hosts_of_different_sizes(on_hosts, tmp_path, kind):
     on_hosts([2, 1], SCRIPTS / "train_parity.py", kind, 12)
     parity.assert_parity([json.loads((tmp_path / f"losses.{r}").read_text()) for r in range(3)], 12)

@@ -30,7 +30,7 @@ def test_the_entry_points_load_nothing_unless_the_job_asks_for_checkpoints():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("words", ["often decay", "fsdp"])
+@pytest.mark.parametrize("words", ["often decay", pytest.param("fsdp", marks=pytest.mark.soak)])
 def test_kills_and_a_stop_leave_the_bits_and_the_callbacks_of_torchrun(run, tmp_path, words):
     _, first = assert_same_as_under_torchrun(run, tmp_path, SCRIPT, "long", *words.split())
     assert "CONVOY_LIGHTNING=0 turns that off" in first.err

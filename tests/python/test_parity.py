@@ -54,6 +54,7 @@ def test_the_mean_loss_is_that_of_one_process(size, batch, variant):
     parity.assert_parity(losses, batch, clear=variant != "never cleared")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", [None, TORCHRUN], ids=["convoy run", "torchrun"])
 @pytest.mark.parametrize("kind", ["library", "convoy"], ids=["DataParallel", "stock DDP"])
 def test_parity_under_each_launcher(run, tmp_path, launcher, kind):

@@ -47,6 +47,7 @@ def test_20_kills_of_servers_leave_the_bits_of_an_unbroken_run(train, tmp_path, 
     assert "They are saved again" in text
 
 
+@pytest.mark.slow
 def test_a_log_that_does_not_reach_back_restarts_all_and_says_so(train):
     text = train("1:11:s1", flags=["--replay-limit-mb=1", "--max-restarts=1"], loop="epochs")
     assert "so until the next save a lost server restarts the whole job" in text
@@ -55,6 +56,7 @@ def test_a_log_that_does_not_reach_back_restarts_all_and_says_so(train):
     assert EACH_BATCH_ONCE in text
 
 
+@pytest.mark.slow
 def test_a_change_that_no_trainer_could_send_again_restarts_all(train):
     text = train("1:11:o0", loop="epochs")
     assert REPLACING not in text
@@ -77,6 +79,7 @@ def test_a_lost_trainer_is_replaced_and_no_batch_applies_twice(train, mode, inte
     assert EACH_BATCH_ONCE in text
 
 
+@pytest.mark.slow
 def test_a_replacement_that_would_repeat_a_save_restarts_all(train):
     text = train("1:8:v", mode="async", loop="epochs")
     assert "cannot repeat a save" in text

@@ -57,6 +57,7 @@ def test_random_kills_change_no_bit_and_lose_no_step(launch, tmp_path, program):
     assert_no_step_lost(tmp_path)
 
 
+@pytest.mark.slow
 @each_language
 def test_a_stopped_or_hung_worker_is_named_shows_its_stack_and_is_replaced(
     launch, tmp_path, program
@@ -80,6 +81,7 @@ def test_a_stopped_or_hung_worker_is_named_shows_its_stack_and_is_replaced(
     assert_same_bits(tmp_path, program)
 
 
+@pytest.mark.slow
 @each_language
 def test_a_job_killed_whole_or_stopped_goes_on_at_another_size(launch, run, tmp_path, program):
     saves = ["--checkpoint-dir=saved", "--save-interval=0"]

@@ -259,7 +259,9 @@ def test_chaos_restarts_a_sharded_job_from_memory_at_no_cost_in_restarts(launch,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("words", [[], ["accelerator"]], ids=["cpu", "simulated"])
+@pytest.mark.parametrize(
+    "words", [pytest.param([], marks=pytest.mark.soak), ["accelerator"]], ids=["cpu", "simulated"]
+)
 def test_random_kills_and_resizes_change_no_bit(launch, tmp_path, words):
     flags = ElasticNodes.OUTLASTING
     nodes = ElasticNodes(launch, tmp_path, SCRIPT, -1, "sharded", "logs", *words, flags=flags)

@@ -205,6 +205,7 @@ def test_replicas_are_compared_without_copying_them_to_the_host():
     assert 0 < max(on_ranks(2, count_comparison)) < 0.02
 
 
+@pytest.mark.slow
 def test_a_death_while_the_backend_connects_is_one_more_regrouping(launch, tmp_path):
     job = launch("--nproc-per-node=3", SCRIPT, -1)
     victim = team_of(tmp_path, 3, job)[2]
@@ -217,6 +218,7 @@ def test_a_death_while_the_backend_connects_is_one_more_regrouping(launch, tmp_p
     assert_undisturbed_bits(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_hang_in_a_collective_regroups_and_one_in_a_kernel_replaces_its_worker(launch, tmp_path):
     job = launch("--nproc-per-node=2", "--hang-timeout=8", SCRIPT, -1)
     first = team_of(tmp_path, 2, job)

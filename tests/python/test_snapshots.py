@@ -77,7 +77,11 @@ def stop_inside_a_copy(pid):
 
 @pytest.mark.parametrize(
     ("kind", "size", "overlap"),
-    [("ddp", 2, "1"), ("fsdp", 2, "0"), pytest.param("fsdp_tp", 4, "1", marks=pytest.mark.slow)],
+    [
+        ("ddp", 2, "1"),
+        pytest.param("fsdp", 2, "0", marks=pytest.mark.slow),
+        pytest.param("fsdp_tp", 4, "1", marks=pytest.mark.soak),
+    ],
 )
 def test_kills_at_every_phase_of_a_snapshot_change_no_bit(launch, tmp_path, kind, size, overlap):
     env = {"CONVOY_OVERLAP_SNAPSHOTS": overlap}
@@ -131,6 +135,7 @@ def test_a_budget_that_is_no_share_is_refused(run, budget):
     assert "from 0 to 1, such as 0.02" in run(f"--snapshot-budget={budget}", "true", code=2).err
 
 
+@pytest.mark.slow
 def test_a_job_that_gives_up_stores_its_newest_snapshot_and_a_break_stores_nothing(
     launch, run, tmp_path
 ):
@@ -178,6 +183,7 @@ def test_a_snapshot_that_makes_its_restart_fail_is_passed_over(launch, tmp_path)
     assert "are passed over" in job.err
 
 
+@pytest.mark.slow
 def test_a_job_that_diverges_again_leaves_no_checkpoint_with_the_nan(run, tmp_path):
     (tmp_path / "train.py").write_text(
         "import torch, convoy\n"
@@ -208,6 +214,7 @@ print("the last epoch had", len(seen), "batches, up to", seen[-1])
 """
 
 
+@pytest.mark.slow
 def test_a_restart_never_resumes_at_the_very_end_of_a_pass(run, tmp_path):
     (tmp_path / "train.py").write_text(DIES_IN_EVALUATION)
     job = run(*FLAGS, "train.py", 300)
@@ -216,6 +223,7 @@ def test_a_restart_never_resumes_at_the_very_end_of_a_pass(run, tmp_path):
     assert "had 500" not in job.out
 
 
+@pytest.mark.slow
 def test_a_script_that_saves_only_between_epochs_resumes_only_there(run, tmp_path):
     (tmp_path / "train.py").write_text(DIES_IN_EVALUATION)
     assert "had 500 batches" in run(*FLAGS, "train.py", 0).out
@@ -283,7 +291,8 @@ class Nodes:
             node.finish(128 + signal.SIGTERM)
 
 
-@pytest.mark.parametrize("kind", [pytest.param("ddp", marks=pytest.mark.slow), "fsdp"])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [pytest.param("ddp", marks=pytest.mark.soak), "fsdp"])
 def test_a_lost_nodes_part_comes_from_its_mirror_with_storage_unreadable(launch, tmp_path, kind):
     nodes = Nodes(launch, tmp_path, 2, kind, 0, flags=["--elastic-timeout=9999"])
     nodes.wait_for_mirrors(nodes.all)

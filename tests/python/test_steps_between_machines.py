@@ -83,6 +83,7 @@ def train_in_plain_torch():
     return digest(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [(1, 1), (3, 2)], ids=str)
 def test_the_overlapped_sum_has_the_bits_of_the_tree_in_plain_torch(launch, tmp_path, workers):
     nodes = ElasticNodes(launch, tmp_path, __file__, flags=["--nnodes=2"])

@@ -100,6 +100,7 @@ job.barrier()
 """
 
 
+@pytest.mark.slow
 def test_after_a_replacement_wrappers_serve_the_next_loop_and_refuse_to_train_outside(
     run, tmp_path
 ):
@@ -260,6 +261,7 @@ print(is_joiner, [p.requires_grad for p in model.parameters()], len(optimizer.pa
 """
 
 
+@pytest.mark.slow
 def test_a_joiner_has_the_frozen_parameters_and_the_groups_of_the_others(run, tmp_path):
     (tmp_path / "train.py").write_text(FROZEN_LATER)
     launcher = run("--nproc-per-node=2", "train.py")

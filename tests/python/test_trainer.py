@@ -19,7 +19,12 @@ def oldest():
 
 
 @pytest.mark.parametrize(
-    "words", ["best oldest", "best sft", "fsdp", pytest.param("best", marks=pytest.mark.soak)]
+    "words",
+    [
+        "best oldest",
+        "fsdp",
+        *(pytest.param(words, marks=pytest.mark.soak) for words in ("best", "best sft")),
+    ],
 )
 def test_kills_and_a_stop_leave_the_bits_and_the_best_model_of_torchrun(run, tmp_path, words):
     env = oldest() if "oldest" in words else None
