@@ -23,10 +23,10 @@ def describe_machine() -> None:
     print(f"{len(os.sched_getaffinity(0))} cores of {cpu}; torch {version('torch')}")
 
 
-def run_ranks(count: int, script: str, *arguments: str) -> str:
+def run_ranks(count: int, script: str, *arguments: str, flags: Sequence[str] = ()) -> str:
     """Runs a script on single-threaded workers, and returns what rank 0 printed."""
     with tempfile.TemporaryDirectory() as logs:
-        flags = ["--nproc-per-node", str(count), "--log-dir", logs, "--redirects", "1"]
+        flags = [*flags, "--nproc-per-node", str(count), "--log-dir", logs, "--redirects", "1"]
         flags.append("--log-level=warning")
         environment = {**os.environ, "OMP_NUM_THREADS": "1"}
         subprocess.run([*CONVOY, *flags, script, *arguments], env=environment, check=True)

@@ -46,10 +46,7 @@ def speed(job: Job, kill_every: int | None, window: int = WINDOW) -> float:
 
 
 def compare_loops() -> None:
-    """One worker of the MLP of `step`, with one shard a worker. The loops take turns.
-
-    Only the last steps are timed: during the first, the fork server does its imports.
-    """
+    """One worker of the MLP of `step`, with one shard a worker. The loops take turns."""
     import torch
     from torch import nn
 
@@ -147,15 +144,24 @@ def sharded() -> None:
 
 
 def undisturbed() -> None:
-    times: dict[str, list[float]] = {"plain": [], "steps": []}
+    """The fork server spreads its imports over a job's first minute, which these runs lie in."""
+    cold = "--cold-restarts"
+    ways = {
+        "DataParallel": (cold, "plain"),
+        "job.steps": (cold, "steps"),
+        "job.steps while the fork server imports": ("--max-restarts=3", "steps"),
+    }
+    times: dict[str, list[float]] = {name: [] for name in ways}
     for _ in range(3):
-        for loop, values in times.items():
-            values.append(json.loads(run_ranks(2, __file__, "worker", loop).splitlines()[-1]))
-    plain, steps = map(statistics.median, times.values())
-    rows = [
-        ["DataParallel", f"{plain:.1f}", ""],
-        ["job.steps", f"{steps:.1f}", verdict(plain / steps, 0.95)],
-    ]
+        for name, (flag, loop) in ways.items():
+            output = run_ranks(2, __file__, "worker", loop, flags=[flag])
+            times[name].append(json.loads(output.splitlines()[-1]))
+    rows = []
+    for name, own in times.items():
+        ratios = [plain / each for plain, each in zip(times["DataParallel"], own, strict=True)]
+        ratio = statistics.median(ratios)
+        speed = verdict(ratio, 0.95) if name == "job.steps" else f"{ratio:.2f}"
+        rows.append([name, f"{statistics.median(own):.1f}", speed])
     print_table("One undisturbed step on 2 ranks", ["", "ms", "speed"], rows)
 
 
