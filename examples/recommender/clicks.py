@@ -130,6 +130,8 @@ def main() -> None:
     steps = split // arguments.batch
     if steps == 0 or arguments.batch < job.world_size:
         sys.exit(f"{split} rows and batches of {arguments.batch} are too few for the trainers")
+    if len(data.labels[split:].unique()) < 2:
+        sys.exit("an AUC needs rows with and without a click in the last tenth. Use more rows")
     held_out = data.take(slice(split + job.rank, None, job.world_size))
 
     model = ClickModel()

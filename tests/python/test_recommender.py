@@ -85,6 +85,13 @@ def test_the_click_model_has_the_auc_of_all_trainers_samples(run):
     assert 0.65 < float(re.search(r"held-out AUC (\S+)", launcher.out)[1]) < 1
 
 
+@pytest.mark.slow
+def test_the_click_model_refuses_rows_that_have_no_auc(launch):
+    arguments = [FOLDER / "clicks.py", "--rows=10", "--batch=2"]
+    launcher = launch("--server_num=1", "--trainer_num=1", "--max-restarts=0", *arguments).finish(1)
+    assert "an AUC needs rows with and without a click" in launcher.err
+
+
 def auc_of_shares(scores, labels):
     job = join()
     return clicks.auc_over_trainers(job, scores[job.rank :: 2], labels[job.rank :: 2])
