@@ -69,6 +69,7 @@ ServerConnections::~ServerConnections() {
 
 void ServerConnections::reconnect(std::size_t server) {
   Connection& own = links_[server];
+  own.has_reconnected = true;
   if (replayer_) {
     const std::string restored = replayer_->await(server);
     if (std::exchange(own.incarnation, restored) != restored) own.unlogged_changes = 0;
@@ -96,6 +97,7 @@ void ServerConnections::begin() {
     if (own.answered < own.sent) own.link.drop();
     own.written = own.logged = own.sent = own.answered = 0;
     own.breaks = 0;
+    own.has_reconnected = false;
   }
 }
 
@@ -159,8 +161,10 @@ void ServerConnections::log_replies() {
            std::span(links_[server].requests).first(links_[server].written)) {
         const bool has_succeeded = Reader(request.reply).integer() == kSucceeded;
         const std::int64_t field = has_succeeded ? last_field_of(request.reply) : 0;
-        log.note_reply(server, request.sequence,
-                       request.op == Op::kPull ? field != 0 : has_succeeded);
+        // A pull that has run twice does not say that its first run has created rows.
+        const bool has_only_read =
+            request.op == Op::kPull && field == 0 && !links_[server].has_reconnected;
+        log.note_reply(server, request.sequence, has_succeeded && !has_only_read);
         const bool has_count =
             has_succeeded && (request.op == Op::kPush || request.op == Op::kBarrier);
         if (!has_count || std::exchange(links_[server].unlogged_changes, field) == field) continue;

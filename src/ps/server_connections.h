@@ -85,6 +85,7 @@ class ServerConnections {
     std::size_t sent = 0;
     std::size_t answered = 0;
     int breaks = 0;
+    bool has_reconnected = false;       ///< In this exchange, so a request may have run twice.
     std::int64_t unlogged_changes = 0;  ///< As the server has last counted them.
   };
 

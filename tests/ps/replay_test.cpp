@@ -96,6 +96,23 @@ TEST(Replay, LostServersLeaveTheBitsOfAnUnbrokenRun) {
   for (const int seed : {1, 2, 3}) EXPECT_EQ(train_through_losses(seed, 20), unbroken) << seed;
 }
 
+TEST(Replay, ARowThatAPullHasCreatedDuringOneLossOutlivesTheNext) {
+  Cluster cluster(2);
+  const Client client = logging_trainer(cluster, 0, 1);
+  client.create_table("t", 1, kCounter);
+  cluster.servers[1].reset();
+  Floats rows(20);
+  auto pulling = std::async(std::launch::async, [&] { client.pull("t", keys_below(20), rows); });
+  // Once the first server has the pull, it is in the log. So the second gets it twice.
+  while (cluster.servers[0]->service().registry().status().rows == 0 &&
+         pulling.wait_for(1ms) != std::future_status::ready) {
+  }
+  cluster.replace(1);
+  pulling.get();
+  cluster.replace(1);
+  EXPECT_EQ(client.info("t").rows, 20);
+}
+
 TEST(Replay, SaysWhyItCannotReachBackUntilTheNextSave) {
   const Folder folder;
   for (const bool saves_again : {false, true}) {
