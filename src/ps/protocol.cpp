@@ -11,7 +11,7 @@ void write_failure(net::Frame& reply, const std::exception& error) {
   const bool is_damage = dynamic_cast<const checkpoint::Damage*>(&error) != nullptr;
   reply.resize(0);
   Writer(reply)
-      .integer(is_damage ? kDamaged : static_cast<std::int64_t>(kind) + 1)
+      .integer(is_damage ? kDamaged : outcome_of(kind))
       .text(std::string_view(error.what()).substr(0, kMaxText));
 }
 
@@ -21,7 +21,7 @@ Reader read_reply(const net::Frame& reply, const std::string& who) {
   if (outcome == kSucceeded) return in;
   const std::string text = concat(who, ": ", in.text());
   if (outcome == kDamaged) throw checkpoint::Damage(text);
-  const bool is_known = outcome <= static_cast<std::int64_t>(ErrorKind::kExists) + 1;
+  const bool is_known = outcome <= outcome_of(ErrorKind::kExists);
   fail(is_known ? static_cast<ErrorKind>(outcome - 1) : ErrorKind::kSystem, text);
 }
 

@@ -77,6 +77,7 @@ enum class Pace : std::uint8_t { kNobody, kRound, kSlowest };
 // The outcome codes. Each ErrorKind is sent as its value plus 1, which lies between these two.
 inline constexpr std::int64_t kSucceeded = 0;
 inline constexpr std::int64_t kDamaged = 100;
+constexpr std::int64_t outcome_of(ErrorKind kind) { return static_cast<std::int64_t>(kind) + 1; }
 
 /// Replaces what `reply` holds.
 void write_failure(net::Frame& reply, const std::exception& error);

@@ -159,7 +159,12 @@ void ServerConnections::log_replies() {
     for (std::size_t server = 0; server < size(); ++server) {
       for (const Request& request :
            std::span(links_[server].requests).first(links_[server].written)) {
-        const bool has_succeeded = Reader(request.reply).integer() == kSucceeded;
+        const std::int64_t outcome = Reader(request.reply).integer();
+        const bool has_succeeded = outcome == kSucceeded;
+        // A pull that fails may have created rows in its earlier tables, so it stays in the log.
+        if (request.op == Op::kPull && !has_succeeded) continue;
+        if (request.op == Op::kPush && outcome == outcome_of(ErrorKind::kTimeout))
+          log.invalidate("a push has timed out since the last save, and may have been applied");
         const std::int64_t field = has_succeeded ? last_field_of(request.reply) : 0;
         // A pull that has run twice does not say that its first run has created rows.
         const bool has_only_read =

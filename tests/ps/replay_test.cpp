@@ -131,6 +131,18 @@ TEST(Replay, SaysWhyItCannotReachBackUntilTheNextSave) {
   }
 }
 
+TEST(Replay, IsRefusedAfterAPushThatWasAppliedAndThenTimedOut) {
+  Cluster cluster(1);
+  const Client client(std::make_shared<Client::State>(
+      ClientOptions{cluster.addresses, "secret", 2s, 2, 0}, RecoveryOptions{1 << 30}));
+  client.create_table("t", 1, kCounter);
+  client.set_mode({.mode = Mode::kAsync, .staleness = 0});
+  EXPECT_THAT(error_of([&] { push_ones(client, {1}); }), HasSubstr("the bound on staleness"));
+  EXPECT_THAT(rows_of(client, "t", {1}), ElementsAre(-1));
+  cluster.replace(0);
+  EXPECT_THAT(error_of([&] { rows_of(client, "t", {1}); }), HasSubstr("a push has timed out"));
+}
+
 TEST(Replay, IsRefusedAfterAChangeThatNoTrainerHasLogged) {
   Cluster cluster(1);
   const Client client = logging_trainer(cluster, 0, 1);
