@@ -37,10 +37,10 @@ void bind_job_core(py::module_& module) {
           "begin_steps",
           [](JobCore& self, const StepLoop::Options& options, const StateAdapter& adapter,
              const Tensors& parameters, const std::function<Tensors()>& buffers,
-             const std::function<void(std::uint64_t)>& seed,
+             const StepBuffers::Setter& set_buffer, const std::function<void(std::uint64_t)>& seed,
              const std::optional<Sharding>& sharding) {
-            return released_without_gil(
-                self.begin_steps(options, adapter, {parameters, buffers, seed, sharding}));
+            return released_without_gil(self.begin_steps(
+                options, adapter, {parameters, buffers, seed, sharding, set_buffer}));
           },
           NoGil())
       .def_property_readonly("active_range", [](const JobCore& self) {

@@ -246,13 +246,16 @@ class Job:
             raise ValueError("job.steps: loader_workers must be 0 or more")
 
         def start(
-            parameters: list[torch.Tensor], buffers: Any, sharding: _native.Sharding | None
+            parameters: list[torch.Tensor],
+            buffers: Any,
+            set_buffer: Any,
+            sharding: _native.Sharding | None,
         ) -> _native.StepLoop:
             adapter = adapter_of(self._tracked, self._tracked.baseline, is_tracked=True)
             register_for_steps(self.device)
             self._has_set_determinism = deterministic and self.device.type != "cpu"
             return self._core.begin_steps(
-                options, adapter, parameters, buffers, seed_python, sharding
+                options, adapter, parameters, buffers, set_buffer, seed_python, sharding
             )
 
         def generate() -> Iterator[Step]:

@@ -413,6 +413,7 @@ class JobCore:
         adapter: StateAdapter,
         parameters: Sequence[torch.Tensor],
         buffers: Callable[[], list[torch.Tensor]],
+        set_buffer: Callable[[int, torch.Tensor], None],
         seed: Callable[[int], None],
         sharding: Sharding | None,
         /,

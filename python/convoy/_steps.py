@@ -200,7 +200,12 @@ def _check_own_collectives(module: torch.nn.Module) -> None:
 
 
 Start = Callable[
-    [list[torch.Tensor], Callable[[], list[torch.Tensor]], _native.Sharding | None],
+    [
+        list[torch.Tensor],
+        Callable[[], list[torch.Tensor]],
+        Callable[[int, torch.Tensor], None],
+        _native.Sharding | None,
+    ],
     _native.StepLoop,
 ]
 
@@ -225,6 +230,7 @@ class StepRun:
         self.core = start(
             self.parameters,
             lambda: [registry[name] for registry, name in self._places],
+            self._set_buffer,
             None if self._sharded is None else self._sharded.sharding,
         )
         if self._sharded is not None:
@@ -235,6 +241,11 @@ class StepRun:
 
     def _optimized(self) -> list[torch.Tensor]:
         return [p for optimizer in self._inner_optimizers for p in parameters_of(optimizer)]
+
+    def _set_buffer(self, index: int, buffer: torch.Tensor) -> None:
+        registry, name = self._places[index]
+        kind = type(registry[name])
+        registry[name] = buffer if type(buffer) is kind else buffer.as_subclass(kind)
 
     def _list_tensors(self) -> None:
         optimized = self._optimized()

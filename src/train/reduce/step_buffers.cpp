@@ -29,15 +29,27 @@ bool can_be_copied_into(const at::Tensor& buffer) {
          at::has_internal_overlap(buffer) != at::MemOverlap::Yes;
 }
 
+bool overlaps(const at::Tensor& buffer, const at::Tensor& other) {
+  if (!other.has_storage() || !buffer.is_alias_of(other)) return false;
+  const at::MemOverlapStatus status = at::get_overlap_status(buffer, other);
+  return status == at::MemOverlapStatus::Full || status == at::MemOverlapStatus::Partial;
+}
+
 }  // namespace
 
 void StepBuffers::begin_step(const Tensors& buffers) {
   const at::NoGradGuard no_grad;
   start_.clear();
   constant_versions_.clear();
+  origins_.clear();
   for (const at::Tensor& buffer : buffers) {
-    if (!can_be_copied_into(buffer)) constant_versions_[start_.size()] = version_of(buffer);
-    start_.push_back(can_be_copied_into(buffer) ? buffer.clone() : buffer);
+    if (can_be_copied_into(buffer)) {
+      origins_[start_.size()] = {buffer, buffer.detach()};
+      start_.push_back(buffer.clone());
+    } else {
+      constant_versions_[start_.size()] = version_of(buffer);
+      start_.push_back(buffer);
+    }
   }
   changed_.assign(buffers.size(), '0');
   new_values_.assign(buffers.size(), {});
@@ -45,7 +57,43 @@ void StepBuffers::begin_step(const Tensors& buffers) {
   has_kept_ = false;
 }
 
-void StepBuffers::after_shard(const Tensors& buffers, bool may_win) {
+void StepBuffers::unshare_replaced(Tensors& buffers, const Tensors& parameters, const Setter& set) {
+  std::vector<std::size_t> replaced;
+  for (const auto& [i, origin] : origins_) {
+    const at::Tensor& buffer = buffers[i];
+    if (!can_be_copied_into(buffer) || !buffer.is_alias_of(origin.memory) ||
+        buffer.storage_offset() != origin.memory.storage_offset() ||
+        buffer.strides() != origin.memory.strides())
+      replaced.push_back(i);
+  }
+  for (const std::size_t i : replaced) {
+    const at::Tensor& buffer = buffers[i];
+    if (!buffer.has_storage()) continue;
+    bool is_tied = std::ranges::any_of(parameters, std::bind_front(overlaps, buffer));
+    for (const auto& [other, origin] : origins_) {
+      const bool was_tied = origin.object.is_same(buffer) && origins_[i].object.is_same(buffer);
+      is_tied |= other != i && !was_tied && overlaps(buffer, buffers[other]);
+    }
+    if (is_tied) {
+      fail_invalid(
+          "job.steps: a shard has made a buffer share the memory of another buffer or of a "
+          "parameter, which other workers cannot follow. Assign a clone(), or do it after the "
+          "commit");
+    }
+  }
+  for (const std::size_t i : replaced) {
+    if (buffers[i].is_same(origins_[i].object)) {
+      buffers[i].set_data(buffers[i].clone());
+    } else {
+      buffers[i] = buffers[i].clone();
+      set(i, buffers[i]);
+    }
+    origins_[i] = {buffers[i], buffers[i].detach()};
+  }
+}
+
+void StepBuffers::after_shard(Tensors buffers, const Tensors& parameters, const Setter& set,
+                              bool may_win) {
   const bool is_first = may_win && !std::exchange(has_kept_, true);
   const auto is_alike = [](const at::Tensor& a, const at::Tensor& b) {
     return a.is_nested() || b.is_nested() || (a.sizes() == b.sizes() && a.dtype() == b.dtype());
@@ -63,6 +111,7 @@ void StepBuffers::after_shard(const Tensors& buffers, bool may_win) {
         "memory of its own");
   }
   const at::NoGradGuard no_grad;
+  unshare_replaced(buffers, parameters, set);
   std::string changed(buffers.size(), '0');
   for (std::size_t i = 0; i < buffers.size(); ++i) {
     if (!constant_versions_.contains(i) && !is_known_to_be_same(buffers[i], start_[i]))
@@ -72,10 +121,12 @@ void StepBuffers::after_shard(const Tensors& buffers, bool may_win) {
     changed_ = changed;
     make_room();
   }
+  // All are read before any is put back, since they may share memory.
+  for (std::size_t i = 0; is_first && i < start_.size(); ++i) {
+    if (changed[i] == '1') new_values_[i].copy_(buffers[i]);
+  }
   for (std::size_t i = 0; i < start_.size(); ++i) {
-    if (changed[i] == '0') continue;
-    if (is_first) new_values_[i].copy_(buffers[i]);
-    buffers[i].copy_(start_[i]);
+    if (changed[i] == '1') buffers[i].copy_(start_[i]);
   }
 }
 
@@ -121,7 +172,8 @@ void StepBuffers::share(Communicator& ranks, int root, const std::string& change
   }
 }
 
-void StepBuffers::apply(const Tensors& buffers) const {
+void StepBuffers::apply(const Tensors& buffers) {
+  origins_.clear();
   const at::NoGradGuard no_grad;
   for (std::size_t i = 0; i < start_.size(); ++i) {
     if (changed_[i] == '1') buffers.at(i).copy_(new_values_[i]);

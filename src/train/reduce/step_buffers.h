@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "train/comm/communicator.h"
@@ -13,27 +14,38 @@ namespace convoy::train {
 /// A CPU buffer is sent only if it has changed. One on an accelerator is always sent, since the
 /// host would have to wait for the device to learn that.
 ///
-/// Each call takes the buffers anew, since a module may replace one in its forward pass.
+/// Each call takes the buffers anew, since a module may replace one in its forward pass. Such a
+/// buffer gets memory of its own, since the new tensor may be an input or a constant of the script.
 class StepBuffers {
  public:
   using Tensors = std::vector<at::Tensor>;
+  /// Puts another tensor in the place of the buffer with this index.
+  using Setter = std::function<void(std::size_t, const at::Tensor&)>;
 
   void begin_step(const Tensors& buffers);
   /// Goes back to the values at the step's start, and keeps those of the first shard that
-  /// `may_win`.
-  void after_shard(const Tensors& buffers, bool may_win);
+  /// `may_win`. Throws if the shard has tied a buffer to another one or to a parameter.
+  void after_shard(Tensors buffers, const Tensors& parameters, const Setter& set, bool may_win);
 
   /// On a rank that has kept a shard's values, one character per buffer: '1' if the buffer is to be
   /// sent.
   [[nodiscard]] const std::string& changed() const { return changed_; }
   /// Sends that rank's new values. For an accelerator's buffers that is only enqueued.
   void share(Communicator& ranks, int root, const std::string& changed);
-  void apply(const Tensors& buffers) const;
+  void apply(const Tensors& buffers);
 
  private:
+  /// A buffer as a shard finds it.
+  struct Origin {
+    at::Tensor object;
+    at::Tensor memory;  ///< It stays when the object gets other memory.
+  };
+
+  void unshare_replaced(Tensors& buffers, const Tensors& parameters, const Setter& set);
   void make_room();
 
   Tensors start_;
+  std::map<std::size_t, Origin> origins_;  ///< By index, for all but the constant buffers.
   /// By index, for the buffers that cannot be put back, such as sparse ones. They must not change.
   std::map<std::size_t, std::int64_t> constant_versions_;
   std::string changed_;

@@ -388,7 +388,7 @@ void StepLoop::end_shard() {
   }
   if (membership_->is_connected()) sum().add_shard(shard_);
   if (std::exchange(is_in_shard_, false))
-    buffers_.after_shard(model_.buffers(),
+    buffers_.after_shard(model_.buffers(), model_.parameters, model_.set_buffer,
                          plan_.has_streams() ? samples_in_shard() > 0 : shard_ == 0);
   shard_ += shard_stride();
 }

@@ -52,6 +52,8 @@ class StepLoop {
     /// Seeds the language's own generators.
     std::function<void(std::uint64_t)> seed = [](std::uint64_t) {};
     std::optional<Sharding> sharding;  ///< Under FSDP2.
+    /// Only for a language in which a module can put another tensor in a buffer's place.
+    StepBuffers::Setter set_buffer = [](std::size_t, const at::Tensor&) {};
 
     [[nodiscard]] Tensors tensors() const {
       Tensors all = buffers();
