@@ -196,13 +196,15 @@ class _Encoder:
     def _encode_module(self, module: nn.Module, path: str, place: _Place) -> Any:
         entries = module.state_dict()  # First, since FSDP then puts its shards into the module.
         parts, names, buffers, frozen = dict(submodules(module)), set(), set[str](), []
-        replaced = []
+        replaced, repointed = [], []
         for prefix, part in parts.items():
             for key, _ in own_buffers(part).items():
                 buffers.add(name := join(prefix, key))
                 is_saved = key not in non_persistent_names(part)
                 if is_saved and self._baseline.buffers.is_replaced(part, key):
                     replaced.append(name)
+                    if self._baseline.buffers.is_same_object(part, key):
+                        repointed.append(name)
             for key, parameter in own_parameters(part).items():
                 if parameter is not None:
                     names.add(name := join(prefix, key))
@@ -219,6 +221,8 @@ class _Encoder:
             node["reshaped"] = reshaped
         if replaced:
             node["replaced"] = replaced
+        if repointed:
+            node["repointed"] = repointed
         if self._is_tracked:
             node["training"] = {
                 name: part.training

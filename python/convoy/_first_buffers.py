@@ -12,12 +12,19 @@ from ._wrappers import submodules
 
 
 class _Memory:
-    """Where a tensor's values lie. It keeps neither the tensor nor its memory alive."""
+    """A tensor, and where its values lay when it was noted."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        # A weak reference to the tensor itself would make torch.utils.swap_tensors refuse it.
+        # A weak reference to a dense tensor would make torch.utils.swap_tensors refuse it.
+        self._dense = tensor if is_dense(tensor) else None
         self._owner: Any = weakref.ref(tensor.untyped_storage() if is_dense(tensor) else tensor)
         self._offset: Any = tensor.storage_offset() if is_dense(tensor) else 0
+
+    def is_of(self, tensor: torch.Tensor) -> bool:
+        """Whether it is the same dense tensor. Once it is not, the noted one is let go."""
+        if self._dense is not tensor:
+            self._dense = None
+        return self._dense is not None
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return self._owner() is tensor or (
@@ -62,3 +69,8 @@ class FirstBuffers:
     def is_replaced(self, part: nn.Module, name: str) -> bool:
         first, buffer = self._first.get(part, {}).get(name), own_buffers(part)[name]
         return first is not None and buffer is not None and not first.holds(buffer)
+
+    def is_same_object(self, part: nn.Module, name: str) -> bool:
+        """It still is after ``buffer.data = ...``, which the script's own references follow."""
+        first = self._first.get(part, {}).get(name)
+        return first is not None and first.is_of(own_buffers(part)[name])

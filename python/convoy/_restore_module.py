@@ -33,6 +33,7 @@ def fill_module(
         refuse_other_kind(path, "a module")
     pairs = rename_keys(pairs, present)
     reshaped, rebound = (set(node.get(fact, ())) for fact in ("reshaped", "replaced"))
+    other_objects = rebound.difference(node.get("repointed", ()))
     slots = rename_keys(_slots_of(module, reshaped), {*present, *pairs})
     # Training may give a module a buffer, or fill one that began as None.
     gained = [
@@ -48,6 +49,7 @@ def fill_module(
     actions: dict[Any, Action] = {}
     replaced: list[Any] = []
     unshared: list[Any] = []
+    same_objects: set[Any] = set()
     for key, value in present.items():
         inner, at = pairs[key], join(path, key)
         name, owner, leaf = slots.get(key, ("", None, ""))
@@ -68,14 +70,21 @@ def fill_module(
         if owner is not None and is_simple and is_dense(value) and restorer.resumes_training:
             _note_holder(restorer, inner, owner, leaf)
         if is_buffer and not is_distributed(value):
-            buffer = own_buffers(owner)[leaf]
+            buffer, first = own_buffers(owner)[leaf], restorer.baseline.buffers
             group = (here.role, "buffers") if restorer.knows_ties else path
             is_same_memory = not (
                 name in reshaped
                 or name in rebound
-                or restorer.baseline.buffers.is_replaced(owner, leaf)
+                or first.is_replaced(owner, leaf)
                 or not restorer.claim(buffer, inner, group)
             )
+            if (
+                (name in rebound or first.is_replaced(owner, leaf))
+                and name not in other_objects
+                and first.is_same_object(owner, leaf)
+                and restorer.claim(buffer, inner, group)
+            ):
+                same_objects.add(key)
             is_converted = is_simple and is_dense(buffer) and value.data_ptr() != buffer.data_ptr()
             if is_converted and not is_same_memory and name not in reshaped:
                 unshared.append(key)  # Only the module's own load can convert the value back.
@@ -103,12 +112,13 @@ def fill_module(
             _restore_modes(target, node.get("training", {}))
         loaded: Any = OrderedDict((key, make()) for key, make in actions.items())
         loaded._metadata = getattr(present, "_metadata", None)
-        for _, owner, leaf in map(slots.__getitem__, unshared):
-            own_buffers(owner)[leaf] = own_buffers(owner)[leaf].clone()
+        for key in unshared:
+            _, owner, leaf = slots[key]
+            _set_buffer(owner, leaf, own_buffers(owner)[leaf].clone(), key in same_objects)
         for key in replaced:
             _, owner, leaf = slots[key]
             if leaf in own_buffers(owner):
-                own_buffers(owner)[leaf] = loaded[key]
+                _set_buffer(owner, leaf, loaded[key], key in same_objects)
             else:
                 own_parameters(owner)[leaf].grad = None
                 own_parameters(owner)[leaf].data = loaded[key]
@@ -122,6 +132,13 @@ def fill_module(
         return target
 
     return action
+
+
+def _set_buffer(owner: nn.Module, leaf: str, new: torch.Tensor, keeps_object: bool) -> None:
+    if keeps_object and is_dense(new):
+        own_buffers(owner)[leaf].data = new
+    else:
+        own_buffers(owner)[leaf] = new
 
 
 def _buffer_action(

@@ -39,6 +39,7 @@ void erase_replacements(Json& node) {
   if (node.is_object()) {
     node.erase("change");
     node.erase("replaced");
+    node.erase("repointed");
   }
   for (Json& member : node) {
     if (member.is_structured()) erase_replacements(member);

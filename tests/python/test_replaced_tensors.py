@@ -122,6 +122,18 @@ def buffer_that_switches_between_two_others():
     return {"module": module}, update, [a, b]
 
 
+def buffers_that_are_set_through_data():
+    constant = torch.ones(2)
+    module = holding(mean=constant.detach(), queue=torch.ones(1))
+    held = list(module.buffers())
+
+    def update(_):
+        held[0].data = 0.5 * held[0] + constant
+        held[1].data = torch.cat([held[1], held[0]])
+
+    return {"module": module}, update, [*held, constant]
+
+
 def buffers_that_take_other_tracked_tensors():
     model = nn.Conv2d(2, 1, (1, 2)).to(memory_format=torch.channels_last)
     module, plain = holding(weight=torch.zeros(1, 2, 1, 2), scale=torch.zeros(2)), [torch.ones(2)]
@@ -182,6 +194,7 @@ CASES = [
     (average_that_begins_as_a_row_of_a_weight,),
     (replaced_buffer_that_its_module_converts,),
     (buffer_that_switches_between_two_others,),
+    (buffers_that_are_set_through_data,),
     (buffers_that_take_other_tracked_tensors,),
     (buffers_with_a_stride_of_zero,),
     (parts_of_tensors_that_the_script_holds,),
@@ -296,6 +309,50 @@ def keep_buffers_that_cannot_be_copied():
 
 def test_steps_take_nested_and_wrapped_buffers_that_no_shard_changes():
     on_ranks(1, keep_buffers_that_cannot_be_copied)
+
+
+def change_shared_buffers_in_shards(under_steps):
+    constant = torch.full((2,), 7.0)
+    flat, count, mean = torch.zeros(3), torch.zeros(1), torch.zeros(1)
+    module = holding(flat=flat, part=flat[:2], count=count, mean=mean)
+    module.child = holding(count=count, mean=mean, state=torch.zeros(2))
+    module.turns = holding(now=torch.ones(2), before=torch.zeros(2))
+
+    def in_shard():
+        flat.add_(1)
+        count.add_(1)
+        mean.data = mean + 2
+        module.child.state = constant
+        module.turns.before, module.turns.now = module.turns.now, module.turns.now * 3
+
+    if under_steps:
+        job = start(None)
+        job.track(module=module)
+        assert "drifted" not in printed_by(lambda: list(steps_of(job, 3, in_shard)))
+    else:
+        for _ in range(3):
+            in_shard()
+    return [tensor.tolist() for tensor in (*module.state_dict().values(), mean, constant)]
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_shard_changes_buffers_that_share_memory_as_plain_torch_does(workers):
+    expected = change_shared_buffers_in_shards(False)
+    assert on_ranks(workers, change_shared_buffers_in_shards, True) == [expected] * workers
+
+
+def tie_in_a_shard(to):
+    job, model = start(None), nn.Linear(2, 2)
+    model.register_buffer("mean", torch.zeros(2))
+    model.register_buffer("anchor", torch.ones(2))
+    job.track(model=model)
+    with pytest.raises(ValueError, match=r"share the memory of .* Assign a clone"):
+        list(steps_of(job, 1, lambda: setattr(model, "anchor", getattr(model, to).detach())))
+
+
+@pytest.mark.parametrize("to", ["mean", "bias"])
+def test_a_tie_that_a_shard_makes_is_refused(to):
+    on_ranks(1, tie_in_a_shard, to)
 
 
 def warnings_of_a_shard(what):
