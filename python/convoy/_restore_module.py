@@ -72,14 +72,12 @@ def fill_module(
         if is_buffer and not is_distributed(value):
             buffer, first = own_buffers(owner)[leaf], restorer.baseline.buffers
             group = (here.role, "buffers") if restorer.knows_ties else path
+            has_other_memory = name in rebound or first.is_replaced(owner, leaf)
             is_same_memory = not (
-                name in reshaped
-                or name in rebound
-                or first.is_replaced(owner, leaf)
-                or not restorer.claim(buffer, inner, group)
+                name in reshaped or has_other_memory or not restorer.claim(buffer, inner, group)
             )
             if (
-                (name in rebound or first.is_replaced(owner, leaf))
+                has_other_memory
                 and name not in other_objects
                 and first.is_same_object(owner, leaf)
                 and restorer.claim(buffer, inner, group)
