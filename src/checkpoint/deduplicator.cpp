@@ -4,6 +4,7 @@
 
 #include "base/checksum.h"
 #include "checkpoint/commit.h"
+#include "checkpoint/piece_source.h"
 #include "checkpoint/reading.h"
 
 namespace convoy::checkpoint {
@@ -33,36 +34,25 @@ bool is_intact(const Directory& directory, const Part& file) {
 }
 
 /// The bytes of a part without some of its pieces.
-class ReducedSource : public fs::Source {
+class ReducedSource : public PieceSource {
  public:
   ReducedSource(const Header& whole, fs::Source& source, const std::set<std::string>& left_out)
-      : source_(source) {
-    header_.ties = whole.ties;
-    for (const Piece& piece : whole.pieces) {
-      if (left_out.contains(piece.name)) continue;
-      header_.pieces.push_back(piece);
-      origins_.push_back(whole.size + piece.begin);
-    }
-    pack(header_.pieces);  // They keep their order, since they have been packed before.
-    header_bytes_ = encode_header(header_.pieces, header_.ties);
-    header_.size = header_bytes_.size();
-  }
-
-  [[nodiscard]] const Header& header() const { return header_; }
-  [[nodiscard]] std::uint64_t size() const override { return header_.file_size(); }
-
-  std::string_view read(std::uint64_t offset) override {
-    if (offset < header_.size) return std::string_view(header_bytes_).substr(offset);
-    const std::size_t index = header_.piece_at(offset);
-    const std::uint64_t inside = offset - header_.size - header_.pieces[index].begin;
-    return source_.read(origins_[index] + inside).substr(0, header_.pieces[index].bytes() - inside);
+      : PieceSource(without(whole.pieces, left_out), whole.ties), source_(source) {
+    for (const Piece& piece : whole.pieces) origins_[piece.name] = whole.size + piece.begin;
   }
 
  private:
+  static std::vector<Piece> without(std::vector<Piece> pieces, const std::set<std::string>& names) {
+    std::erase_if(pieces, [&](const Piece& piece) { return names.contains(piece.name); });
+    return pieces;
+  }
+
+  std::string_view read_piece(std::size_t index, std::uint64_t offset) override {
+    return source_.read(origins_.at(header().pieces[index].name) + offset);
+  }
+
   fs::Source& source_;
-  Header header_;
-  std::string header_bytes_;
-  std::vector<std::uint64_t> origins_;  ///< Where each piece begins in `source_`.
+  std::map<std::string, std::uint64_t> origins_;  ///< Where each piece begins in `source_`.
 };
 
 /// Returns `file` with only those pieces that the new part has with the same bytes. `candidates`

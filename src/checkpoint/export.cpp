@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "checkpoint/header.h"
 #include "checkpoint/json.h"
 #include "checkpoint/model_entries.h"
+#include "checkpoint/piece_source.h"
 
 namespace convoy::checkpoint {
 namespace {
@@ -18,42 +18,47 @@ constexpr const char* kIndex = "model.safetensors.index.json";
 constexpr const char* kAdapterWeights = "adapter_model.safetensors";
 constexpr const char* kAdapterConfig = "adapter_config.json";
 
-class ModelSource : public fs::Source {
+class ModelSource : public PieceSource {
  public:
   using Progress = std::function<void(std::uint64_t, std::uint64_t)>;
 
   ModelSource(const Reading& reading, const TensorsByKey& tensors, Progress progress)
-      : reading_(reading), progress_(std::move(progress)) {
-    for (const auto& [name, reference] : tensors) {
-      const Piece& piece = reading.about(stored_as_[name] = reading.resolve(reference, 0));
-      header_.pieces.push_back({name, piece.dtype, piece.whole, Box::all_of(piece.whole)});
-    }
-    pack(header_.pieces);
-    header_bytes_ = encode_header(header_.pieces, {});
-    header_.size = header_bytes_.size();
+      : PieceSource(pieces_of(reading, tensors)),
+        reading_(reading),
+        progress_(std::move(progress)) {
+    for (const auto& [key, reference] : tensors) stored_as_[key] = reading.resolve(reference, 0);
   }
-
-  [[nodiscard]] std::uint64_t size() const override { return header_.file_size(); }
 
   std::string_view read(std::uint64_t offset) override {
     progress_(offset, size());
-    if (offset < header_.size) return std::string_view(header_bytes_).substr(offset);
-    const std::vector<Piece>& pieces = header_.pieces;
-    const std::size_t index = header_.piece_at(offset);
-    if (index < first_ || index >= first_ + window_.size()) move_window(index);
-    const std::string_view bytes(reinterpret_cast<const char*>(window_[index - first_].get()),
-                                 pieces[index].bytes());
-    return bytes.substr(offset - header_.size - pieces[index].begin);
+    return PieceSource::read(offset);
   }
 
  private:
+  static std::vector<Piece> pieces_of(const Reading& reading, const TensorsByKey& tensors) {
+    std::vector<Piece> pieces;
+    for (const auto& [key, reference] : tensors) {
+      const Piece& piece = reading.about(reading.resolve(reference, 0));
+      pieces.push_back({key, piece.dtype, piece.whole, Box::all_of(piece.whole)});
+    }
+    return pieces;
+  }
+
+  std::string_view read_piece(std::size_t index, std::uint64_t offset) override {
+    if (index < first_ || index >= first_ + window_.size()) move_window(index);
+    const std::string_view bytes(reinterpret_cast<const char*>(window_[index - first_].get()),
+                                 header().pieces[index].bytes());
+    return bytes.substr(offset);
+  }
+
   void move_window(std::size_t first) {
+    const std::vector<Piece>& pieces = header().pieces;
     std::vector<Request> requests;
     std::uint64_t bytes = 0;
-    for (std::size_t index = first; index < header_.pieces.size(); ++index) {
-      bytes += header_.pieces[index].bytes();
+    for (std::size_t index = first; index < pieces.size(); ++index) {
+      bytes += pieces[index].bytes();
       if (index > first && bytes > kWindow) break;
-      requests.push_back({stored_as_.at(header_.pieces[index].name)});
+      requests.push_back({stored_as_.at(pieces[index].name)});
     }
     window_.clear();
     window_ = reading_.fetch(requests);
@@ -63,8 +68,6 @@ class ModelSource : public fs::Source {
   const Reading& reading_;
   Progress progress_;
   std::map<std::string, std::string> stored_as_;
-  Header header_;
-  std::string header_bytes_;
   std::size_t first_ = 0;
   std::vector<Memory> window_;
 };

@@ -1,5 +1,6 @@
 #include "ps/table_export.h"
 
+#include "checkpoint/piece_source.h"
 #include "ps/lineage.h"
 #include "ps/part.h"
 #include "ps/sorted_rows.h"
@@ -35,33 +36,35 @@ struct ChainRows {
 };
 
 /// A safetensors file whose tensors lie in scratch files.
-class ScratchSource : public fs::Source {
+class ScratchSource : public checkpoint::PieceSource {
  public:
-  void add(const std::string& name, const char* dtype, const checkpoint::Shape& shape,
-           ScratchFile& file) {
-    header_.pieces.push_back({name, dtype, shape, checkpoint::Box::all_of(shape)});
-    files_[name] = &file;
-    pack(header_.pieces);
-    header_bytes_ = encode_header(header_.pieces, {});
-    header_.size = header_bytes_.size();
+  struct Tensor {
+    std::string dtype;
+    checkpoint::Shape shape;
+    ScratchFile* file = nullptr;
+  };
+  using Tensors = std::map<std::string, Tensor>;
+
+  explicit ScratchSource(Tensors tensors)
+      : PieceSource(pieces_of(tensors)), tensors_(std::move(tensors)) {}
+
+ private:
+  static std::vector<checkpoint::Piece> pieces_of(const Tensors& tensors) {
+    std::vector<checkpoint::Piece> pieces;
+    for (const auto& [name, tensor] : tensors)
+      pieces.push_back({name, tensor.dtype, tensor.shape, checkpoint::Box::all_of(tensor.shape)});
+    return pieces;
   }
 
-  [[nodiscard]] std::uint64_t size() const override { return header_.file_size(); }
-
-  std::string_view read(std::uint64_t offset) override {
+  std::string_view read_piece(std::size_t index, std::uint64_t offset) override {
     constexpr std::uint64_t kReadBytes = std::uint64_t{4} << 20;
-    if (offset < header_.size) return std::string_view(header_bytes_).substr(offset);
-    const checkpoint::Piece& piece = header_.pieces[header_.piece_at(offset)];
-    const std::uint64_t inside = offset - header_.size - piece.begin;
-    buffer_.resize(std::min(kReadBytes, piece.bytes() - inside));
-    files_.at(piece.name)->read(inside, buffer_);
+    const checkpoint::Piece& piece = header().pieces[index];
+    buffer_.resize(std::min(kReadBytes, piece.bytes() - offset));
+    tensors_.at(piece.name).file->read(offset, buffer_);
     return buffer_;
   }
 
- private:
-  checkpoint::Header header_;
-  std::string header_bytes_;
-  std::map<std::string, ScratchFile*> files_;
+  Tensors tensors_;
   std::string buffer_;
 };
 
@@ -102,17 +105,18 @@ ExportedTable export_table(const checkpoint::Directory& saves, const checkpoint:
 
   const ExportedTable exported{keys.size() / sizeof(Key), removed.size() / sizeof(Key)};
   const auto extent = [](std::uint64_t count) { return static_cast<std::int64_t>(count); };
-  ScratchSource source;
+  ScratchSource::Tensors tensors;
   if (is_dense) {
     if (weights.size() < now.spec->dense_size() * sizeof(float))
       throw checkpoint::Damage(
           concat("a part of the dense table '", options.table, "' is missing"));
-    source.add("weights", "F32", {extent(now.spec->dense_size())}, weights);
+    tensors["weights"] = {"F32", {extent(now.spec->dense_size())}, &weights};
   } else {
-    source.add("keys", "I64", {extent(exported.rows)}, keys);
-    source.add("weights", "F32", {extent(exported.rows), extent(now.spec->dim())}, weights);
+    tensors["keys"] = {"I64", {extent(exported.rows)}, &keys};
+    tensors["weights"] = {"F32", {extent(exported.rows), extent(now.spec->dim())}, &weights};
   }
-  if (has_base) source.add("removed", "I64", {extent(exported.removed)}, removed);
+  if (has_base) tensors["removed"] = {"I64", {extent(exported.removed)}, &removed};
+  ScratchSource source(std::move(tensors));
   file.storage->write(file.path, source);
   return exported;
 }
