@@ -5,6 +5,7 @@
 #include <ATen/ops/empty.h>
 
 #include <cstring>
+#include <map>
 
 #include "base/error.h"
 #include "train/compat/tensors.h"
@@ -40,14 +41,13 @@ bool overlaps(const at::Tensor& buffer, const at::Tensor& other) {
 void StepBuffers::begin_step(const Tensors& buffers) {
   const at::NoGradGuard no_grad;
   start_.clear();
-  constant_versions_.clear();
   origins_.clear();
   for (const at::Tensor& buffer : buffers) {
     if (can_be_copied_into(buffer)) {
-      origins_[start_.size()] = {buffer, buffer.detach()};
+      origins_.push_back({buffer, buffer.detach()});
       start_.push_back(buffer.clone());
     } else {
-      constant_versions_[start_.size()] = version_of(buffer);
+      origins_.push_back({.object = buffer, .version = version_of(buffer)});
       start_.push_back(buffer);
     }
   }
@@ -59,8 +59,10 @@ void StepBuffers::begin_step(const Tensors& buffers) {
 
 void StepBuffers::unshare_replaced(Tensors& buffers, const Tensors& parameters, const Setter& set) {
   std::vector<std::size_t> replaced;
-  for (const auto& [i, origin] : origins_) {
+  for (std::size_t i = 0; i < origins_.size(); ++i) {
+    const Origin& origin = origins_[i];
     const at::Tensor& buffer = buffers[i];
+    if (origin.is_constant()) continue;
     if (!can_be_copied_into(buffer) || !buffer.is_alias_of(origin.memory) ||
         buffer.storage_offset() != origin.memory.storage_offset() ||
         buffer.strides() != origin.memory.strides())
@@ -70,9 +72,11 @@ void StepBuffers::unshare_replaced(Tensors& buffers, const Tensors& parameters, 
     const at::Tensor& buffer = buffers[i];
     if (!buffer.has_storage()) continue;
     bool is_tied = std::ranges::any_of(parameters, std::bind_front(overlaps, buffer));
-    for (const auto& [other, origin] : origins_) {
+    for (std::size_t other = 0; other < origins_.size(); ++other) {
+      const Origin& origin = origins_[other];
+      if (other == i || origin.is_constant()) continue;
       const bool was_tied = origin.object.is_same(buffer) && origins_[i].object.is_same(buffer);
-      is_tied |= other != i && !was_tied && overlaps(buffer, buffers[other]);
+      is_tied |= !was_tied && overlaps(buffer, buffers[other]);
     }
     if (is_tied) {
       fail_invalid(
@@ -103,8 +107,10 @@ void StepBuffers::after_shard(Tensors buffers, const Tensors& parameters, const 
         "job.steps: a module's buffer changed its shape or type in a step. Run one forward pass "
         "before the loop");
   }
-  for (const auto& [i, version] : constant_versions_) {
-    if (buffers[i].is_same(start_[i]) && version_of(buffers[i]) == version) continue;
+  for (std::size_t i = 0; i < origins_.size(); ++i) {
+    const Origin& origin = origins_[i];
+    if (!origin.is_constant()) continue;
+    if (buffers[i].is_same(origin.object) && version_of(buffers[i]) == origin.version) continue;
     fail_invalid(
         "job.steps: a shard has changed a buffer that is sparse, expanded, quantized, nested or a "
         "wrapper of other tensors. Change it after the commit, or make it a dense tensor with "
@@ -114,7 +120,7 @@ void StepBuffers::after_shard(Tensors buffers, const Tensors& parameters, const 
   unshare_replaced(buffers, parameters, set);
   std::string changed(buffers.size(), '0');
   for (std::size_t i = 0; i < buffers.size(); ++i) {
-    if (!constant_versions_.contains(i) && !is_known_to_be_same(buffers[i], start_[i]))
+    if (!origins_.at(i).is_constant() && !is_known_to_be_same(buffers[i], start_[i]))
       changed[i] = '1';
   }
   if (is_first) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <functional>
-#include <map>
+#include <optional>
 
 #include "train/comm/communicator.h"
 
@@ -37,17 +37,19 @@ class StepBuffers {
  private:
   /// A buffer as a shard finds it.
   struct Origin {
+    /// A constant buffer cannot be put back, so it must not change. A sparse one is an example.
+    [[nodiscard]] bool is_constant() const { return version.has_value(); }
+
     at::Tensor object;
-    at::Tensor memory;  ///< It stays when the object gets other memory.
+    at::Tensor memory;                    ///< It stays when the object gets other memory.
+    std::optional<std::int64_t> version;  ///< Of a constant buffer, which has no `memory`.
   };
 
   void unshare_replaced(Tensors& buffers, const Tensors& parameters, const Setter& set);
   void make_room();
 
   Tensors start_;
-  std::map<std::size_t, Origin> origins_;  ///< By index, for all but the constant buffers.
-  /// By index, for the buffers that cannot be put back, such as sparse ones. They must not change.
-  std::map<std::size_t, std::int64_t> constant_versions_;
+  std::vector<Origin> origins_;  ///< By buffer.
   std::string changed_;
   bool has_kept_ = false;
   Tensors new_values_;  ///< By buffer: a view into one of `messages_`, or undefined.
