@@ -12,7 +12,7 @@ configure_file(python_archive.cpp.in python_archive.cpp @ONLY)
 
 convoy_component(launch_supervise
   SOURCES asked_saves.cpp chaos.cpp fork_server.cpp health_check.cpp live_workers.cpp
-          python_command.cpp supervisor.cpp unused_flags.cpp watchdog.cpp
+          lone_replacer.cpp python_command.cpp supervisor.cpp unused_flags.cpp watchdog.cpp
   USES convoy_launch_inspect convoy_launch_options convoy_launch_record convoy_launch_snapshots)
 target_sources(convoy_launch_supervise PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/python_archive.cpp)
 set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/python_archive.cpp

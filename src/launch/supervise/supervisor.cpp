@@ -59,9 +59,10 @@ void Supervisor::start(std::vector<Stage> stages, const membership::JobState& st
   where_ = std::move(where);
   stages_.assign(std::move_iterator(stages.begin()), std::move_iterator(stages.end()));
   told_success_ = told_failure_ = false;
-  replacements_ = 0;
-  replacements_due_.clear();
-  if (spec_.parameter_server) lone_replacement_.emplace(spec_.policy, state);
+  if (spec_.parameter_server) {
+    replacer_.emplace(LoneReplacer::Context{logs_, recorder_, snapshots_, workers_, where_},
+                      spec_.policy, state);
+  }
   if (!std::exchange(has_started_, true))
     unused_flags_timer_.after(kTimeToUseFlags, [this] { warn_of_unused_flags(); });
   watchdog_.start(false);
@@ -137,34 +138,6 @@ bool Supervisor::start_process(WorkerPlan plan) {
   }
 }
 
-void Supervisor::replace_lone_failures() {
-  const auto is_lost = [](const Worker& worker) {
-    return worker.has_failed() && worker.plan().role != Role::kPreHook;
-  };
-  const bool has_any_finished = std::ranges::any_of(workers_, [](const Worker& worker) {
-    return worker.plan().role == Role::kWorker && worker.has_ended() && !worker.has_failed();
-  });
-  while (lone_replacement_ && !told_failure_) {
-    const auto lost = std::ranges::find_if(workers_, is_lost);
-    if (lost == workers_.end()) break;
-    Failure failure = lost->failure(where_);
-    WorkerPlan plan = lost->plan();
-    if (!lone_replacement_->replaces(plan.label, failure, has_any_finished))
-      return lone_replacement_.reset();
-    ++replacements_;
-    recorder_.note_failure(failure);
-    if (lost->was_killed()) failure.evidence.clear();
-    logs_.say(LogLevel::kWarning, report_of(failure, "replacing it, while the others go on"));
-    ::kill(-lost->pid(), SIGKILL);  // Its loader's processes.
-    snapshots_.inherit(lost->pid());
-    workers_.erase(lost);
-    if (plan.role == Role::kWorker) plan.variables["CONVOY_REPLACES_A_TRAINER"] = "1";
-    replacements_due_.push_back(std::move(plan));
-  }
-  if (!lone_replacement_ || replacements_due_.empty() || !fork_server_.prepare()) return;
-  for (WorkerPlan& plan : std::exchange(replacements_due_, {})) start_process(std::move(plan));
-}
-
 void Supervisor::launch_fork_server(const WorkerPlan& model) {
   if (model.role != Role::kWorker || !fork_server_.can_serve()) return;
   fork_server_.launch(model);
@@ -174,8 +147,7 @@ void Supervisor::launch_fork_server(const WorkerPlan& model) {
 void Supervisor::on_message(Worker& worker, Report& report) {
   recorder_.on_message(worker, report);
   resumable_ |= report.is<protocol::Checkpointing>() || report.is<protocol::SavePolicyChosen>();
-  if (const auto* offer = report.as<protocol::Replaceable>(); offer != nullptr && lone_replacement_)
-    lone_replacement_->note_offer(worker.plan().label, offer->is_on);
+  if (replacer_) replacer_->on_message(worker, report);
   unused_flags_.on_message(report);
   asked_saves_.on_message(worker, report);
   snapshots_.on_message(worker, report);
@@ -260,8 +232,14 @@ void Supervisor::note_end(const ExitStatus& status) {
 
 void Supervisor::review() {
   if (live_workers() != nullptr) return live_workers_->review();
-  if (state_ == State::kRunning) replace_lone_failures();
   if (state_ != State::kRunning || told_failure_) return;
+  if (replacer_) {
+    replacer_->review();
+    if (replacer_->has_plans() && fork_server_.prepare()) {
+      for (WorkerPlan& plan : replacer_->take_plans()) start_process(std::move(plan));
+    }
+    if (told_failure_) return;
+  }
   if (const auto ended = first_failure(true)) {
     // A worker that announced its error earlier is the cause. Its exit code is still to come.
     for (Worker& worker : workers_) worker.catch_up();
@@ -275,7 +253,7 @@ void Supervisor::review() {
     }
     return;
   }
-  if (!replacements_due_.empty()) return;
+  if (replacer_ && replacer_->has_plans()) return;
   const auto is_over = [](const Worker& worker) {
     return worker.has_ended() || worker.plan().role == Role::kServer;
   };
@@ -302,7 +280,8 @@ std::optional<Failure> Supervisor::first_failure(bool only_ended) const {
     }
     failure.resumable = resumable_;
     // If the others could not go on with a replacement, that one loss costs only this restart.
-    failure.replacements = std::max(replacements_ - (failure.bystander ? 1 : 0), 0);
+    const int replacements = replacer_ ? replacer_->replacements() : 0;
+    failure.replacements = std::max(replacements - (failure.bystander ? 1 : 0), 0);
     failure.stored_step = snapshots_.saved_step();
     if (!first || membership::outranks(failure, *first)) first = std::move(failure);
   }

@@ -5,10 +5,10 @@
 #include "launch/supervise/asked_saves.h"
 #include "launch/supervise/chaos.h"
 #include "launch/supervise/live_workers.h"
+#include "launch/supervise/lone_replacer.h"
 #include "launch/supervise/unused_flags.h"
 #include "launch/supervise/watchdog.h"
 #include "membership/messages.h"
-#include "recovery/lone_replacement.h"
 
 namespace convoy::launch {
 
@@ -60,7 +60,6 @@ class Supervisor {
   void start_stage();
   /// Reports a failure and returns false if the process cannot be started.
   bool start_process(WorkerPlan plan);
-  void replace_lone_failures();
   void launch_fork_server(const WorkerPlan& model);
   void hand_over();
   std::vector<Worker*> dispensable_workers();
@@ -89,9 +88,7 @@ class Supervisor {
   Watchdog watchdog_;
   AskedSaves asked_saves_;
   std::optional<LiveWorkers> live_workers_;
-  std::optional<recovery::LoneReplacement> lone_replacement_;  ///< Until all have to restart.
-  int replacements_ = 0;                                       ///< In this attempt.
-  std::vector<WorkerPlan> replacements_due_;                   ///< They wait for the fork server.
+  std::optional<LoneReplacer> replacer_;
   std::optional<Chaos> chaos_;
   net::Timer review_soon_;
   std::vector<ExitStatus>
