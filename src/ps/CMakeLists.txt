@@ -11,7 +11,7 @@ convoy_component(ps
           lineage.cpp parallel.cpp part.cpp protocol.cpp replayer.cpp request_log.cpp restoration.cpp
           role.cpp router.cpp rows.cpp saved_rows.cpp saves.cpp server.cpp server_connections.cpp
           server_link.cpp service.cpp sorted_rows.cpp spec.cpp table.cpp table_export.cpp table_registry.cpp
-          table_registry_saves.cpp table_snapshot.cpp trainer_sync.cpp
+          table_registry_saves.cpp table_snapshot.cpp trainer_progress.cpp trainer_sync.cpp
   USES convoy_checkpoint convoy_telemetry ${CONVOY_hwy_LIBRARY})
 # Or else position-independent code could not inline what a lookup calls for every key.
 target_compile_options(convoy_ps PRIVATE -fno-semantic-interposition)

@@ -42,16 +42,17 @@ void TrainerSync::connect(int rank, int trainers, const Greeting& greeting) {
 
 void TrainerSync::replace(int rank, Waits& ended) {
   Trainer& trainer = trainers_.at(rank);
-  if (!trainer.epoch || pace_ == Pace::kRound) {
+  const bool has_epoch = trainer.progress.has_begun_epoch();
+  if (!has_epoch || pace_ == Pace::kRound) {
     fail(ErrorKind::kPeerLost, "lost a peer: trainer ", rank, " cannot be replaced alone, since ",
-         trainer.epoch ? "the job is synchronous" : "this server was restarted in its epoch");
+         has_epoch ? "the job is synchronous" : "this server was restarted in its epoch");
   }
   end(ended, [&](Wait& wait) {
     if (wait.rank == rank) wait.outcome.failure = failure_of(ErrorKind::kPeerLost, "replaced");
     return wait.rank == rank;
   });
-  trainer.is_repeating = trainer.is_behind = true;
-  trainer.repeated.reset();
+  trainer.progress.begin_repeats();
+  trainer.is_behind = true;
   ++replacements_;
 }
 
@@ -100,7 +101,7 @@ bool TrainerSync::holds_up(const Trainer& trainer, const Wait& wait) const {
   const bool will_be_replaced = trainer.keeps_log && trainer.watching == 0 && grace_ > 0s;
   if (trainer.is_at_barrier) return will_be_replaced && wait.kind == Wait::Kind::kBarrier;
   if (wait.kind == Wait::Kind::kStaleness) {
-    const bool is_away = trainer.is_repeating || will_be_replaced;
+    const bool is_away = trainer.progress.is_repeating() || will_be_replaced;
     return trainer.clock < wait.least_clock && !is_away && !is_lost(trainer);
   }
   if (wait.kind == Wait::Kind::kRound && trainer.is_in_round) return false;
@@ -146,13 +147,12 @@ void TrainerSync::advance(int rank, const Push& push, std::int64_t staleness, Du
 void TrainerSync::barrier(int rank, const std::string& note, Duration timeout, Done done) {
   Lock lock(mutex_);
   Trainer& self = trainers_.at(rank);
-  if (self.is_repeating && (!self.repeated || self.repeated->first < barriers_)) {
-    if (self.repeated) self.repeated = {self.repeated->first + 1, 0};
+  if (self.progress.arrive_at_barrier()) {
     extend_waits();
     lock.unlock();
     return done({});
   }
-  self.is_repeating = self.is_behind = false;
+  self.is_behind = false;
   self.is_at_barrier = true;
   if (rank == 0) note_ = note;
   waits_.push_back({Wait::Kind::kBarrier, rank, timeout, std::move(done)});
@@ -167,33 +167,20 @@ void TrainerSync::extend_waits() {
 bool TrainerSync::is_repeat(int rank) {
   const Lock lock(mutex_);
   Trainer& self = trainers_.at(rank);
-  if (self.is_repeating && (!self.repeated || *self.repeated < Position(barriers_, self.changes))) {
-    if (self.repeated) ++self.repeated->second;
-    extend_waits();
-    return true;
-  }
   if (self.is_behind) extend_waits();
-  if (std::exchange(self.is_repeating, false)) {
+  const bool was_repeating = self.progress.is_repeating();
+  if (self.progress.count_change()) return true;
+  if (was_repeating) {
     for (const Trainer& other : trainers_) self.clock = std::max(self.clock, other.clock);
   }
-  ++self.changes;
   return false;
 }
 
 void TrainerSync::begin_epoch(int rank, std::int64_t loop, std::int64_t epoch) {
   const Lock lock(mutex_);
-  Trainer& self = trainers_.at(rank);
-  const std::pair own(loop, epoch);
-  if (self.is_repeating && own <= *self.epoch) {
-    if (own == *self.epoch) self.repeated = self.epoch_start;
-    return;
-  }
-  if (self.is_repeating) {
-    fail(ErrorKind::kPeerLost, "lost a peer: the replacement of trainer ", rank,
-         " is past the epoch in which that was lost");
-  }
-  self.epoch = own;
-  self.epoch_start = {barriers_, self.changes};
+  if (trainers_.at(rank).progress.begin_epoch(loop, epoch)) return;
+  fail(ErrorKind::kPeerLost, "lost a peer: the replacement of trainer ", rank,
+       " is past the epoch in which that was lost");
 }
 
 void TrainerSync::end(Waits& ended, const std::function<bool(Wait&)>& has_ended) {
@@ -232,9 +219,8 @@ void TrainerSync::finish_barrier(Waits& ended) {
   const std::int64_t latest = std::ranges::max(trainers_, {}, &Trainer::clock).clock;
   for (Trainer& trainer : trainers_) {
     trainer.clock = latest;
-    trainer.changes = 0;
+    trainer.progress.pass_barrier();
   }
-  ++barriers_;
   note_.clear();
   pace_.reset();
 }

@@ -3,6 +3,7 @@
 #include <list>
 
 #include "ps/table_registry.h"
+#include "ps/trainer_progress.h"
 
 namespace convoy::ps {
 
@@ -37,12 +38,8 @@ class TrainerSync {
   void advance(int rank, const Push& push, std::int64_t staleness, Duration timeout, Done done);
   void barrier(int rank, const std::string& note, Duration timeout, Done done);
 
-  // A lost trainer's replacement runs the script again from a checkpoint. Its requests are
-  // *repeats*, and have no effect, until it has come as far as its predecessor.
-
-  /// Counts a request that changes tables, and returns whether it is a repeat.
+  /// Counts a request that changes tables, and returns whether it is a repeat: see TrainerProgress.
   bool is_repeat(int rank);
-  /// A replacement counts its requests from the start of its predecessor's last epoch.
   void begin_epoch(int rank, std::int64_t loop, std::int64_t epoch);
 
   /// Ends the waits that a deadline or a trainer's loss has decided. Call it often.
@@ -61,9 +58,6 @@ class TrainerSync {
   TrainerCounts counts();
 
  private:
-  /// How far a trainer has come: the barriers that it has passed, and its changes since the last.
-  using Position = std::pair<std::int64_t, std::int64_t>;
-
   struct Trainer {
     int connections = 0;
     /// Those for a replay. They are idle, so their end is noticed even while the trainer waits.
@@ -74,13 +68,8 @@ class TrainerSync {
     bool is_at_barrier = false;
     bool is_in_round = false;
     std::int64_t clock = 0;
-
-    std::int64_t changes = 0;
-    std::optional<std::pair<std::int64_t, std::int64_t>> epoch;  ///< With its loop.
-    Position epoch_start;
-    bool is_repeating = false;
-    bool is_behind = false;            ///< It is a replacement that has not met the others yet.
-    std::optional<Position> repeated;  ///< Once the replacement has reached `epoch`.
+    TrainerProgress progress;
+    bool is_behind = false;  ///< It is a replacement that has not met the others yet.
   };
   struct Wait {
     enum class Kind : std::uint8_t { kRound, kStaleness, kBarrier };
@@ -115,7 +104,6 @@ class TrainerSync {
   Waits waits_;
   std::optional<Pace> pace_;  ///< Of the pushes since the last barrier.
   std::string note_;
-  std::int64_t barriers_ = 0;
   int replacements_ = 0;
 };
 
