@@ -18,7 +18,7 @@ using testing::Each;
 
 /// Servers on loopback, in this process.
 struct Cluster {
-  explicit Cluster(int count, const ServiceOptions& options = {}) {
+  explicit Cluster(int count, const ServiceOptions& options = {}) : options(options) {
     servers.reserve(count);
     addresses.reserve(count);
     for (int i = 0; i < count; ++i) {
@@ -34,7 +34,8 @@ struct Cluster {
   /// Puts an empty server on the same port.
   void replace(std::size_t index) {
     servers[index].reset();
-    servers[index] = std::make_unique<Server>(net::parse_endpoint(addresses[index]), "secret");
+    servers[index] =
+        std::make_unique<Server>(net::parse_endpoint(addresses[index]), "secret", options);
   }
 
   /// Runs `action` for each trainer, side by side.
@@ -48,6 +49,7 @@ struct Cluster {
     for (auto& one : all) one.get();
   }
 
+  ServiceOptions options;
   std::vector<std::unique_ptr<Server>> servers;
   std::vector<std::string> addresses;
 };

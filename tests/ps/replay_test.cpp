@@ -113,6 +113,22 @@ TEST(Replay, ARowThatAPullHasCreatedDuringOneLossOutlivesTheNext) {
   EXPECT_EQ(client.info("t").rows, 20);
 }
 
+TEST(Replay, KeepsTheRowsThatAPullCreatedBeforeItFailed) {
+  Cluster cluster(1, {.memory_limit = 100'000});
+  const Client client = logging_trainer(cluster, 0, 1);
+  client.create_table("narrow", 1, kCounter);
+  client.create_table("wide", 2000, kCounter);
+  const KeyList keys = keys_below(20);
+  Floats narrow(keys.size());
+  Floats wide(keys.size() * 2000);
+  const std::vector<Client::Lookup> lookups{{"narrow", keys, narrow}, {"wide", keys, wide}};
+  EXPECT_THAT(error_of([&] { client.pull(lookups); }), HasSubstr("'wide'"));
+  ASSERT_EQ(client.info("narrow").rows, 20);
+  cluster.replace(0);
+  EXPECT_EQ(client.info("narrow").rows, 20);
+  EXPECT_EQ(client.info("wide").rows, 0);
+}
+
 TEST(Replay, SaysWhyItCannotReachBackUntilTheNextSave) {
   const Folder folder;
   for (const bool saves_again : {false, true}) {
