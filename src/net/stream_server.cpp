@@ -134,7 +134,8 @@ class ServedStream : public Call, public std::enable_shared_from_this<ServedStre
       return;
     }
     has_deadline_ = false;
-    if (!is_last_reply_) when(Descriptor::wait_read, &ServedStream::read);
+    // The next request may have come already. Other connections get their turn before it.
+    if (!is_last_reply_) asio::post(home_.context, [self = shared_from_this()] { self->read(); });
   }
 
   ServingThread& home_;

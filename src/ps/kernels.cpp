@@ -47,12 +47,16 @@ struct Copy {
   }
 };
 
-struct Add {
+/// Copies if `is_first`, and otherwise adds. Which of the two is too random to branch on.
+struct CopyOrAdd {
   const float* from;
   float* to;
+  bool is_first;
   template <typename Tag>
   HWY_INLINE void at(Tag tag, std::size_t i) const {
-    hn::StoreU(hn::Add(hn::LoadU(tag, to + i), hn::LoadU(tag, from + i)), tag, to + i);
+    const auto copies = hn::Gt(hn::Set(tag, static_cast<float>(is_first)), hn::Zero(tag));
+    const auto value = hn::LoadU(tag, from + i);
+    hn::StoreU(hn::IfThenElse(copies, value, hn::Add(hn::LoadU(tag, to + i), value)), tag, to + i);
   }
 };
 
@@ -155,11 +159,9 @@ void add_rows(std::span<const std::uint32_t> places, const float* values, std::s
               float* const* sums, std::uint32_t& seen) {
   std::uint32_t next = seen;
   for (const std::uint32_t place : places) {
-    if (place == next) {
-      over(dim, Copy{values, sums[next++]});
-    } else {
-      over(dim, Add{values, sums[place]});
-    }
+    const bool is_first = place == next;
+    over(dim, CopyOrAdd{values, sums[place], is_first});
+    next += static_cast<std::uint32_t>(is_first);
     values += dim;
   }
   seen = next;

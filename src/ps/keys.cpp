@@ -9,7 +9,9 @@
 namespace convoy::ps {
 
 std::size_t stripes_for(int threads) {
-  return std::min(std::bit_ceil(static_cast<std::size_t>(threads)), kMaxStripes);
+  // With several stripes for each thread, one that joins a batch late takes fewer of them.
+  constexpr std::size_t kStripesForAThread = 4;
+  return std::min(std::bit_ceil(kStripesForAThread * threads), kMaxStripes);
 }
 
 Stripes::Stripes(Keys keys, std::size_t count) : joined_(kMaxStripes / count) {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <memory>
 #include <utility>
 
 #ifdef __SSE2__
@@ -29,6 +30,15 @@ std::uint64_t hash_of(Key key) { return mix(static_cast<std::uint64_t>(key)); }
 std::size_t segment_of(std::uint64_t hash) { return hash >> 56; }
 std::uint8_t tag_of(std::uint64_t hash) { return std::max<std::uint8_t>(hash >> 32, 1); }
 std::uint16_t passing_bit_of(std::uint64_t hash) { return 1U << (hash >> 40 & 15); }
+
+/// Returns the pages that lie wholly in this memory to the kernel. They then read as zeros.
+void release_pages(std::span<std::byte> memory) {
+  const auto page = static_cast<std::size_t>(::getpagesize());
+  void* first = memory.data();
+  std::size_t bytes = memory.size();
+  if (std::align(page, page, first, bytes) != nullptr)
+    ::madvise(first, bytes / page * page, MADV_DONTNEED);
+}
 
 }  // namespace
 
@@ -92,7 +102,7 @@ std::size_t Rows::find(Keys keys, float** rows) const {
       const std::uint32_t slots = homes[place]->slots_with(tags[place]);
       rows[guessed] =
           at(homes[place]->numbers[std::countr_zero(slots | 1U << (Bucket::kSlots - 1))]);
-      __builtin_prefetch(&head_of(rows[guessed]));
+      prefetch_row(rows[guessed]);
       if (slots == 0) __builtin_prefetch(homes[place] + 1);
     }
     if (i < keys.size()) {
@@ -107,7 +117,7 @@ std::size_t Rows::find(Keys keys, float** rows) const {
   // too.
   for (const std::size_t i : left) {
     probe(hash_of(keys[i]), [](float* row) {
-      __builtin_prefetch(&head_of(row));
+      prefetch_row(row);
       return false;
     });
   }
@@ -154,7 +164,7 @@ void Rows::make_room(std::size_t segment_number, std::size_t count) {
 
   // The keys are in the rows, which lie all over the memory.
   constexpr std::size_t kBucketsAhead = 2;
-  const std::vector<Bucket>& old = segment.buckets;
+  std::vector<Bucket>& old = segment.buckets;
   for (std::size_t i = 0; i < old.size() + kBucketsAhead; ++i) {
     for (std::size_t slot = 0; i < old.size() && slot < old[i].used; ++slot)
       __builtin_prefetch(&head_of(at(old[i].numbers[slot])));
@@ -164,6 +174,8 @@ void Rows::make_room(std::size_t segment_number, std::size_t count) {
       larger.place(hash_of_row(number), number);
   }
   buckets_ += larger.buckets.size() - old.size();
+  // The allocator would keep these pages, though no later segment is small enough to reuse them.
+  release_pages(std::as_writable_bytes(std::span(old)));
   segment = std::move(larger);
 }
 
@@ -207,10 +219,8 @@ void Rows::keep_if(const std::function<bool(float*)>& wanted) {
 
   const std::size_t per_chunk = std::size_t{1} << chunk_bits_;
   chunks_.resize((size_ + per_chunk - 1) / per_chunk);
-  const auto page = static_cast<std::size_t>(::getpagesize());
-  const std::size_t kept = (size_ % per_chunk * stride_ + page - 1) / page * page;
-  if (kept > 0 && kept < per_chunk * stride_)
-    ::madvise(chunks_.back().get() + kept, per_chunk * stride_ - kept, MADV_DONTNEED);
+  if (const std::size_t kept = size_ % per_chunk; kept > 0)
+    release_pages(std::span(chunks_.back().get(), per_chunk * stride_).subspan(kept * stride_));
   settle();
 }
 

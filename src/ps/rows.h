@@ -28,6 +28,12 @@ static_assert(sizeof(RowHead) == 12);
 
 inline RowHead& head_of(float* row) { return reinterpret_cast<RowHead*>(row)[-1]; }
 
+/// Asks the processor for the two cache lines in which a row begins. A short row has no others.
+inline void prefetch_row(float* row) {
+  __builtin_prefetch(&head_of(row));
+  __builtin_prefetch(reinterpret_cast<const char*>(row) + 60);
+}
+
 /// A map from keys to rows of floats. Threads may look rows up side by side, while none adds any.
 ///
 /// Rows lie one behind the other, in chunks that never move. The index is 256 hash tables that grow

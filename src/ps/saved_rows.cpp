@@ -8,6 +8,7 @@ namespace {
 constexpr std::size_t kQueueChunkBytes = std::size_t{2} << 20;  ///< One huge page.
 /// Pushes wait while one slice is scanned.
 constexpr std::size_t kSliceBytes = std::size_t{256} << 10;
+constexpr std::size_t kHeadsAhead = 24;
 
 }  // namespace
 
@@ -29,9 +30,11 @@ bool SavedRows::take(RowHead& head) const {
 void SavedRows::before_change(std::span<float* const> rows) {
   std::unique_lock lock(queue_mutex_, std::defer_lock);
   std::size_t newly_unsaved = 0;
-  for (float* row : rows) {
-    if (row == nullptr) continue;
-    RowHead& head = head_of(row);
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    if (i + kHeadsAhead < rows.size() && rows[i + kHeadsAhead] != nullptr)
+      prefetch_row(rows[i + kHeadsAhead]);
+    if (rows[i] == nullptr) continue;
+    RowHead& head = head_of(rows[i]);
     if ((head.generation != 0) != generation_ && take(head)) {
       if (!lock) lock.lock();
       enqueue(head);

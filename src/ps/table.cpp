@@ -8,6 +8,11 @@
 namespace convoy::ps {
 namespace {
 
+/// To look a key up misses the cache, which takes about as long as to copy this many floats.
+constexpr std::size_t kFloatsForALookup = 128;
+/// A pull copies this many rows after it has found them, while they are still in the cache.
+constexpr std::size_t kKeysInASlice = 512;
+
 /// From 0 to below 1.
 float fraction_of(std::uint64_t bits) { return static_cast<float>(bits & 0xffffff) * 0x1p-24F; }
 
@@ -66,20 +71,25 @@ float* Table::create(Key key) {
   return row;
 }
 
-Table::Found Table::find(Keys keys, std::size_t width) {
+Table::Found Table::find(Keys keys, std::size_t width, const RowsAction& action) {
   Found found{Stripes(keys, locks_.size()), std::vector<float*>(keys.size())};
   std::atomic<std::size_t> missing = 0;
-  const auto lock = index_.share();
-  parallel_.run(locks_.size(), keys.size() * width, [&](std::size_t stripe) {
-    missing += rows.find(found.stripes.part(keys, stripe),
-                         found.rows.data() + found.stripes.first(stripe));
+  const auto index = index_.share();
+  parallel_.run(locks_.size(), keys.size() * (kFloatsForALookup + width), [&](std::size_t stripe) {
+    const std::size_t end = found.stripes.first(stripe + 1);
+    for (std::size_t first = found.stripes.first(stripe); first < end; first += kKeysInASlice) {
+      const auto slice = std::span(found.rows).subspan(first, std::min(kKeysInASlice, end - first));
+      missing += rows.find(keys.subspan(first, slice.size()), slice.data());
+      if (!action) continue;
+      const std::scoped_lock lock(locks_[stripe].mutex);
+      action(first, slice);
+    }
   });
   found.missing = missing;
   return found;
 }
 
-void Table::for_stripes(Found& found, std::size_t width,
-                        const std::function<void(std::size_t, std::span<float*>)>& action) {
+void Table::for_stripes(Found& found, std::size_t width, const RowsAction& action) {
   parallel_.run(locks_.size(), found.rows.size() * width, [&](std::size_t stripe) {
     const std::span<float*> own = found.stripes.part(std::span(found.rows), stripe);
     if (own.empty()) return;
@@ -90,23 +100,30 @@ void Table::for_stripes(Found& found, std::size_t width,
 
 Table::Found Table::pull(Keys keys, Columns columns, bool create, float* out) {
   const std::size_t width = spec_.width(columns);
-  Found found = find(keys, width);
-  create = create && spec_.admits_all() && found.missing > 0;
-  if (create) {
+  const RowsAction copy_out = [&](std::size_t first, std::span<float*> own) {
+    gather(own, columns == Columns::kState ? spec_.dim() : 0, width, out + first * width);
+  };
+  Found found = find(keys, width, copy_out);
+  if (found.missing == 0) return found;
+  if (!create || !spec_.admits_all()) {
+    for (std::size_t i = 0; i < keys.size(); ++i) {
+      if (found.rows[i] != nullptr) continue;
+      std::fill_n(out + i * width, width, 0.0F);
+      if (spec_.admits_all() && columns != Columns::kState) initialize(keys[i], out + i * width);
+    }
+    return found;
+  }
+  Found added = found;
+  {
     const auto lock = index_.own();
     budget_.require(rows.bytes_for(found.missing, spec_.name()), spec_.name());
     add_missing(Change::kAssign, keys, found, 0);
-    found.missing = 0;
-    found.has_created = true;
   }
-  for (std::size_t i = 0; found.missing > 0 && i < keys.size(); ++i) {
-    if (found.rows[i] != nullptr) continue;
-    std::fill_n(out + i * width, width, 0.0F);
-    if (spec_.admits_all() && columns != Columns::kState) initialize(keys[i], out + i * width);
-  }
-  for_stripes(found, width, [&](std::size_t first, std::span<float*> own) {
-    gather(own, columns == Columns::kState ? spec_.dim() : 0, width, out + first * width);
-  });
+  for (std::size_t i = 0; i < keys.size(); ++i)
+    added.rows[i] = added.rows[i] == nullptr ? found.rows[i] : nullptr;
+  for_stripes(added, width, copy_out);
+  found.missing = 0;
+  found.has_created = true;
   return found;
 }
 

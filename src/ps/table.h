@@ -59,10 +59,12 @@ class Table {
     std::mutex mutex;
   };
 
-  Found find(Keys keys, std::size_t width);
-  /// Calls `action` with the first position and the rows of each stripe, which is locked.
-  void for_stripes(Found& found, std::size_t width,
-                   const std::function<void(std::size_t, std::span<float*>)>& action);
+  /// Gets some rows of one stripe, which is locked, and the position of the first in the batch.
+  using RowsAction = std::function<void(std::size_t, std::span<float*>)>;
+
+  /// Calls `action`, if there is one, on the rows as they are found.
+  Found find(Keys keys, std::size_t width, const RowsAction& action = {});
+  void for_stripes(Found& found, std::size_t width, const RowsAction& action);
   [[nodiscard]] bool would_admit(Key key, std::int64_t step) const;
   float* admit(Key key, std::int64_t step);
   float* create(Key key);

@@ -177,6 +177,25 @@ TEST(Table, LargeBatchesGiveTheSameBitsOnAnyNumberOfThreads) {
   EXPECT_TRUE(train(1) == train(5));
 }
 
+TEST(Table, ALargePullOfOldAndNewKeysReturnsEachKeysOwnRow) {
+  for (const bool create : {false, true}) {
+    const Cluster cluster(1, {.threads = 3});
+    const Client client = cluster.client();
+    client.create_table("t", 1, {.init_range = 1});
+    const KeyList keys = keys_below(30'000);
+    Floats expected = rows_of(client, "t", keys);
+    KeyList old;
+    Floats assigned;
+    for (Key key = 0; key < std::ssize(keys); key += 3) {
+      old.push_back(key);
+      assigned.push_back(expected[key] = static_cast<float>(key + 2));
+    }
+    client.assign("t", old, assigned);
+    EXPECT_TRUE(rows_of(client, "t", keys, create) == expected);
+    EXPECT_EQ(client.info("t").rows, std::ssize(create ? keys : old));
+  }
+}
+
 TEST(Table, APushAndThePullsOfSeveralTablesShareARoundTrip) {
   const Cluster cluster(2);
   const Client client = cluster.client();
