@@ -29,13 +29,22 @@ HWY_INLINE void over(std::size_t count, const Action& action) {
   for (; index < count; ++index) action.at(hn::CappedTag<float, 1>(), index);
 }
 
-/// Rows lie all over the memory, so each is asked for a while before it is needed.
-HWY_INLINE void fetch_ahead(std::span<float* const> rows, std::size_t now, std::size_t floats) {
-  const float* row = now + kRowsAhead < rows.size() ? rows[now + kRowsAhead] : nullptr;
-  if (row == nullptr) return;
+HWY_INLINE void fetch(const float* row, std::size_t floats) {
   floats = std::min(floats, 16 * kFloatsInALine);
   for (std::size_t at = 0; at < floats; at += kFloatsInALine) __builtin_prefetch(row + at);
   __builtin_prefetch(row + floats - 1);
+}
+
+/// Rows lie all over the memory, so each is asked for a while before it is needed.
+HWY_INLINE void fetch_ahead(std::span<float* const> rows, std::size_t now, std::size_t floats) {
+  const float* row = now + kRowsAhead < rows.size() ? rows[now + kRowsAhead] : nullptr;
+  if (row != nullptr) fetch(row, floats);
+}
+
+/// The same for a frame's rows, which a batch visits in the order of its own keys.
+HWY_INLINE void fetch_ahead(std::span<const std::uint32_t> places, const float* const* rows,
+                            std::size_t now, std::size_t floats) {
+  if (now + 2 * kRowsAhead < places.size()) fetch(rows[places[now + 2 * kRowsAhead]], floats);
 }
 
 struct Copy {
@@ -158,18 +167,21 @@ void optimize_rows(const Spec& spec, std::int64_t step, double rate_factor,
 void add_rows(std::span<const std::uint32_t> places, const float* values, std::size_t dim,
               float* const* sums, std::uint32_t& seen) {
   std::uint32_t next = seen;
-  for (const std::uint32_t place : places) {
-    const bool is_first = place == next;
-    over(dim, CopyOrAdd{values, sums[place], is_first});
+  for (std::size_t i = 0; i < places.size(); ++i) {
+    fetch_ahead(places, sums, i, dim);
+    const bool is_first = places[i] == next;
+    over(dim, CopyOrAdd{values + i * dim, sums[places[i]], is_first});
     next += static_cast<std::uint32_t>(is_first);
-    values += dim;
   }
   seen = next;
 }
 
 void spread_rows(std::span<const std::uint32_t> places, const float* const* rows, std::size_t dim,
                  float* out) {
-  for (std::size_t i = 0; i < places.size(); ++i) over(dim, Copy{rows[places[i]], out + i * dim});
+  for (std::size_t i = 0; i < places.size(); ++i) {
+    fetch_ahead(places, rows, i, dim);
+    over(dim, Copy{rows[places[i]], out + i * dim});
+  }
 }
 
 void gather_rows(std::span<float* const> rows, std::size_t offset, std::size_t dim, float* out) {
