@@ -1,6 +1,7 @@
 // The client of `./dev bench ps`. It fills a store, and then pulls and pushes batches of keys.
 //
 //   ps_benchmark convoy|in-turn|redis HOST:PORT DIM ROWS SECONDS KEYS_FILE [TABLES]
+//   ps_benchmark beside-loopback HOST:PORT DIM ROWS SECONDS KEYS_FILE
 //   ps_benchmark save HOST:PORT DIM ROWS SECONDS KEYS_FILE DIRECTORY
 //   ps_benchmark loopback SECONDS OFFSET
 //
@@ -36,9 +37,36 @@ double seconds_since(TimePoint start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
+double median_of(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values.at(values.size() / 2);
+}
+
 Fd blocking(Fd socket) {
   ::fcntl(socket.get(), F_SETFL, 0);
   return socket;
+}
+
+/// Returns bytes a second. `offset` moves the buffers from where the allocator puts them. See
+/// net::Frame::resize.
+double loopback_rate(double seconds, std::size_t offset) {
+  const Fd listener = blocking(net::listen_tcp({"127.0.0.1", 0}));
+  Fd sender =
+      blocking(net::connect_tcp({"127.0.0.1", net::port_of(listener.get())}, Clock::now() + 10s));
+  const Fd receiver = blocking(net::accept_tcp(listener.get()));
+  const TimePoint start = Clock::now();
+  std::thread writer([&] {
+    const std::string block((std::size_t{512} << 10) + offset, 'x');
+    while (seconds_since(start) < seconds)
+      write_all(sender.get(), std::string_view(block).substr(offset));
+    sender.reset();
+  });
+  std::string block((std::size_t{512} << 10) + offset, '\0');
+  double bytes = 0;
+  for (ssize_t got = 1; got > 0; bytes += static_cast<double>(got))
+    got = ::read(receiver.get(), block.data() + offset, block.size() - offset);
+  writer.join();
+  return bytes / seconds_since(start);
 }
 
 /// Each table gets a batch of its own in every step.
@@ -172,7 +200,6 @@ class Workload {
       store_.fill(fresh);
       fills.push_back(seconds_since(start));
     }
-    std::ranges::sort(fills);
   }
 
   /// Returns the keys a second, and sets `slowest_step`.
@@ -191,13 +218,12 @@ class Workload {
   }
 
   double median_rate(double seconds) {
-    std::array<double, 5> rates{};
+    std::vector<double> rates(5);
     for (double& rate : rates) rate = run_while([&](double time) { return time < seconds / 5; });
-    std::ranges::sort(rates);
-    return rates[2];
+    return median_of(rates);
   }
 
-  std::vector<double> fills;  ///< Sorted.
+  std::vector<double> fills;  ///< The seconds of each batch.
   double slowest_step = 0;
 
  private:
@@ -211,9 +237,25 @@ class Workload {
 template <typename Store>
 void measure(Store store, const std::vector<std::string>& words, std::size_t tables) {
   Workload load(std::move(store), words, tables);
-  std::cout << R"({"keys_per_second": )" << load.median_rate(std::stod(words.at(4)))
-            << R"(, "median_fill": )" << load.fills[load.fills.size() / 2]
-            << R"(, "slowest_fill": )" << load.fills.back() << "}\n";
+  std::cout << R"({"keys_per_second": )" << load.median_rate(std::stod(words.at(4))) << "}\n";
+}
+
+/// The machine's speed drifts within seconds, so Convoy and a bare connection take turns.
+void measure_beside_loopback(const std::vector<std::string>& words) {
+  Workload load(ConvoyStore(words.at(1), std::stoul(words.at(2)), 1, false), words, 1);
+  const double seconds = std::stod(words.at(4)) / 5;
+  std::vector<double> keys;
+  std::vector<double> bytes;
+  std::vector<double> ratios;
+  for (int round = 0; round < 9; ++round) {
+    bytes.push_back(loopback_rate(seconds, 0));
+    keys.push_back(load.run_while([&](double time) { return time < seconds; }));
+    ratios.push_back(keys.back() / bytes.back());
+  }
+  std::cout << R"({"keys_per_second": )" << median_of(keys) << R"(, "bytes_per_second": )"
+            << median_of(bytes) << R"(, "keys_per_byte": )" << median_of(ratios)
+            << R"(, "median_fill": )" << median_of(load.fills) << R"(, "slowest_fill": )"
+            << std::ranges::max(load.fills) << "}\n";
 }
 
 /// Three full saves by a second client, each after a calm spell. It prints the median share of the
@@ -221,7 +263,7 @@ void measure(Store store, const std::vector<std::string>& words, std::size_t tab
 void measure_saves(const std::vector<std::string>& words) {
   Workload load(ConvoyStore(words.at(1), std::stoul(words.at(2)), 1, false), words, 1);
   const ps::Client saver({.servers = {words.at(1)}});
-  std::array<double, 3> shares{};
+  std::vector<double> shares(3);
   double slowest = 0;
   double seconds = 0;
   for (double& share : shares) {
@@ -235,30 +277,8 @@ void measure_saves(const std::vector<std::string>& words) {
     seconds += seconds_since(start) / 3;
     slowest = std::max(slowest, load.slowest_step);
   }
-  std::ranges::sort(shares);
-  std::cout << R"({"share": )" << shares[1] << R"(, "slowest_step": )" << slowest
+  std::cout << R"({"share": )" << median_of(shares) << R"(, "slowest_step": )" << slowest
             << R"(, "seconds": )" << seconds << "}\n";
-}
-
-/// `offset` moves the buffers from where the allocator puts them. See net::Frame::resize.
-void measure_loopback(double seconds, std::size_t offset) {
-  const Fd listener = blocking(net::listen_tcp({"127.0.0.1", 0}));
-  Fd sender =
-      blocking(net::connect_tcp({"127.0.0.1", net::port_of(listener.get())}, Clock::now() + 10s));
-  const Fd receiver = blocking(net::accept_tcp(listener.get()));
-  const TimePoint start = Clock::now();
-  std::thread writer([&] {
-    const std::string block((std::size_t{512} << 10) + offset, 'x');
-    while (seconds_since(start) < seconds)
-      write_all(sender.get(), std::string_view(block).substr(offset));
-    sender.reset();
-  });
-  std::string block((std::size_t{512} << 10) + offset, '\0');
-  double bytes = 0;
-  for (ssize_t got = 1; got > 0; bytes += static_cast<double>(got))
-    got = ::read(receiver.get(), block.data() + offset, block.size() - offset);
-  writer.join();
-  std::cout << R"({"bytes_per_second": )" << bytes / seconds_since(start) << "}\n";
 }
 
 }  // namespace
@@ -272,7 +292,11 @@ int main(int argc, char** argv) try {
   }
   if (words[0] == "redis") measure(RedisStore(words.at(1), std::stoul(words.at(2))), words, 1);
   if (words[0] == "save") measure_saves(words);
-  if (words.at(0) == "loopback") measure_loopback(std::stod(words.at(1)), std::stoul(words.at(2)));
+  if (words.at(0) == "loopback") {
+    const double rate = loopback_rate(std::stod(words.at(1)), std::stoul(words.at(2)));
+    std::cout << R"({"bytes_per_second": )" << rate << "}\n";
+  }
+  if (words[0] == "beside-loopback") measure_beside_loopback(words);
   return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

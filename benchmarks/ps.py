@@ -169,8 +169,8 @@ def compare_tables(arguments: argparse.Namespace) -> None:
 def compare_stores(arguments: argparse.Namespace) -> None:
     bandwidth, aligned = (measure("loopback", 2, at)["bytes_per_second"] for at in (0, 2032))
     print(
-        f"One loopback TCP connection carries {bandwidth / 1e9:.1f} GB/s, on which the limit is "
-        f"based. With buffers that begin in mid-page, as Convoy's do, it is {aligned / 1e9:.1f}."
+        f"One loopback TCP connection carries {bandwidth / 1e9:.1f} GB/s. "
+        f"With buffers that begin in mid-page, as Convoy's do, it is {aligned / 1e9:.1f}."
     )
 
     speeds, sizes = [], []
@@ -178,13 +178,15 @@ def compare_stores(arguments: argparse.Namespace) -> None:
         with tempfile.TemporaryDirectory() as folder:
             distinct = write_batches(Path(folder, "keys"), rows)
             case: list[object] = [dim, rows, arguments.seconds, Path(folder, "keys")]
-            ours, signed, redis = run_convoy(case), run_convoy(case, "token"), run_redis(case)
+            ours = run_convoy(case, kind="beside-loopback")
+            signed, redis = run_convoy(case, "token"), run_redis(case)
             in_turn = run_convoy(case, kind="in-turn")["keys_per_second"]
             paddle = None if arguments.no_paddle else run_paddle(case, folder)
         rate = ours["keys_per_second"]
-        limit = bandwidth / (8 + 4 * dim) * BATCH / distinct
+        bytes_of_a_key = (8 + 4 * dim) * distinct / BATCH
+        limit = ours["bytes_per_second"] / bytes_of_a_key
         rates = [rate, in_turn, signed["keys_per_second"], limit, redis, paddle]
-        verdicts = [verdict(rate / limit, 0.6), verdict(rate / redis, 5)]
+        verdicts = [verdict(ours["keys_per_byte"] * bytes_of_a_key, 0.6), verdict(rate / redis, 5)]
         verdicts.append(verdict(rate / paddle, 2) if paddle else "-")
         speeds.append(
             [f"{rows:,}", str(dim), *(f"{r / 1e6:.1f}" if r else "-" for r in rates), *verdicts]
