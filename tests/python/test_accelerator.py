@@ -186,6 +186,7 @@ def suffer(job, folder, fault):
     wait_until(lambda: not (folder / fault).exists(), lambda: job.err)
 
 
+@pytest.mark.slow
 def test_kills_change_no_bit_and_lose_no_step(launch, tmp_path):
     saves = "--checkpoint-dir=saved", "--save-interval=0.5"
     job = launch("--nproc-per-node=3", *saves, SCRIPT, -1, env=VISIBLE)

@@ -89,6 +89,7 @@ def read_dcp(folder):
     return whole(model, optimizer), [group["lr"] for group in optimizer.param_groups]
 
 
+@pytest.mark.slow
 def test_dcp_of_4_ranks_trains_on_with_3_and_goes_back_to_plain_dcp(tmp_path):
     written = on_ranks(4, write_dcp, tmp_path / "in")[0]
     done = command("checkpoint", "import", "in", "saved", cwd=tmp_path)

@@ -92,6 +92,7 @@ def test_a_checkpoint_directory_that_cannot_be_written():
     assert (mark, "cannot use /proc/saved" in text) == ("FAILED", True)
 
 
+@pytest.mark.slow
 def test_collectives_and_a_regrouping_under_the_launcher(run, tmp_path):
     assert "under the launcher" in command("doctor", "--collectives", code=2).stderr
     flags = "--nproc=2", "--max-restarts=0", "--checkpoint-dir=saved"

@@ -87,6 +87,7 @@ def test_a_spare_waits_and_then_takes_the_lost_rank(job):
     assert starts(last) == []
 
 
+@pytest.mark.slow
 def test_below_the_minimum_the_job_waits_says_so_and_gives_up(job):
     job, a = job("2:3", "--elastic_timeout=0", "--join-timeout=5")
     b = job.add()

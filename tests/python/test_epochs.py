@@ -252,6 +252,7 @@ def test_misuse_is_named(tmp_path):
         assert "rank 0 has ended its epoch, but rank 1 has more batches" in errors[2]
 
 
+@pytest.mark.slow
 def test_the_launcher_restarts_a_job_that_gets_further_and_it_resumes_from_memory(run):
     options = {"events": [(count, KILL) for count in (2, 8, 14, 20)], "victim": 1, "epochs": 4}
     job = run(
@@ -288,6 +289,7 @@ os.kill(os.getpid(), 9)
 """
 
 
+@pytest.mark.slow
 def test_the_launcher_stores_a_dead_workers_snapshot_and_gives_up_without_progress(run, tmp_path):
     (tmp_path / "fails.py").write_text(FAILS_AFTER_SAVING)
     job = run("--max-restarts=0", "fails.py", "once", code=137)

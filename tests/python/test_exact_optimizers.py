@@ -37,6 +37,7 @@ def train_grid(folder, seed, steps, only):
     return trained, described(grid), described(unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("ranks", [1, 2], ids=["whole", "fsdp2"])
 def test_a_resumed_optimizer_has_the_bits_and_types_of_an_unbroken_one(tmp_path, ranks, seed):
@@ -59,6 +60,7 @@ def train_undisturbed(folder, seed, steps):
     optimizer_grid.train_under_steps(seed, -steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_joiners_optimizers_have_the_bits_and_types_of_an_unbroken_run(tmp_path, run, seed):
     launcher = run("--nproc-per-node", 2, optimizer_grid.__file__, seed, 2)

@@ -43,6 +43,7 @@ def test_one_epoch_passes_85_percent_although_workers_are_killed(run, example):
     assert accuracy_in(job.out) > 85
 
 
+@pytest.mark.slow
 @each_example
 def test_three_workers_end_with_the_weights_of_one(run, example, data):
     outputs = [

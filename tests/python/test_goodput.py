@@ -88,6 +88,7 @@ for epoch in job.epochs(2, save_interval=0):
 """
 
 
+@pytest.mark.slow
 def test_the_steps_since_a_checkpoint_are_redone_work(run, tmp_path):
     (tmp_path / "train.py").write_text(FALLS_BACK)
     assert "job.log: loss must be one number" in run("--snapshot-budget=0", "train.py").out
@@ -180,6 +181,7 @@ def test_redone_steps_a_crash_and_the_time_after_the_last_step_are_no_training(
     assert ("includes the waits" in job.err) == report["goodput_includes_waits"] == (level == 1)
 
 
+@pytest.mark.slow
 def test_no_figure_is_given_where_no_step_was_seen(run, tmp_path):
     (tmp_path / "train.py").write_text(
         "import time, torch; torch.optim.SGD([torch.ones(1)]).step(); time.sleep(1); 1 / 0"
@@ -223,6 +225,7 @@ time.sleep(600)
 """
 
 
+@pytest.mark.slow
 def test_a_restart_at_an_unknown_step_gives_only_a_bound(launch, tmp_path):
     (tmp_path / "train.py").write_text(ODD_OPTIMIZER)
     job = launch("--max-restarts=1", "train.py").wait_for("waiting").signal(15).finish(143)

@@ -198,6 +198,7 @@ def saved_steps(folder):
     return [event["checkpoint"] for event in events(folder / "log", "save")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("loop", "on_etcd"), [("steps", True), ("batches", False)])
 def test_save_stores_the_present_step_and_stop_saves_first(launch, ask, tmp_path, loop, on_etcd):
     (tmp_path / "train.py").write_text(TRAINS)
@@ -221,6 +222,7 @@ def test_save_stores_the_present_step_and_stop_saves_first(launch, ask, tmp_path
     assert set(steps) <= set(saved_steps(tmp_path))
 
 
+@pytest.mark.slow
 def test_a_job_that_cannot_save_says_why_and_can_still_be_stopped(launch, ask, tmp_path):
     (tmp_path / "train.py").write_text(TRAINS)
     job = launch("train.py", "batches").wait_for("step 1\n")

@@ -49,6 +49,7 @@ def train():
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["one machine", "two machines"])
 def test_a_joiner_pulls_only_what_differs_and_ends_with_its_peers_bits(launch, tmp_path, where):
     if where == "one machine":

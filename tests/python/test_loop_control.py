@@ -125,6 +125,7 @@ def test_a_break_names_the_remedy_and_a_stop_saves_for_good(tmp_path, loop):
     assert "has stopped this loop" in again[2]
 
 
+@pytest.mark.slow
 def test_the_warning_of_a_break_comes_only_from_a_script_that_ends_well(run, tmp_path):
     call = "from test_loop_control import *\njob, *_ = tracked_model('saved')\n"
     (tmp_path / "train.py").write_text(call + "for x in job.batches(range(9)):\n    break")

@@ -72,6 +72,7 @@ def stored_values(folder):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "device"),
     [*((change, "cpu") for change in CHANGES), ("through .data", "sim"), ("replaced", "sim")],

@@ -36,6 +36,7 @@ def signal_everyone(launcher: int, number: int) -> list[int]:
     return everyone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loop", "number", "wrapper", "loaders", "place"),
     [

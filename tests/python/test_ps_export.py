@@ -77,6 +77,7 @@ convoy.ps.client().shrink("old", max_idle=1)
 """
 
 
+@pytest.mark.slow
 def test_each_day_begins_from_the_day_before_with_new_tables_and_its_own_rates(
     run, tmp_path, export
 ):

@@ -69,6 +69,7 @@ def test_a_replacement_costs_a_restart(train):
     assert "the job failed after 1 restart" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "interval"), [("async", 0), ("geo", 3600)])
 def test_a_lost_trainer_is_replaced_and_no_batch_applies_twice(train, mode, interval):
     flags = [f"--save-interval={interval}"]
@@ -107,6 +108,7 @@ print("row", convoy.ps.client().pull("rows", [0]).item())
 """
 
 
+@pytest.mark.slow
 def test_a_server_in_python_is_replaced_warm(run, tmp_path):
     (tmp_path / "train.py").write_text(BOTH_ROLES)
     job = run("--server_num=1", "--checkpoint-dir=saves", "--log-level=debug", "train.py")

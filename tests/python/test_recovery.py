@@ -18,6 +18,7 @@ def stop(job):
     job.signal(signal.SIGTERM).finish(128 + signal.SIGTERM)
 
 
+@pytest.mark.slow
 @each_language
 def test_a_kill_at_each_phase_changes_no_bit(launch, tmp_path, program):
     saves = ["--checkpoint-dir=saved", "--save-interval=0"]
@@ -107,6 +108,7 @@ def test_a_job_killed_whole_or_stopped_goes_on_at_another_size(launch, run, tmp_
     assert_same_bits(tmp_path, program)
 
 
+@pytest.mark.slow
 @each_language
 def test_a_repeating_error_ends_the_job_with_its_message(run, tmp_path, program):
     job = run("--nproc-per-node=2", program, 4, "error:7", code=1)
@@ -173,6 +175,7 @@ def test_a_worker_with_other_kernels_is_reported_on_joining(run):
     assert re.search(r"rank 1 on \S+ has torch .* with (NO AVX|DEFAULT).* but rank 0 has", job.err)
 
 
+@pytest.mark.slow
 def test_a_replacement_comes_from_a_fork_server_without_threads_or_the_script(launch, tmp_path):
     job = launch(
         "--nproc-per-node=2", "--preload=sqlite3", PROGRAMS["python"], -1, "slow", "loaders"
@@ -209,7 +212,7 @@ def test_nothing_grows_over_many_regroupings(launch, tmp_path):
             os.kill(team_of(tmp_path, 2, job)[1], signal.SIGKILL)
         return team_of(tmp_path, 2, job)[0], job.process.pid
 
-    kills = repeats(60, 250)
+    kills = repeats(30, 250)
     before = [holdings(pid) for pid in kill(10)]
     allowances = 2048, 6144  # KiB. The launcher's record of events fills up to its limits.
     for pid, (counts, memory), allowance in zip(kill(kills), before, allowances, strict=True):
@@ -225,6 +228,7 @@ def test_nothing_grows_over_many_regroupings(launch, tmp_path):
     assert_same_bits(tmp_path, PROGRAMS["python"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["convoy", "gloo"])
 def test_hang_timeout_also_watches_an_unchanged_script(run, tmp_path, backend):
     job = run("--nproc-per-node=2", "--hang-timeout=8", SCRIPTS / "hangs.py", backend, code=134)

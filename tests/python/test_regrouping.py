@@ -20,6 +20,7 @@ def master(request, tmp_path):
             yield f"--master=127.0.0.1:{free_port()}"
 
 
+@pytest.mark.slow
 def test_a_node_that_was_frozen_past_its_lease_rejoins(launch, tmp_path, master):
     def add_node(name):
         flags = "--nnodes=1:2", "--lease-time=3", "--elastic-timeout=0", f"--log-dir={name}"

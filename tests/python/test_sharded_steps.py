@@ -248,6 +248,7 @@ def train_in(folder, *arguments):
     sharded.train(*arguments)
 
 
+@pytest.mark.slow
 def test_chaos_restarts_a_sharded_job_from_memory_at_no_cost_in_restarts(launch, tmp_path):
     flags = ["--chaos", "--chaos-interval=1", "--max-restarts=1", "--snapshot-budget=1"]
     job = launch("--nproc=2", "--checkpoint-dir=saved", *flags, SCRIPT, -1, "sharded", "logs")

@@ -107,6 +107,7 @@ def test_kills_at_every_phase_of_a_snapshot_change_no_bit(launch, tmp_path, kind
     assert_unbroken_bits(tmp_path, kind, size, "ballast")
 
 
+@pytest.mark.slow
 def test_the_report_says_where_a_recoverys_time_went_and_where_its_state_came_from(
     launch, tmp_path
 ):
@@ -123,6 +124,7 @@ def test_the_report_says_where_a_recoverys_time_went_and_where_its_state_came_fr
     assert f"to load step {last_step + 1} from memory" in found["text"]
 
 
+@pytest.mark.slow
 def test_a_budget_of_0_takes_no_snapshot(launch, tmp_path):
     job = launch("--checkpoint-dir=saved", "--snapshot-budget=0", SCRIPT, "alone", 0)
     wait_until(lambda: len(commits(tmp_path)) > 50)

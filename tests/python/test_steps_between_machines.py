@@ -156,6 +156,7 @@ def test_nodes_with_directories_of_their_own_still_save_and_resume(launch, tmp_p
     assert_same_bits(tmp_path, STEADY, "wide")
 
 
+@pytest.mark.slow
 def test_a_save_survives_the_loss_of_a_worker_that_has_not_stored_its_part(launch, tmp_path):
     (tmp_path / "train.py").write_text(DIES_WHILE_STORING)
     launch("--nproc=3", "--checkpoint-dir=saved", "--max-restarts=0", "train.py").finish(137)

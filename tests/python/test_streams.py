@@ -118,6 +118,7 @@ def read_until(folder, kind, steps):
     return seen[-3:], Counting.reads, printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "warning"),
     [("exact", None), ("inexact", "leaves out a shuffle buffer"), ("stateless", "no state_dict")],

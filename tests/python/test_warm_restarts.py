@@ -127,6 +127,7 @@ def test_a_warm_worker_ends_like_a_cold_one(restart, tmp_path, command, ending, 
     assert sorted(logs[0].splitlines()) == sorted(logs[1].splitlines())
 
 
+@pytest.mark.slow
 def test_warm_workers_draw_their_own_random_numbers_and_can_spawn(restart, tmp_path):
     before = """
         import multiprocessing, os, random, sys, plain, numpy.random, torch
