@@ -371,3 +371,47 @@ def warnings_of_a_shard(what):
 )
 def test_tracked_state_that_a_shard_changes_is_named(what):
     assert f"{what} changes in the loop" in on_ranks(1, warnings_of_a_shard, what)[0]
+
+
+class ReplacesItsBuffers(nn.Linear):
+    def __init__(self):
+        super().__init__(96, 96)
+        self.register_buffer("basis", torch.randn(96, 96) / 10)
+        self.register_buffer("sum", torch.zeros(96))
+        self.register_buffer("count", self.sum)
+        self.register_buffer("average", self.bias.detach())
+        self.register_buffer("memory", torch.zeros(96))
+
+    def forward(self, x):
+        y = super().forward(x) @ self.basis * self.basis.sum(0)
+        self.basis = torch.linalg.qr(self.basis + 0.01 * x.T @ x)[0]  # It is column-major.
+        self.count.add_(1)
+        self.sum = self.sum + x.mean(0)
+        self.average = (self.average + x[0]) / 2
+        self.memory.add_(y.mean(0))
+        self.memory = self.memory.detach() / 2
+        return (y + self.sum + self.average + self.memory).square().mean()
+
+
+def train_with_replaced_buffers(folder, count):
+    job, model = start(folder), ReplacesItsBuffers()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    job.track(model=model, optimizer=optimizer)
+
+    def train():
+        for step in job.steps(torch.randn(64, 96), batch=16, shards=2, max_steps=count):
+            for x in step:
+                step.backward(model(x))
+            step.commit(optimizer)
+
+    assert "warning" not in printed_by(train)
+    assert model.count.tolist() == [count] * 96
+    assert not torch.equal(model.average, model.bias)
+    return describe(model.state_dict())
+
+
+def test_buffers_that_shards_replace_or_untie_give_the_same_bits_on_any_number_of_workers(tmp_path):
+    (alone,) = on_ranks(1, train_with_replaced_buffers, None, 4)
+    assert on_ranks(3, train_with_replaced_buffers, None, 4) == [alone] * 3
+    on_ranks(1, train_with_replaced_buffers, tmp_path, 2)
+    assert on_ranks(2, train_with_replaced_buffers, tmp_path, 4) == [alone] * 2

@@ -3,6 +3,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 
 #include <cstring>
 #include <map>
@@ -14,6 +15,14 @@ namespace convoy::train {
 namespace {
 
 constexpr std::int64_t kAlignBytes = 16;
+
+// What a shard has done to a buffer.
+constexpr char kUnchanged = '0';
+constexpr char kChangedInPlace = '1';
+constexpr char kGivenOtherMemory = 'm';  ///< As by `buffer.data = ...`.
+constexpr char kReplaced = 'r';
+
+bool has_other_memory(char change) { return change == kGivenOtherMemory || change == kReplaced; }
 
 /// A comparison on an accelerator would make the host wait.
 bool is_known_to_be_same(const at::Tensor& a, const at::Tensor& b) {
@@ -36,6 +45,11 @@ bool overlaps(const at::Tensor& buffer, const at::Tensor& other) {
   return status == at::MemOverlapStatus::Full || status == at::MemOverlapStatus::Partial;
 }
 
+bool lies_at(const at::Tensor& buffer, const at::Tensor& memory) {
+  return can_be_copied_into(buffer) && buffer.is_alias_of(memory) &&
+         buffer.storage_offset() == memory.storage_offset() && buffer.strides() == memory.strides();
+}
+
 }  // namespace
 
 void StepBuffers::begin_step(const Tensors& buffers) {
@@ -51,52 +65,57 @@ void StepBuffers::begin_step(const Tensors& buffers) {
       start_.push_back(buffer);
     }
   }
-  changed_.assign(buffers.size(), '0');
+  changed_.assign(buffers.size(), kUnchanged);
   new_values_.assign(buffers.size(), {});
   messages_.clear();
   has_kept_ = false;
 }
 
-void StepBuffers::unshare_replaced(Tensors& buffers, const Tensors& parameters, const Setter& set) {
-  std::vector<std::size_t> replaced;
-  for (std::size_t i = 0; i < origins_.size(); ++i) {
-    const Origin& origin = origins_[i];
-    const at::Tensor& buffer = buffers[i];
-    if (origin.is_constant()) continue;
-    if (!can_be_copied_into(buffer) || !buffer.is_alias_of(origin.memory) ||
-        buffer.storage_offset() != origin.memory.storage_offset() ||
-        buffer.strides() != origin.memory.strides())
-      replaced.push_back(i);
+char StepBuffers::change_of(std::size_t index, const at::Tensor& buffer) const {
+  const Origin& origin = origins_.at(index);
+  if (origin.is_constant()) {
+    if (buffer.is_same(origin.object) && version_of(buffer) == origin.version) return kUnchanged;
+    fail_invalid(
+        "job.steps: a shard has changed a buffer that is sparse, expanded, quantized, nested or a "
+        "wrapper of other tensors. Change it after the commit, or make it a dense tensor with "
+        "memory of its own");
   }
-  for (const std::size_t i : replaced) {
-    const at::Tensor& buffer = buffers[i];
-    if (!buffer.has_storage()) continue;
-    bool is_tied = std::ranges::any_of(parameters, std::bind_front(overlaps, buffer));
-    for (std::size_t other = 0; other < origins_.size(); ++other) {
-      const Origin& origin = origins_[other];
-      if (other == i || origin.is_constant()) continue;
-      const bool was_tied = origin.object.is_same(buffer) && origins_[i].object.is_same(buffer);
-      is_tied |= !was_tied && overlaps(buffer, buffers[other]);
-    }
-    if (is_tied) {
-      fail_invalid(
-          "job.steps: a shard has made a buffer share the memory of another buffer or of a "
-          "parameter, which other workers cannot follow. Assign a clone(), or do it after the "
-          "commit");
-    }
-  }
-  for (const std::size_t i : replaced) {
-    if (buffers[i].is_same(origins_[i].object)) {
-      buffers[i].set_data(buffers[i].clone());
-    } else {
-      buffers[i] = buffers[i].clone();
-      set(i, buffers[i]);
-    }
-    origins_[i] = {buffers[i], buffers[i].detach()};
-  }
+  if (!lies_at(buffer, origin.memory))
+    return buffer.is_same(origin.object) ? kGivenOtherMemory : kReplaced;
+  return is_known_to_be_same(buffer, start_[index]) ? kUnchanged : kChangedInPlace;
 }
 
-void StepBuffers::after_shard(Tensors buffers, const Tensors& parameters, const Setter& set,
+void StepBuffers::refuse_new_tie(std::size_t index, const Tensors& buffers,
+                                 const Tensors& parameters) const {
+  const at::Tensor& buffer = buffers[index];
+  if (!buffer.has_storage()) return;
+  bool is_tied = std::ranges::any_of(parameters, std::bind_front(overlaps, buffer));
+  for (std::size_t other = 0; other < origins_.size(); ++other) {
+    const Origin& origin = origins_[other];
+    if (other == index || origin.is_constant()) continue;
+    const bool was_tied = origin.object.is_same(buffer) && origins_[index].object.is_same(buffer);
+    is_tied |= !was_tied && overlaps(buffer, buffers[other]);
+  }
+  if (!is_tied) return;
+  fail_invalid(
+      "job.steps: a shard has made a buffer share the memory of another buffer or of a parameter, "
+      "which other workers cannot follow. Assign a clone(), or do it after the commit");
+}
+
+void StepBuffers::put_back(std::size_t index, const at::Tensor& buffer, const Setter& set) {
+  Origin& origin = origins_[index];
+  // The shard may have written to the old memory first. A parameter may share that memory, so the
+  // copy must not count as a new version.
+  if (!is_known_to_be_same(origin.memory, start_[index]))
+    origin.memory.variable_data().copy_(start_[index]);
+  // An old tensor that has become part of this shard's graph would break the next backward pass.
+  if (!origin.object.is_leaf() && !buffer.is_same(origin.object))
+    origin.object = origin.memory.detach();
+  if (!lies_at(origin.object, origin.memory)) origin.object.set_data(origin.memory);
+  if (!buffer.is_same(origin.object)) set(index, origin.object);
+}
+
+void StepBuffers::after_shard(const Tensors& buffers, const Tensors& parameters, const Setter& set,
                               bool may_win) {
   const bool is_first = may_win && !std::exchange(has_kept_, true);
   const auto is_alike = [](const at::Tensor& a, const at::Tensor& b) {
@@ -107,21 +126,11 @@ void StepBuffers::after_shard(Tensors buffers, const Tensors& parameters, const 
         "job.steps: a module's buffer changed its shape or type in a step. Run one forward pass "
         "before the loop");
   }
-  for (std::size_t i = 0; i < origins_.size(); ++i) {
-    const Origin& origin = origins_[i];
-    if (!origin.is_constant()) continue;
-    if (buffers[i].is_same(origin.object) && version_of(buffers[i]) == origin.version) continue;
-    fail_invalid(
-        "job.steps: a shard has changed a buffer that is sparse, expanded, quantized, nested or a "
-        "wrapper of other tensors. Change it after the commit, or make it a dense tensor with "
-        "memory of its own");
-  }
   const at::NoGradGuard no_grad;
-  unshare_replaced(buffers, parameters, set);
-  std::string changed(buffers.size(), '0');
+  std::string changed;
   for (std::size_t i = 0; i < buffers.size(); ++i) {
-    if (!origins_.at(i).is_constant() && !is_known_to_be_same(buffers[i], start_[i]))
-      changed[i] = '1';
+    changed += change_of(i, buffers[i]);
+    if (has_other_memory(changed[i])) refuse_new_tie(i, buffers, parameters);
   }
   if (is_first) {
     changed_ = changed;
@@ -129,10 +138,15 @@ void StepBuffers::after_shard(Tensors buffers, const Tensors& parameters, const 
   }
   // All are read before any is put back, since they may share memory.
   for (std::size_t i = 0; is_first && i < start_.size(); ++i) {
-    if (changed[i] == '1') new_values_[i].copy_(buffers[i]);
+    if (changed[i] != kUnchanged) new_values_[i].copy_(buffers[i]);
   }
   for (std::size_t i = 0; i < start_.size(); ++i) {
-    if (changed[i] == '1') buffers[i].copy_(start_[i]);
+    if (changed[i] == kChangedInPlace) buffers[i].copy_(start_[i]);
+    if (has_other_memory(changed[i])) {
+      put_back(i, buffers[i], set);
+    } else {
+      origins_[i].object = buffers[i];
+    }
   }
 }
 
@@ -143,7 +157,7 @@ void StepBuffers::make_room() {
   };
   std::map<std::string, std::vector<std::size_t>> by_device;
   for (std::size_t i = 0; i < start_.size(); ++i) {
-    if (changed_.at(i) == '1') by_device[start_[i].device().str()].push_back(i);
+    if (changed_.at(i) != kUnchanged) by_device[start_[i].device().str()].push_back(i);
   }
   for (const auto& [device, members] : by_device) {
     std::int64_t offset = 0;
@@ -178,11 +192,17 @@ void StepBuffers::share(Communicator& ranks, int root, const std::string& change
   }
 }
 
-void StepBuffers::apply(const Tensors& buffers) {
+void StepBuffers::apply(const Tensors& buffers, const Setter& set) {
   origins_.clear();
   const at::NoGradGuard no_grad;
   for (std::size_t i = 0; i < start_.size(); ++i) {
-    if (changed_[i] == '1') buffers.at(i).copy_(new_values_[i]);
+    const at::Tensor& buffer = buffers.at(i);
+    if (changed_[i] == kChangedInPlace) buffer.copy_(new_values_[i]);
+    if (!has_other_memory(changed_[i])) continue;
+    // Strides decide the order of sums, and so the bits. They stay as the script made them.
+    const at::Tensor fresh =
+        at::empty_strided(buffer.sizes(), buffer.strides(), buffer.options()).copy_(new_values_[i]);
+    changed_[i] == kReplaced ? set(i, fresh) : buffer.set_data(fresh);
   }
 }
 

@@ -14,8 +14,10 @@ namespace convoy::train {
 /// A CPU buffer is sent only if it has changed. One on an accelerator is always sent, since the
 /// host would have to wait for the device to learn that.
 ///
-/// Each call takes the buffers anew, since a module may replace one in its forward pass. Such a
-/// buffer gets memory of its own, since the new tensor may be an input or a constant of the script.
+/// Each call takes the buffers anew, since a module may replace one in its forward pass. The old
+/// tensor is then put back for the next shard, with its strides and whatever shares its memory. At
+/// the commit every worker replaces it, also one that has run no shard. The new tensor has memory
+/// of its own, since the shard's may be an input or a constant of the script.
 class StepBuffers {
  public:
   using Tensors = std::vector<at::Tensor>;
@@ -23,16 +25,17 @@ class StepBuffers {
   using Setter = std::function<void(std::size_t, const at::Tensor&)>;
 
   void begin_step(const Tensors& buffers);
-  /// Goes back to the values at the step's start, and keeps those of the first shard that
-  /// `may_win`. Throws if the shard has tied a buffer to another one or to a parameter.
-  void after_shard(Tensors buffers, const Tensors& parameters, const Setter& set, bool may_win);
+  /// Goes back to the tensors and values of the step's start, and keeps those of the first shard
+  /// that `may_win`. Throws if the shard has tied a buffer to another one or to a parameter.
+  void after_shard(const Tensors& buffers, const Tensors& parameters, const Setter& set,
+                   bool may_win);
 
-  /// On a rank that has kept a shard's values, one character per buffer: '1' if the buffer is to be
-  /// sent.
+  /// On a rank that has kept a shard's values, one character per buffer, which says what the shard
+  /// did to it.
   [[nodiscard]] const std::string& changed() const { return changed_; }
   /// Sends that rank's new values. For an accelerator's buffers that is only enqueued.
   void share(Communicator& ranks, int root, const std::string& changed);
-  void apply(const Tensors& buffers);
+  void apply(const Tensors& buffers, const Setter& set);
 
  private:
   /// A buffer as a shard finds it.
@@ -45,7 +48,9 @@ class StepBuffers {
     std::optional<std::int64_t> version;  ///< Of a constant buffer, which has no `memory`.
   };
 
-  void unshare_replaced(Tensors& buffers, const Tensors& parameters, const Setter& set);
+  [[nodiscard]] char change_of(std::size_t index, const at::Tensor& buffer) const;
+  void refuse_new_tie(std::size_t index, const Tensors& buffers, const Tensors& parameters) const;
+  void put_back(std::size_t index, const at::Tensor& buffer, const Setter& set);
   void make_room();
 
   Tensors start_;

@@ -199,7 +199,7 @@ bool StepLoop::prepare_update(UpdatePipeline* scaler, std::optional<double> clip
   state_.bad_in_a_row = is_bad ? state_.bad_in_a_row + 1 : 0;
   if (is_bad) report_bad_step();
   const bool is_skipped = is_bad || (!has_overflown && skip_if && skip_if());
-  if (!is_skipped) buffers_.apply(model_.buffers());
+  if (!is_skipped) buffers_.apply(model_.buffers(), model_.set_buffer);
   if (is_skipped || has_overflown) {
     ++state_.skipped;
     outcome_.value().is_skipped = true;
