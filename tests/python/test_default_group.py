@@ -21,6 +21,7 @@ def test_the_default_group_raises_on_a_loss_and_then_reaches_the_new_team(launch
     assert out.count("no new process group") == size
 
 
+@pytest.mark.slow
 def test_a_step_may_be_skipped_on_a_loss_and_a_wrong_argument_is_no_loss(run):
     script = SCRIPT.with_name("skipping.py")
     calm, hit = (run("--nproc-per-node=2", script, mode) for mode in ("live", "die"))

@@ -134,6 +134,7 @@ for epoch in job.epochs(2):
 """
 
 
+@pytest.mark.slow
 def test_the_scripts_own_waits_optimizers_and_saves_are_counted_as_they_were(run, tmp_path):
     (tmp_path / "train.py").write_text(OWN_COLLECTIVE)
     run("--nproc=2", "train.py")

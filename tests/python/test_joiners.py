@@ -92,6 +92,7 @@ for step in job.steps(torch.rand(16, 4), batch=4, shards=2, epochs=-1):
 """
 
 
+@pytest.mark.slow
 def test_a_joiner_shares_saves_after_a_layer_was_unfrozen(launch, tmp_path):
     """That layer's optimizer state is the last in the dict, though its parameters are the first."""
     (tmp_path / "train.py").write_text(UNFREEZES)

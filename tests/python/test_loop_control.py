@@ -45,9 +45,8 @@ def test_a_steered_run_skips_rolls_back_stops_and_keeps_its_best(calm):
     assert steps == {last + 1, *map(int, best + pinned)}
 
 
-@pytest.mark.parametrize(
-    ("workers", "words"), [(3, []), pytest.param(2, ["sharded"], marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("workers", "words"), [(3, []), (2, ["sharded"])])
 def test_kills_change_nothing_in_a_steered_run(calm, tmp_path, workers, words):
     assert result_of(tmp_path / "run", workers, "kills", *words) == calm
     assert len(list(tmp_path.glob("run/died at *"))) == len(steered.KILLS)

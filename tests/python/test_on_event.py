@@ -102,6 +102,7 @@ for step in range(5):
 """
 
 
+@pytest.mark.slow
 def test_only_the_first_nan_is_told(launch, tmp_path):
     (tmp_path / "train.py").write_text(LOGS)
     flags = "--nnodes=2", f"--master=127.0.0.1:{free_port()}"

@@ -117,6 +117,7 @@ def test_a_repeating_error_ends_the_job_with_its_message(run, tmp_path, program)
     assert_same_bits(tmp_path, program)
 
 
+@pytest.mark.slow
 @each_language
 def test_a_replica_that_has_drifted_is_named_and_healed(run, tmp_path, program):
     (tmp_path / "drift.0").touch()

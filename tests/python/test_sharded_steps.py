@@ -87,6 +87,7 @@ def train_with_each(names, *words):
     return results
 
 
+@pytest.mark.slow
 def test_an_optimizer_keeps_the_bits_or_is_named():
     from convoy._fsdp import _EXACT_OPTIMIZERS
 

@@ -75,11 +75,12 @@ def stop_inside_a_copy(pid):
     wait_until(is_stopped_inside, pause=0.002)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "size", "overlap"),
     [
         ("ddp", 2, "1"),
-        pytest.param("fsdp", 2, "0", marks=pytest.mark.slow),
+        ("fsdp", 2, "0"),
         pytest.param("fsdp_tp", 4, "1", marks=pytest.mark.soak),
     ],
 )
@@ -343,6 +344,7 @@ def test_a_job_that_ends_with_a_nodes_loss_stores_that_nodes_part_from_the_mirro
     subprocess.run([CONVOY, "checkpoint", "verify", tmp_path / "saved"], check=True)
 
 
+@pytest.mark.slow
 def test_a_worker_of_job_steps_that_dies_alone_goes_on_from_its_snapshot(launch, tmp_path):
     job = launch(*FLAGS, Path(SCRIPT).with_name("steady.py"), -1, "slow")
     os.kill(steady_team(tmp_path, 1, job)[0], signal.SIGKILL)

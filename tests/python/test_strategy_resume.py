@@ -63,6 +63,7 @@ def resume_each_pair(folder):
     return set(refused)
 
 
+@pytest.mark.slow
 def test_every_pair_of_switches_is_refused_or_resumes_bit_for_bit(tmp_path):
     assert on_ranks(2, resume_each_pair, tmp_path) == [set(map(frozenset, REFUSED))] * 2
 
