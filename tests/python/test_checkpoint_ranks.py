@@ -10,7 +10,6 @@ import time
 
 import pytest
 import torch
-from launching import repeats
 from observing import command
 from ranks import error_of, join, on_ranks
 from states import assert_same, make_trained
@@ -120,15 +119,12 @@ def save_for_ever(folder, committed):
             os.write(committed.fileno(), step.to_bytes(8, "little"))
 
 
-KILLS = repeats(60, 200)
-
-
 def kill_and_check(folder):
     """In a small process, so that its forks are quick."""
     torch.set_num_threads(1)
     moments = random.Random(0)
     unfinished = 0
-    for _ in range(KILLS):
+    for _ in range(200):
         reader, writer = multiprocessing.Pipe(duplex=False)
         if (child := os.fork()) == 0:
             try:
@@ -149,9 +145,10 @@ def kill_and_check(folder):
     return unfinished
 
 
-def test_after_each_kill_the_last_committed_checkpoint_or_a_newer_loads(tmp_path):
+@pytest.mark.slow
+def test_after_each_of_200_kills_the_last_committed_checkpoint_or_a_newer_loads(tmp_path):
     (unfinished,) = on_ranks(1, kill_and_check, tmp_path)
-    assert unfinished >= KILLS // 20, "too few kills fell inside a save to show anything"
+    assert unfinished >= 10, "too few kills fell inside a save to show anything"
     command("checkpoint", "verify", tmp_path)
 
 

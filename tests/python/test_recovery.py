@@ -213,7 +213,7 @@ def test_nothing_grows_over_many_regroupings(launch, tmp_path):
             os.kill(team_of(tmp_path, 2, job)[1], signal.SIGKILL)
         return team_of(tmp_path, 2, job)[0], job.process.pid
 
-    kills = repeats(30, 250)
+    kills = repeats(60, 250)
     before = [holdings(pid) for pid in kill(10)]
     allowances = 2048, 6144  # KiB. The launcher's record of events fills up to its limits.
     for pid, (counts, memory), allowance in zip(kill(kills), before, allowances, strict=True):
