@@ -5,6 +5,7 @@
 
 #include "base/checksum.h"
 #include "base/error.h"
+#include "checkpoint/piece_source.h"
 
 namespace convoy::checkpoint {
 namespace {
@@ -13,35 +14,37 @@ constexpr std::uint64_t kBlock = std::uint64_t{4} << 20;
 
 std::int64_t rows_of(const Box& box) { return box.shape.empty() ? 1 : box.shape[0]; }
 
-class LiveSource : public fs::Source {
+/// Fills `block` with about kBlock bytes of whole rows, from `first_row` on: at least one row, and
+/// at most `rows_left`. Returns how many.
+std::int64_t copy_block(Contents& contents, std::size_t tensor, std::int64_t first_row,
+                        std::int64_t rows_left, std::uint64_t row_bytes, std::string& block) {
+  const auto rows = std::clamp<std::int64_t>(kBlock / row_bytes, 1, rows_left);
+  block.resize(rows * row_bytes);
+  contents.copy(tensor, first_row, rows, reinterpret_cast<std::byte*>(block.data()));
+  contents.finish_copies();
+  return rows;
+}
+
+class LiveSource : public PieceSource {
  public:
   LiveSource(std::shared_ptr<const Layout> layout, std::shared_ptr<Contents> contents,
              std::shared_ptr<std::atomic<bool>> moved_on)
-      : layout_(std::move(layout)),
+      : PieceSource(layout->header, layout->header_bytes),
+        layout_(std::move(layout)),
         contents_(std::move(contents)),
         moved_on_(std::move(moved_on)) {}
 
-  [[nodiscard]] std::uint64_t size() const override { return layout_->header.file_size(); }
-
-  std::string_view read(std::uint64_t offset) override {
-    const Header& header = layout_->header;
-    if (offset < header.size) return std::string_view(layout_->header_bytes).substr(offset);
-    const std::size_t index = header.piece_at(offset);
-    const Piece* piece = &header.pieces[index];
-    const Layout::Origin origin = layout_->origins[index];
-    const std::uint64_t inside = offset - header.size - piece->begin;
-    const std::uint64_t row_bytes = piece->bytes() / rows_of(piece->box);
-    const auto row = static_cast<std::int64_t>(inside / row_bytes);
-    const auto rows = std::clamp<std::int64_t>(kBlock / row_bytes, 1, rows_of(piece->box) - row);
-    block_.resize(rows * row_bytes);
-    contents_->copy(origin.tensor, origin.first_row + row, rows,
-                    reinterpret_cast<std::byte*>(block_.data()));
-    contents_->finish_copies();
+ private:
+  std::string_view read_piece(std::size_t index, std::uint64_t offset) override {
+    const Piece& piece = header().pieces[index];
+    const auto [tensor, first_row] = layout_->origins[index];
+    const std::uint64_t row_bytes = piece.bytes() / rows_of(piece.box);
+    const auto row = static_cast<std::int64_t>(offset / row_bytes);
+    copy_block(*contents_, tensor, first_row + row, rows_of(piece.box) - row, row_bytes, block_);
     if (*moved_on_) fail(ErrorKind::kSystem, "the save was interrupted");
-    return std::string_view(block_).substr(inside % row_bytes);
+    return std::string_view(block_).substr(offset % row_bytes);
   }
 
- private:
   std::shared_ptr<const Layout> layout_;
   std::shared_ptr<Contents> contents_;
   std::shared_ptr<std::atomic<bool>> moved_on_;
@@ -64,13 +67,8 @@ std::uint64_t Contents::checksum_by_rows(std::size_t tensor) {
   Checksum sum;
   std::string block;
   for (std::int64_t row = 0; bytes > 0 && row < rows_of(box);) {
-    const std::uint64_t row_bytes = bytes / rows_of(box);
-    const auto rows = std::clamp<std::int64_t>(kBlock / row_bytes, 1, rows_of(box) - row);
-    block.resize(rows * row_bytes);
-    copy(tensor, row, rows, reinterpret_cast<std::byte*>(block.data()));
-    finish_copies();
+    row += copy_block(*this, tensor, row, rows_of(box) - row, bytes / rows_of(box), block);
     sum.add(block);
-    row += rows;
   }
   return sum.value();
 }

@@ -18,6 +18,11 @@ constexpr const char* kIndex = "model.safetensors.index.json";
 constexpr const char* kAdapterWeights = "adapter_model.safetensors";
 constexpr const char* kAdapterConfig = "adapter_config.json";
 
+/// Describes the tensor that rank 0 would load for a reference.
+const Piece& about(const Reading& reading, const std::string& reference) {
+  return reading.about(reading.resolve(reference, 0));
+}
+
 class ModelSource : public PieceSource {
  public:
   using Progress = std::function<void(std::uint64_t, std::uint64_t)>;
@@ -25,9 +30,8 @@ class ModelSource : public PieceSource {
   ModelSource(const Reading& reading, const TensorsByKey& tensors, Progress progress)
       : PieceSource(pieces_of(reading, tensors)),
         reading_(reading),
-        progress_(std::move(progress)) {
-    for (const auto& [key, reference] : tensors) stored_as_[key] = reading.resolve(reference, 0);
-  }
+        progress_(std::move(progress)),
+        references_(tensors.begin(), tensors.end()) {}
 
   std::string_view read(std::uint64_t offset) override {
     progress_(offset, size());
@@ -38,7 +42,7 @@ class ModelSource : public PieceSource {
   static std::vector<Piece> pieces_of(const Reading& reading, const TensorsByKey& tensors) {
     std::vector<Piece> pieces;
     for (const auto& [key, reference] : tensors) {
-      const Piece& piece = reading.about(reading.resolve(reference, 0));
+      const Piece& piece = about(reading, reference);
       pieces.push_back({key, piece.dtype, piece.whole, Box::all_of(piece.whole)});
     }
     return pieces;
@@ -58,7 +62,7 @@ class ModelSource : public PieceSource {
     for (std::size_t index = first; index < pieces.size(); ++index) {
       bytes += pieces[index].bytes();
       if (index > first && bytes > kWindow) break;
-      requests.push_back({stored_as_.at(pieces[index].name)});
+      requests.push_back({reading_.resolve(references_.at(pieces[index].name), 0)});
     }
     window_.clear();
     window_ = reading_.fetch(requests);
@@ -67,7 +71,7 @@ class ModelSource : public PieceSource {
 
   const Reading& reading_;
   Progress progress_;
-  std::map<std::string, std::string> stored_as_;
+  std::map<std::string, std::string> references_;  ///< By key.
   std::size_t first_ = 0;
   std::vector<Memory> window_;
 };
@@ -76,8 +80,7 @@ std::vector<std::string> export_warnings(const Reading& reading, const ModelEntr
   std::vector<std::string> as_bytes;
   std::vector<std::string> differing;
   for (const auto& [key, name] : entries.tensors) {
-    if (!is_safetensors_type(reading.about(reading.resolve(name, 0)).dtype))
-      as_bytes.push_back(concat('"', key, '"'));
+    if (!is_safetensors_type(about(reading, name).dtype)) as_bytes.push_back(concat('"', key, '"'));
     if (reading.has_own_values(name)) differing.push_back(concat('"', key, '"'));
   }
   std::vector<std::string> warnings;
@@ -95,7 +98,7 @@ std::vector<std::string> export_warnings(const Reading& reading, const ModelEntr
 }
 
 std::uint64_t bytes_of(const Reading& reading, const std::string& name) {
-  const Piece& piece = reading.about(reading.resolve(name, 0));
+  const Piece& piece = about(reading, name);
   return volume_of(piece.whole) * size_of(piece.dtype);
 }
 

@@ -45,12 +45,6 @@ Piece read_piece(const std::string& name, const Json& entry, const Json& boxes, 
   return piece;
 }
 
-}  // namespace
-
-std::size_t Header::piece_at(std::uint64_t offset) const {
-  return std::ranges::upper_bound(pieces, offset - size, {}, &Piece::begin) - pieces.begin() - 1;
-}
-
 void pack(std::vector<Piece>& pieces) {
   std::ranges::stable_sort(pieces, std::greater(), [](const Piece& p) { return size_of(p.dtype); });
   std::uint64_t end = 0;
@@ -85,6 +79,19 @@ std::string encode_header(const std::vector<Piece>& packed, const Ties& ties) {
     fail_invalid("a rank has ", packed.size(), " tensors, more than a safetensors header can name");
   }
   std::memcpy(bytes.data(), &length, kLengthBytes);
+  return bytes;
+}
+
+}  // namespace
+
+std::size_t Header::piece_at(std::uint64_t offset) const {
+  return std::ranges::upper_bound(pieces, offset - size, {}, &Piece::begin) - pieces.begin() - 1;
+}
+
+std::string pack_and_encode(Header& header) {
+  pack(header.pieces);
+  std::string bytes = encode_header(header.pieces, header.ties);
+  header.size = bytes.size();
   return bytes;
 }
 

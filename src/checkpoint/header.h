@@ -23,10 +23,9 @@ struct Header {
   [[nodiscard]] std::size_t piece_at(std::uint64_t offset) const;
 };
 
-/// Orders the pieces so that each is aligned for its type, and sets their `begin`.
-void pack(std::vector<Piece>& pieces);
-
-std::string encode_header(const std::vector<Piece>& packed, const Ties& ties);
+/// Prepares a header for writing, and returns its bytes. It orders the pieces so that each is
+/// aligned for its type, and sets their `begin` and the header's `size`.
+std::string pack_and_encode(Header& header);
 
 /// Reads the header at the start of `file`. Throws Damage.
 Header decode_header(std::string_view file);

@@ -37,10 +37,8 @@ class Planner {
     // In the order of the state, so that a reader of the model alone reads one stretch.
     std::vector<Piece>& pieces = layout_.header.pieces;
     std::ranges::sort(pieces, {}, [&](const Piece& p) { return origins_.at(p.name).tensor; });
-    pack(pieces);
+    layout_.header_bytes = pack_and_encode(layout_.header);
     for (const Piece& piece : pieces) layout_.origins.push_back(origins_.at(piece.name));
-    layout_.header_bytes = encode_header(pieces, layout_.header.ties);
-    layout_.header.size = layout_.header_bytes.size();
     return std::move(layout_);
   }
 

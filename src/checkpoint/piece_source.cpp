@@ -3,11 +3,7 @@
 namespace convoy::checkpoint {
 
 PieceSource::PieceSource(std::vector<Piece> pieces, Ties ties)
-    : header_{std::move(pieces), std::move(ties)} {
-  pack(header_.pieces);
-  header_bytes_ = encode_header(header_.pieces, header_.ties);
-  header_.size = header_bytes_.size();
-}
+    : header_{std::move(pieces), std::move(ties)}, header_bytes_(pack_and_encode(header_)) {}
 
 std::string_view PieceSource::read(std::uint64_t offset) {
   if (offset < header_.size) return std::string_view(header_bytes_).substr(offset);

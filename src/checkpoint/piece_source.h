@@ -9,8 +9,11 @@ namespace convoy::checkpoint {
 /// pieces.
 class PieceSource : public fs::Source {
  public:
-  /// The file has the pieces in the order that `pack` gives them.
+  /// The file has the pieces in the order that `pack_and_encode` gives them.
   explicit PieceSource(std::vector<Piece> pieces, Ties ties = {});
+  /// For a header that has been through `pack_and_encode`, which returned `header_bytes`.
+  PieceSource(Header header, std::string header_bytes)
+      : header_(std::move(header)), header_bytes_(std::move(header_bytes)) {}
 
   [[nodiscard]] const Header& header() const { return header_; }
   [[nodiscard]] std::uint64_t size() const final { return header_.file_size(); }
