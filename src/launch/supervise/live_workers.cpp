@@ -6,6 +6,7 @@
 #include "base/system.h"
 #include "launch/plan/team_plan.h"
 #include "launch/process/descendants.h"
+#include "launch/supervise/ended_worker.h"
 
 namespace convoy::launch {
 namespace {
@@ -88,8 +89,7 @@ void LiveWorkers::review() {
   const recovery::PoolEffects effects = pool_.review(node, Clock::now());
   context_.workers.remove_if([&](const Worker& worker) {
     if (!has_slot(worker) || !worker.has_ended()) return false;
-    ::kill(-worker.pid(), SIGKILL);  // Its loader's processes.
-    context_.snapshots.inherit(worker.pid());
+    clean_up_after(worker, context_.snapshots);
     return true;
   });
   for (const recovery::WorkerExit& exit : effects.failures)

@@ -1,7 +1,8 @@
 #include "launch/supervise/lone_replacer.h"
 
 #include <algorithm>
-#include <csignal>
+
+#include "launch/supervise/ended_worker.h"
 
 namespace convoy::launch {
 
@@ -29,8 +30,7 @@ void LoneReplacer::review() {
     if (lost->was_killed()) failure.evidence.clear();
     context_.logs.say(LogLevel::kWarning,
                       report_of(failure, "replacing it, while the others go on"));
-    ::kill(-lost->pid(), SIGKILL);  // Its loader's processes.
-    context_.snapshots.inherit(lost->pid());
+    clean_up_after(*lost, context_.snapshots);
     context_.workers.erase(lost);
     if (plan.role == Role::kWorker) plan.variables["CONVOY_REPLACES_A_TRAINER"] = "1";
     plans_.push_back(std::move(plan));
