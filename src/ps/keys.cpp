@@ -11,7 +11,7 @@ namespace convoy::ps {
 std::size_t stripes_for(int threads) {
   // With several stripes for each thread, one that joins a batch late takes fewer of them.
   constexpr std::size_t kStripesForAThread = 4;
-  return std::min(std::bit_ceil(kStripesForAThread * threads), kMaxStripes);
+  return threads == 1 ? 1 : std::min(std::bit_ceil(kStripesForAThread * threads), kMaxStripes);
 }
 
 Stripes::Stripes(Keys keys, std::size_t count) : joined_(kMaxStripes / count) {

@@ -30,8 +30,9 @@ inline RowHead& head_of(float* row) { return reinterpret_cast<RowHead*>(row)[-1]
 
 /// Asks the processor for the two cache lines in which a row begins. A short row has no others.
 inline void prefetch_row(float* row) {
+  constexpr std::size_t kFloatsInACacheLine = 64 / sizeof(float);
   __builtin_prefetch(&head_of(row));
-  __builtin_prefetch(reinterpret_cast<const char*>(row) + 60);
+  __builtin_prefetch(row + kFloatsInACacheLine - 1);
 }
 
 /// A map from keys to rows of floats. Threads may look rows up side by side, while none adds any.

@@ -19,7 +19,7 @@ bool TrainerProgress::begin_epoch(std::int64_t loop, std::int64_t epoch) {
 }
 
 bool TrainerProgress::count_change() {
-  is_repeating_ = is_repeating_ && (!repeated_ || repeated_->is_before(reached_));
+  is_repeating_ = is_repeating_ && (!repeated_ || *repeated_ < reached_);
   if (!is_repeating_) ++reached_.changes;
   if (is_repeating_ && repeated_) ++repeated_->changes;
   return is_repeating_;

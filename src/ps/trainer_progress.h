@@ -1,8 +1,8 @@
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <optional>
-#include <utility>
 
 namespace convoy::ps {
 
@@ -31,9 +31,7 @@ class TrainerProgress {
  private:
   struct Position {
     [[nodiscard]] Position after_barrier() const { return {barriers + 1, 0}; }
-    [[nodiscard]] bool is_before(const Position& other) const {
-      return std::pair(barriers, changes) < std::pair(other.barriers, other.changes);
-    }
+    auto operator<=>(const Position&) const = default;
 
     std::int64_t barriers = 0;
     std::int64_t changes = 0;  ///< Since the last barrier.
