@@ -16,13 +16,11 @@ namespace {
 
 constexpr std::int64_t kAlignBytes = 16;
 
-// What a shard has done to a buffer.
-constexpr char kUnchanged = '0';
-constexpr char kChangedInPlace = '1';
-constexpr char kGivenOtherMemory = 'm';  ///< As by `buffer.data = ...`.
-constexpr char kReplaced = 'r';
+using enum BufferChange;
 
-bool has_other_memory(char change) { return change == kGivenOtherMemory || change == kReplaced; }
+bool has_other_memory(BufferChange change) {
+  return change == kGivenOtherMemory || change == kReplaced;
+}
 
 /// A comparison on an accelerator would make the host wait.
 bool is_known_to_be_same(const at::Tensor& a, const at::Tensor& b) {
@@ -71,7 +69,7 @@ void StepBuffers::begin_step(const Tensors& buffers) {
   has_kept_ = false;
 }
 
-char StepBuffers::change_of(std::size_t index, const at::Tensor& buffer) const {
+BufferChange StepBuffers::change_of(std::size_t index, const at::Tensor& buffer) const {
   const Origin& origin = origins_.at(index);
   if (origin.is_constant()) {
     if (buffer.is_same(origin.object) && version_of(buffer) == origin.version) return kUnchanged;
@@ -127,9 +125,9 @@ void StepBuffers::after_shard(const Tensors& buffers, const Tensors& parameters,
         "before the loop");
   }
   const at::NoGradGuard no_grad;
-  std::string changed;
+  BufferChanges changed;
   for (std::size_t i = 0; i < buffers.size(); ++i) {
-    changed += change_of(i, buffers[i]);
+    changed.push_back(change_of(i, buffers[i]));
     if (has_other_memory(changed[i])) refuse_new_tie(i, buffers, parameters);
   }
   if (is_first) {
@@ -173,7 +171,7 @@ void StepBuffers::make_room() {
   }
 }
 
-void StepBuffers::share(Communicator& ranks, int root, const std::string& changed) {
+void StepBuffers::share(Communicator& ranks, int root, const BufferChanges& changed) {
   if (ranks.rank() != root) {
     changed_ = changed;
     messages_.clear();

@@ -7,6 +7,15 @@
 
 namespace convoy::train {
 
+/// What a shard has done to a buffer.
+enum class BufferChange : std::uint8_t {
+  kUnchanged,
+  kChangedInPlace,
+  kGivenOtherMemory,  ///< As by `buffer.data = ...`.
+  kReplaced,
+};
+using BufferChanges = std::vector<BufferChange>;  ///< By buffer.
+
 /// Keeps modules' buffers, such as batch norm's statistics, independent of who ran which shard.
 /// Every shard starts from the values that the step began with, and the new values of the first
 /// shard with samples win.
@@ -30,11 +39,10 @@ class StepBuffers {
   void after_shard(const Tensors& buffers, const Tensors& parameters, const Setter& set,
                    bool may_win);
 
-  /// On a rank that has kept a shard's values, one character per buffer, which says what the shard
-  /// did to it.
-  [[nodiscard]] const std::string& changed() const { return changed_; }
+  /// On a rank that has kept a shard's values, what that shard did.
+  [[nodiscard]] const BufferChanges& changed() const { return changed_; }
   /// Sends that rank's new values. For an accelerator's buffers that is only enqueued.
-  void share(Communicator& ranks, int root, const std::string& changed);
+  void share(Communicator& ranks, int root, const BufferChanges& changed);
   void apply(const Tensors& buffers, const Setter& set);
 
  private:
@@ -48,14 +56,14 @@ class StepBuffers {
     std::optional<std::int64_t> version;  ///< Of a constant buffer, which has no `memory`.
   };
 
-  [[nodiscard]] char change_of(std::size_t index, const at::Tensor& buffer) const;
+  [[nodiscard]] BufferChange change_of(std::size_t index, const at::Tensor& buffer) const;
   void refuse_new_tie(std::size_t index, const Tensors& buffers, const Tensors& parameters) const;
   void put_back(std::size_t index, const at::Tensor& buffer, const Setter& set);
   void make_room();
 
   Tensors start_;
   std::vector<Origin> origins_;  ///< By buffer.
-  std::string changed_;
+  BufferChanges changed_;
   bool has_kept_ = false;
   Tensors new_values_;  ///< By buffer: a view into one of `messages_`, or undefined.
   Tensors messages_;    ///< Bytes, one tensor for each device.

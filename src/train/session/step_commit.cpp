@@ -137,7 +137,7 @@ StepReport StepLoop::own_report() {
                     sharded_sum_ ? sharded_sum_->layout() : summed_parameters_,
                     sum().flush(),
                     sum().used(),
-                    own_.begin == 0 || plan_.has_streams() ? buffers_.changed() : ""};
+                    own_.begin == 0 || plan_.has_streams() ? buffers_.changed() : BufferChanges()};
   sync_.saves().add_to(report.vote);
   for (const ShardResult& result : results_) {
     report.weights.push_back(result.weight);

@@ -17,6 +17,18 @@ std::vector<double> read_reals(WireReader& in) {
   return values;
 }
 
+void write_changes(WireWriter& out, const BufferChanges& changes) {
+  std::string bytes;
+  for (const BufferChange change : changes) bytes += static_cast<char>(change);
+  out.text(bytes);
+}
+
+BufferChanges read_changes(WireReader& in) {
+  BufferChanges changes;
+  for (const char byte : in.text()) changes.push_back(static_cast<BufferChange>(byte));
+  return changes;
+}
+
 double lower_median(std::vector<double> values) {
   const auto middle = values.begin() + (std::ssize(values) - 1) / 2;
   std::ranges::nth_element(values, middle);
@@ -31,8 +43,9 @@ void StepReport::write(WireWriter& out) const {
       .flag(vote.is_compare_due)
       .flag(vote.has_new_assignment)
       .flag(vote.is_snapshot_due);
-  write_reals(out.count(summed_parameters).flag(is_flushed).text(used).text(changed_buffers),
-              weights);
+  out.count(summed_parameters).flag(is_flushed).text(used);
+  write_changes(out, changed_buffers);
+  write_reals(out, weights);
   out.count(records.size());
   for (const StreamRecord& record : records) record.write(out);
 }
@@ -43,7 +56,7 @@ StepReport StepReport::read(WireReader& in) {
       static_cast<std::uint64_t>(in.integer()),
       in.flag(),
       in.text(),
-      in.text(),
+      read_changes(in),
       read_reals(in)};
   for (std::size_t left = in.count(); left > 0; --left)
     report.records.push_back(StreamRecord::read(in));

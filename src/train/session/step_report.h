@@ -8,6 +8,7 @@
 #include "base/wire.h"
 #include "recovery/step_decision.h"
 #include "train/data/stream_position.h"
+#include "train/reduce/step_buffers.h"
 
 namespace convoy::train {
 
@@ -17,7 +18,7 @@ struct StepReport {
   std::uint64_t summed_parameters = 0;  ///< A checksum of which parameters it sums.
   bool is_flushed = true;               ///< See GradientSum::flush.
   std::string used;                     ///< See GradientSum::used.
-  std::string changed_buffers;          ///< See StepBuffers::changed. Empty if it cannot win.
+  BufferChanges changed_buffers;        ///< See StepBuffers::changed. Empty if it cannot win.
   std::vector<double> weights;          ///< Of its shards.
   std::vector<StreamRecord> records;    ///< Of its streams.
 
