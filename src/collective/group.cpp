@@ -9,7 +9,7 @@
 //   a SharedBuffer      (N-1) n/N    in two steps in all, and writes as much; nothing is staged,
 //                                    and a member whose core is free takes a larger share
 //
-// Inputs are always combined in member order, so all four give the same bits.
+// All four combine the inputs in member order, so they give the same bits.
 
 #include "collective/group.h"
 
@@ -209,7 +209,7 @@ void Group::all_reduce(const SharedBuffer& buffer, std::uint8_t copy, std::size_
 }
 
 void Group::reduce_scatter(std::span<const std::byte* const> inputs, std::byte* output,
-                           std::size_t count, DataType type, ReduceOp op) {
+                           std::size_t count, DataType type, ReduceOp op, Order order) {
   const Call call{.operation = Operation::kReduceScatter, .type = type, .op = op, .count = count};
   check(call);
   if (inputs.size() != size_) fail_invalid(describe(call), " needs one input for each rank");
@@ -226,7 +226,19 @@ void Group::reduce_scatter(std::span<const std::byte* const> inputs, std::byte* 
       }
     }
     step(call, chunk.offset == 0);
-    reduce(type, op, inputs_, std::array{output + chunk.offset}, chunk.bytes / size_of(type));
+    const std::size_t elements = chunk.bytes / size_of(type);
+    std::span<const std::byte*> terms = inputs_;
+    // A partial result goes to the part of a slot that only this member reads.
+    for (std::size_t width = 2; order == Order::kPairwise && terms.size() > 2; width *= 2) {
+      for (std::size_t i = 0; i < terms.size() / 2; ++i) {
+        std::byte* const partial = slot(i * width, parity) + member_ * capacity;
+        reduce(type, op, terms.subspan(2 * i, 2), std::array{partial}, elements);
+        terms[i] = partial;
+      }
+      if (terms.size() % 2 == 1) terms[terms.size() / 2] = terms.back();
+      terms = terms.first((terms.size() + 1) / 2);
+    }
+    reduce(type, op, terms, std::array{output + chunk.offset}, elements);
   });
 }
 
@@ -247,25 +259,22 @@ void Group::all_gather(const std::byte* input, std::span<std::byte* const> outpu
   });
 }
 
-void Group::all_to_all(const std::byte* input, std::span<const std::int64_t> leaving,
-                       std::byte* output, std::span<const std::int64_t> arriving,
-                       std::size_t longest) {
+void Group::all_to_all(std::span<const std::span<const std::byte>> leaving, std::byte* output,
+                       std::span<const std::int64_t> arriving, std::size_t longest) {
   const Call call{.operation = Operation::kAllToAll, .count = longest};
   check(call);
   if (longest == 0) step(call, true);
-  if (leaving[member_] > 0) {
-    std::memcpy(output + std::reduce(arriving.begin(), arriving.begin() + member_),
-                input + std::reduce(leaving.begin(), leaving.begin() + member_), leaving[member_]);
-  }
+  std::ranges::copy(leaving[member_],
+                    output + std::reduce(arriving.begin(), arriving.begin() + member_));
   const std::size_t capacity = part_capacity(size_);
   for_each_chunk(call, capacity, [&](Range chunk) {
     const std::size_t parity = lockstep_.next_parity();
     const auto bytes_of = [&](std::size_t all) {
       return std::min(all - std::min(all, chunk.offset), chunk.bytes);
     };
-    for (std::size_t m = 0, start = 0; m < size_; start += leaving[m++]) {
-      if (const std::size_t bytes = bytes_of(leaving[m]); bytes > 0 && m != member_)
-        std::memcpy(slot(member_, parity) + m * capacity, input + start + chunk.offset, bytes);
+    for (std::size_t m = 0; m < size_; ++m) {
+      if (const std::size_t bytes = bytes_of(leaving[m].size()); bytes > 0 && m != member_)
+        std::memcpy(slot(member_, parity) + m * capacity, &leaving[m][chunk.offset], bytes);
     }
     step(call, chunk.offset == 0);
     for (std::size_t m = 0, start = 0; m < size_; start += arriving[m++]) {

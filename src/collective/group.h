@@ -44,6 +44,12 @@ class SharedBuffer {
   std::uint64_t number_;
 };
 
+/// The order in which a reduction combines the members' inputs.
+enum class Order : std::uint8_t {
+  kByMember,  ///< ((0 + 1) + 2) + 3
+  kPairwise,  ///< (0 + 1) + (2 + 3), with each partial result rounded to the inputs' type.
+};
+
 /// Collectives among the processes of one machine.
 ///
 /// All members make the same calls in the same order, one at a time, and get identical bits.
@@ -61,16 +67,17 @@ class Group {
 
   /// Member m gets the reduction of every member's `inputs[m]`.
   void reduce_scatter(std::span<const std::byte* const> inputs, std::byte* output,
-                      std::size_t count, DataType type, ReduceOp op);
+                      std::size_t count, DataType type, ReduceOp op,
+                      Order order = Order::kByMember);
 
   /// `outputs[m]` gets member m's input.
   void all_gather(const std::byte* input, std::span<std::byte* const> outputs, std::size_t count,
                   DataType type);
   void broadcast(std::byte* data, std::size_t count, DataType type, int root_member);
 
-  /// `input` has `leaving[m]` bytes for each member m in turn, and `output` gets `arriving[m]`
-  /// bytes from each. All members pass the same `longest`, which none of those counts exceeds.
-  void all_to_all(const std::byte* input, std::span<const std::int64_t> leaving, std::byte* output,
+  /// Member m gets `leaving[m]`, and `output` gets `arriving[m]` bytes from each member in turn.
+  /// All members pass the same `longest`, which none of those sizes exceeds.
+  void all_to_all(std::span<const std::span<const std::byte>> leaving, std::byte* output,
                   std::span<const std::int64_t> arriving, std::size_t longest);
 
   /// Zeroed and page-aligned. The last copy is made the fastest. It may outlive the group.

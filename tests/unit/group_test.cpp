@@ -115,6 +115,24 @@ TEST_P(AnyGroup, ReduceScatterThenAllGatherIsAnAllReduce) {
   });
 }
 
+TEST_P(AnyGroup, APairwiseReduceScatterAddsNeighboursFirst) {
+  for_each_count([](Group& group, int member, std::size_t count) {
+    auto own = values_of(member, count);
+    const std::vector<const std::byte*> parts(GetParam(), bytes_of(own));
+    std::vector<float> total(count);
+    group.reduce_scatter(parts, bytes_of(total), count, DataType::kFloat32, ReduceOp::kSum,
+                         Order::kPairwise);
+    if (member != static_cast<int>(count) % GetParam()) return;
+    // Zeros stand for the members that a smaller group lacks.
+    std::vector x(7, std::vector<float>(count));
+    for (int m = 0; m < GetParam(); ++m) x[m] = values_of(m, count);
+    std::vector<float> expected(count);
+    for (std::size_t i = 0; i < count; ++i)
+      expected[i] = ((x[0][i] + x[1][i]) + (x[2][i] + x[3][i])) + ((x[4][i] + x[5][i]) + x[6][i]);
+    EXPECT_TRUE(total == expected) << count;
+  });
+}
+
 TEST_P(AnyGroup, BroadcastGivesEveryRankTheRootsValues) {
   for_each_count([](Group& group, int member, std::size_t count) {
     const int root = static_cast<int>(count) % GetParam();

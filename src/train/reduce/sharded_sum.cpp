@@ -30,6 +30,18 @@ at::Tensor padded_to(const at::Tensor& tensor, std::int64_t length) {
   return missing == 0 ? tensor : at::constant_pad_nd(tensor, {0, missing});
 }
 
+void check_length(const PartialSums& sums, std::int64_t length) {
+  if (!sums.sums().empty() && sums.sums()[0].numel() != length)
+    fail_invalid(kShardedGradientsDiffer);
+}
+
+/// The elements of all parts in turn, as a flat tensor of bytes. A single contiguous part is not
+/// copied.
+at::Tensor joined_bytes(const std::vector<at::Tensor>& parts, const at::Tensor& like) {
+  if (parts.empty()) return flat_bytes(like.new_empty({0}));
+  return flat_bytes(parts.size() == 1 ? parts[0].contiguous() : at::cat(parts));
+}
+
 }  // namespace
 
 ShardedSum::ShardedSum(Communicator& ranks, GroupPtr group, std::int64_t shards,
@@ -60,33 +72,58 @@ void ShardedSum::begin_step(const Dealing& /*dealing*/) {
   whole_totals_.clear();
 }
 
-/// `longest` is the most bytes that any rank sends to another.
-void ShardedSum::all_to_all(at::Tensor& received, at::Tensor& sent, Hop& sizes,
-                            std::int64_t longest) {
-  if (sent.is_cpu() && ranks_.on_one_machine()) {
-    ranks_.shared_memory().all_to_all(static_cast<const std::byte*>(sent.const_data_ptr()),
-                                      sizes.leaving, static_cast<std::byte*>(received.data_ptr()),
+/// `sent` has the bytes for all ranks in turn. On one machine it may have a tensor for each rank
+/// instead, which saves a copy. `longest` is the most bytes that any rank sends to another.
+void ShardedSum::all_to_all(at::Tensor& received, Tensors sent, Hop& sizes, std::int64_t longest) {
+  if (is_in_shared_memory(received)) {
+    if (sent.size() == 1) sent = sent[0].split_with_sizes(sizes.leaving);
+    std::vector<std::span<const std::byte>> leaving;
+    for (const at::Tensor& each : sent)
+      leaving.emplace_back(static_cast<const std::byte*>(each.const_data_ptr()), each.nbytes());
+    ranks_.shared_memory().all_to_all(leaving, static_cast<std::byte*>(received.data_ptr()),
                                       sizes.arriving, longest);
   } else if (ranks_.size() == 1) {
-    received.copy_(sent);
+    received.copy_(sent[0]);
   } else {
-    Exchange::finish(all_to_all_flat(*group_, received, sent, sizes.arriving, sizes.leaving),
-                     sent.device());
+    Exchange::finish(all_to_all_flat(*group_, received, sent[0], sizes.arriving, sizes.leaving),
+                     received.device());
   }
 }
 
-at::Tensor ShardedSum::sum_stretches(PartialSums& sums, const at::Tensor& rows) {
+void ShardedSum::add_stretches(PartialSums& sums, const at::Tensor& rows) {
   const AllToAll send = [&](at::Tensor& received, at::Tensor& sent, Hop& sizes) {
-    all_to_all(received, sent, sizes, rows.size(1) * rows.element_size());
+    all_to_all(received, {sent}, sizes, rows.size(1) * rows.element_size());
     return WorkPtr();
   };
   const bool has_shard = round_ * ranks_.size() + ranks_.rank() < shards_;
   StretchExchange exchange(routes_.at(round_), shards_, send,
                            rows.unsqueeze(1).narrow(1, 0, has_shard ? 1 : 0));
   exchange.advance();
-  if (!sums.sums().empty() && sums.sums()[0].numel() != rows.size(1))
-    fail_invalid(kShardedGradientsDiffer);
+  check_length(sums, rows.size(1));
   exchange.add_to(sums);
+}
+
+std::optional<Span> ShardedSum::span_of_round() const {
+  const Span round{round_ * ranks_.size(), (round_ + 1) * ranks_.size()};
+  const bool is_one_span =
+      round.end <= shards_ && SpanStack::of(round, shards_).spans().size() == 1;
+  return is_one_span ? std::optional(round) : std::nullopt;
+}
+
+void ShardedSum::add_span(PartialSums& sums, Span span, const Tensors& rows,
+                          const at::Tensor& place) {
+  std::vector<const std::byte*> inputs;
+  for (const at::Tensor& row : rows)
+    inputs.push_back(static_cast<const std::byte*>(row.const_data_ptr()));
+  const collective::DataType type = data_type_of(place).value();
+  ranks_.shared_memory().reduce_scatter(inputs, static_cast<std::byte*>(place.data_ptr()),
+                                        place.nbytes() / collective::size_of(type), type,
+                                        collective::ReduceOp::kSum, collective::Order::kPairwise);
+  check_length(sums, place.numel());
+  sums.push(span, place);
+}
+
+at::Tensor ShardedSum::finish_round(PartialSums& sums) const {
   if (!is_last_round()) {
     sums.compact();
     return {};
@@ -116,6 +153,8 @@ void ShardedSum::reduce_scatter(std::int64_t unit, const at::Tensor& output,
       padded_to(input.view({std::ssize(sharding_.mesh[0]), length}), stretch * replicas);
   const std::int64_t most = std::max<std::int64_t>(
       chunk_bytes_on(input.device(), ranks_) / input.element_size() / ranks_.size(), 1);
+  const std::optional<Span> span =
+      is_in_shared_memory(input) && data_type_of(input) ? span_of_round() : std::nullopt;
   if (replicas > 1) output.fill_(-0.0);
   for (std::int64_t first = 0; first < stretch; first += most) {
     const std::int64_t width = std::min(most, stretch - first);
@@ -123,9 +162,16 @@ void ShardedSum::reduce_scatter(std::int64_t unit, const at::Tensor& output,
     for (const auto& [replica, piece] : places_)
       rows.push_back(pieces[piece].narrow(0, replica * stretch + first, width));
     PartialSums& sums = sums_.try_emplace({unit, call, first}, shards_).first->second;
-    const at::Tensor total = sum_stretches(sums, at::stack(rows));
     const at::Tensor own =
         output.slice(0, places_[ranks_.rank()].replica * stretch + first).slice(0, 0, width);
+    if (span) {
+      const bool fits_output = is_last_round() && own.numel() == width;
+      add_span(sums, *span, rows, fits_output ? own : input.new_empty({width}));
+    } else {
+      add_stretches(sums, at::stack(rows));
+    }
+    const at::Tensor total = finish_round(sums);
+    if (total.is_same(own)) continue;
     total.defined() ? own.copy_(total.narrow(0, 0, own.numel())) : own.zero_();
   }
 }
@@ -169,8 +215,9 @@ void ShardedSum::sum_whole_gradients(const std::vector<std::size_t>& indices) {
   const at::Tensor flat = at::cat(parts);
   const std::int64_t stretch = flat.numel() / ranks_.size() + 1;
   const auto unit = -1 - static_cast<std::int64_t>(indices[0]);
-  at::Tensor own = sum_stretches(sums_.try_emplace({unit, 0, 0}, shards_).first->second,
-                                 padded_to(flat, stretch * ranks_.size()).view({-1, stretch}));
+  PartialSums& sums = sums_.try_emplace({unit, 0, 0}, shards_).first->second;
+  add_stretches(sums, padded_to(flat, stretch * ranks_.size()).view({-1, stretch}));
+  at::Tensor own = finish_round(sums);
   if (!own.defined()) return;
   const at::Tensor total = Exchange(group_, own.device()).gather_flat(own).view(-1);
   std::int64_t offset = 0;
@@ -265,15 +312,19 @@ void ShardedSum::compute_norms(const std::vector<Gathered>& batch, Tensors& norm
     for (std::int64_t piece = 0; each.owner == ranks_.rank() && piece < std::ssize(row); ++piece)
       sizes.arriving[row[piece]] += c10::multiply_integers(shape_of(each, piece)) * element;
   }
-  Tensors parts{batch[0].piece.new_empty({0})};
-  for (const Tensors& own : leaving) parts.insert(parts.end(), own.begin(), own.end());
   std::vector<std::int64_t> offsets(ranks_.size() + 1);
   for (int rank = 0; rank < ranks_.size(); ++rank)
     offsets[rank + 1] = offsets[rank] + sizes.arriving[rank] / element;
-  const at::Tensor arrived = parts[0].new_empty({offsets.back()});
+  const at::Tensor arrived = batch[0].piece.new_empty({offsets.back()});
+  if (!is_in_shared_memory(arrived)) {
+    Tensors all;
+    for (const Tensors& parts : leaving) all.insert(all.end(), parts.begin(), parts.end());
+    leaving = {all};
+  }
+  Tensors sent;
+  for (const Tensors& parts : leaving) sent.push_back(joined_bytes(parts, arrived));
   at::Tensor received = flat_bytes(arrived);
-  at::Tensor sent = flat_bytes(at::cat(parts));
-  all_to_all(received, sent, sizes, std::ranges::max(longest));
+  all_to_all(received, std::move(sent), sizes, std::ranges::max(longest));
 
   for (const Gathered& each : batch) {
     if (each.owner != ranks_.rank()) continue;

@@ -59,9 +59,19 @@ class ShardedSum : public GradientSum {
   };
 
   [[nodiscard]] bool is_last_round() const { return round_ + 1 == std::ssize(routes_); }
-  void all_to_all(at::Tensor& received, at::Tensor& sent, Hop& sizes, std::int64_t longest);
-  /// `rows` has each rank's stretch. In the last round this returns the own stretch's total.
-  at::Tensor sum_stretches(PartialSums& sums, const at::Tensor& rows);
+  [[nodiscard]] bool is_in_shared_memory(const at::Tensor& tensor) const {
+    return tensor.is_cpu() && ranks_.on_one_machine();
+  }
+  void all_to_all(at::Tensor& received, Tensors sent, Hop& sizes, std::int64_t longest);
+  /// `rows` has each rank's stretch. Adds this round's terms of the own stretch to `sums`.
+  void add_stretches(PartialSums& sums, const at::Tensor& rows);
+  /// Returns this round's shards, if every rank has one and they form one span of the tree.
+  [[nodiscard]] std::optional<Span> span_of_round() const;
+  /// Like `add_stretches`, for such a round in shared memory. It adds the terms where they arrive,
+  /// and so copies less. Their sum goes to `place`.
+  void add_span(PartialSums& sums, Span span, const Tensors& rows, const at::Tensor& place);
+  /// In the last round, returns the own stretch's total.
+  at::Tensor finish_round(PartialSums& sums) const;
   void sum_whole_gradients(const std::vector<std::size_t>& indices);
   void compute_norms(const std::vector<Gathered>& batch, Tensors& norms);
 
