@@ -242,6 +242,31 @@ def test_steps_that_are_not_finite_are_skipped_until_too_many_come_in_a_row():
     assert weights[1] == (True, False, False)
 
 
+def norms_of_a_mixed_model():
+    job = join()
+    torch.manual_seed(0)
+    kinds = {5: torch.bfloat16, 300: torch.float32, 41: torch.float64, 9: torch.complex64}
+    used = [nn.Parameter(torch.randn(size, dtype=kind)) for size, kind in kinds.items()]
+    unused, left_out = nn.Parameter(torch.ones(70)), nn.Parameter(torch.ones(200))
+    optimizer = torch.optim.SGD([unused, *reversed(used)], lr=0.01)
+    job.track(model=nn.ParameterList([left_out, *used, unused]), optimizer=optimizer)
+    norms = []
+    for step in job.steps(torch.arange(1.0, 13), batch=4, shards=4):
+        for x in step:
+            step.backward(sum((each * x.item()).abs().square().sum() for each in [*used, left_out]))
+        step.commit(optimizer)
+        gradients = [each.grad.to(torch.promote_types(each.dtype, torch.float32)) for each in used]
+        each_norm = [torch.linalg.vector_norm(each) for each in reversed(gradients)]
+        norms.append((step.grad_norm, torch.stack(each_norm).norm().item()))
+    return norms
+
+
+def test_the_norm_is_that_of_the_updated_gradients_on_any_number_of_workers():
+    (norms,) = on_ranks(1, norms_of_a_mixed_model)
+    assert [norm == expected > 0 for norm, expected in norms] == [True] * 3
+    assert on_ranks(3, norms_of_a_mixed_model) == [norms] * 3
+
+
 def evaluate():
     job, model, _ = tracked_model()
     job.track(frozen=(frozen := nn.Dropout().eval()))

@@ -6,6 +6,13 @@
 #include "train/compat/tensors.h"
 
 namespace convoy::train {
+namespace {
+
+at::ScalarType type_of_sum(const at::Tensor& tensor) {
+  return at::promote_types(tensor.scalar_type(), at::kFloat);
+}
+
+}  // namespace
 
 std::vector<at::Tensor> gradients_of(const std::vector<at::Tensor>& parameters) {
   std::vector<at::Tensor> gradients;
@@ -16,15 +23,21 @@ std::vector<at::Tensor> gradients_of(const std::vector<at::Tensor>& parameters) 
 }
 
 at::Tensor norm_of(const at::Tensor& tensor) {
-  return at::linalg_vector_norm(tensor, 2, std::nullopt, false,
-                                at::promote_types(tensor.scalar_type(), at::kFloat));
+  return at::linalg_vector_norm(tensor, 2, std::nullopt, false, type_of_sum(tensor));
 }
 
-at::Tensor gradient_norm(const std::vector<at::Tensor>& parameters) {
+at::Tensor gradient_norm(const std::vector<at::Tensor>& parameters, const KnownNorm& known) {
   const at::NoGradGuard no_grad;
-  std::vector<at::Tensor> norms = gradients_of(parameters);
-  for (at::Tensor& each : norms)
-    each = norm_of(each.is_sparse() ? raw_values_of(each.coalesce()) : each).to(norms[0].device());
+  std::vector<at::Tensor> norms;
+  for (const at::Tensor& parameter : parameters) {
+    const at::Tensor& gradient = parameter.grad();
+    if (!gradient.defined()) continue;
+    const std::optional<double> value = known ? known(parameter) : std::nullopt;
+    const at::Tensor norm =
+        value ? at::scalar_tensor(*value, c10::toRealValueType(type_of_sum(gradient)))
+              : norm_of(gradient.is_sparse() ? raw_values_of(gradient.coalesce()) : gradient);
+    norms.push_back(norms.empty() ? norm : norm.to(norms[0].device()));
+  }
   return norms.empty() ? at::zeros({}) : at::linalg_vector_norm(at::stack(norms));
 }
 

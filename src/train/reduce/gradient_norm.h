@@ -4,6 +4,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
+#include <optional>
 #include <vector>
 
 namespace convoy::train {
@@ -14,8 +16,11 @@ std::vector<at::Tensor> gradients_of(const std::vector<at::Tensor>& parameters);
 /// The 2-norm, in at least float32.
 at::Tensor norm_of(const at::Tensor& tensor);
 
+/// Returns the `norm_of` a parameter's gradient, if that has been computed already.
+using KnownNorm = std::function<std::optional<double>(const at::Tensor& parameter)>;
+
 /// The norm of the gradients' norms.
-at::Tensor gradient_norm(const std::vector<at::Tensor>& parameters);
+at::Tensor gradient_norm(const std::vector<at::Tensor>& parameters, const KnownNorm& known = {});
 
 /// What gradients whose joint norm is `norm` are multiplied by, so that it is at most `max_norm`.
 at::Tensor clipping_factor(const at::Tensor& norm, double max_norm);

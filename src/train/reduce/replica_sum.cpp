@@ -39,7 +39,7 @@ ReplicaSum::ReplicaSum(std::int64_t shards, const Tensors& parameters)
     entries_.push_back({parameter, parameter.sizes().vec(), strides_for(parameter),
                         static_cast<std::size_t>(lane - lanes_.begin()), lane->count});
     lane->count += room_for(parameter);
-    members_.insert(identity_of(parameter));
+    indices_.emplace(identity_of(parameter), entries_.size() - 1);
   }
 }
 
@@ -49,6 +49,11 @@ bool ReplicaSum::fits(const Tensors& parameters) const {
         return parameter.is_same(entry.parameter) && parameter.sizes().equals(entry.sizes) &&
                belongs_in(parameter, lanes_[entry.lane].options);
       });
+}
+
+std::optional<std::size_t> ReplicaSum::index_of(const at::Tensor& parameter) const {
+  const auto found = indices_.find(identity_of(parameter));
+  return found != indices_.end() ? std::optional(found->second) : std::nullopt;
 }
 
 void ReplicaSum::begin_step(const Dealing& /*dealing*/) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <unordered_set>
+#include <unordered_map>
 
 #include "train/comm/communicator.h"
 #include "train/compat/tensors.h"
@@ -21,7 +21,7 @@ class ReplicaSum : public GradientSum {
   /// devices.
   [[nodiscard]] bool fits(const Tensors& parameters) const;
   [[nodiscard]] bool contains(const at::Tensor& parameter) const {
-    return members_.contains(identity_of(parameter));
+    return index_of(parameter).has_value();
   }
   /// Before this object is replaced in the middle of a step: ends what the other ranks have begun.
   virtual void retire() {}
@@ -55,6 +55,8 @@ class ReplicaSum : public GradientSum {
     return parameter.numel() / kAlignElements * kAlignElements + kAlignElements;
   }
 
+  /// The parameter's index in `entries_`, if it is there.
+  [[nodiscard]] std::optional<std::size_t> index_of(const at::Tensor& parameter) const;
   /// `make_slot` gets the index of a lane, and returns zeros.
   void add_slot(const std::function<at::Tensor(std::size_t)>& make_slot);
   /// Clears the parameters' gradients, and returns them.
@@ -68,7 +70,7 @@ class ReplicaSum : public GradientSum {
   SpanStack stack_;
 
  private:
-  std::unordered_set<const void*> members_;
+  std::unordered_map<const void*, std::size_t> indices_;  ///< By the parameter's identity.
 };
 
 }  // namespace convoy::train

@@ -2,8 +2,10 @@
 
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/zeros.h>
 
 #include <cstring>
+#include <numeric>
 
 #include "collective/reduce.h"
 
@@ -46,6 +48,16 @@ SharedMemorySum::SharedMemorySum(Communicator& ranks, std::int64_t shards,
     const Entry& entry = entries_[i];
     if (entry.views[0].nbytes() >= BucketReservation::kSmallestBytes)
       reservations_[i] = std::make_unique<BucketReservation>(entry.parameter, entry.views[0]);
+  }
+  std::vector<std::int64_t> loads(ranks.size());
+  std::vector<std::size_t> by_size(entries_.size());
+  std::iota(by_size.begin(), by_size.end(), 0);
+  const auto size_of = [this](std::size_t i) { return entries_[i].parameter.numel(); };
+  std::ranges::stable_sort(by_size, std::greater(), size_of);
+  for (const std::size_t i : by_size) {
+    const auto least = std::ranges::min_element(loads);
+    *least += size_of(i);
+    if (least - loads.begin() == ranks.rank()) own_norms_.push_back(i);
   }
 }
 
@@ -97,6 +109,22 @@ void SharedMemorySum::finish(const std::string& used, bool /*is_flushed*/) {
   for (std::size_t i = 0; i < entries_.size(); ++i) {
     if (is_set(used, i)) entries_[i].parameter.mutable_grad() = entries_[i].views[0].alias();
   }
+}
+
+at::Tensor SharedMemorySum::norm(const Tensors& parameters) {
+  if (ranks_.size() == 1 || entries_.empty()) return gradient_norm(parameters);
+  const at::NoGradGuard no_grad;
+  // A worker leaves 0 for each norm that another computes. Doubles hold the norms of every type.
+  const at::Tensor norms = at::zeros({std::ssize(entries_)}, at::kDouble);
+  for (const std::size_t i : own_norms_) {
+    const at::Tensor& gradient = entries_[i].parameter.grad();
+    if (gradient.defined()) norms.data_ptr<double>()[i] = norm_of(gradient).item<double>();
+  }
+  ranks_.all_reduce(norms, collective::ReduceOp::kSum);
+  return gradient_norm(parameters, [&](const at::Tensor& parameter) {
+    const std::optional<std::size_t> index = index_of(parameter);
+    return index ? std::optional(norms.data_ptr<double>()[*index]) : std::nullopt;
+  });
 }
 
 void SharedMemorySum::sum_block(std::size_t lane, std::size_t at, std::size_t bytes) {

@@ -15,6 +15,8 @@ class SharedMemorySum : public ReplicaSum {
   void begin_step(const Dealing& dealing) override;
   void add_shard(std::int64_t shard) override;
   void finish(const std::string& used, bool is_flushed) override;
+  /// All workers have the same gradients, so each computes the norms of only some.
+  at::Tensor norm(const Tensors& parameters) override;
 
  private:
   [[nodiscard]] std::byte* address(std::size_t lane, int rank, int slot) const;
@@ -24,6 +26,7 @@ class SharedMemorySum : public ReplicaSum {
   std::vector<SumMove> moves_;
   std::vector<std::shared_ptr<collective::SharedBuffer>> buffers_;  ///< By lane.
   std::vector<std::unique_ptr<BucketReservation>> reservations_;    ///< By entry. Some are null.
+  std::vector<std::size_t> own_norms_;  ///< The entries whose norms this worker computes.
   std::vector<std::byte> scratch_;
   std::vector<const std::byte*> terms_;
   std::vector<std::byte*> totals_;
