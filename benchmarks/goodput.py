@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 
 from _common import CONVOY, describe_machine, print_table, run_ranks, verdict
 from _jobs import (
@@ -21,7 +22,7 @@ from _jobs import (
 
 WINDOW = 10
 ROUNDS = 3
-SAMPLES = 64 * 280
+TURNS, WARM_UP, STEPS_A_TURN = 25, 3, 12
 TARGETS = {10: 0.95, 2: 0.80}
 
 
@@ -53,32 +54,37 @@ def compare_loops() -> None:
     import convoy
 
     job = convoy.init(device="cpu")
-    data = torch.utils.data.TensorDataset(torch.randn(SAMPLES, 784), torch.randint(10, (SAMPLES,)))
-    layers = [
-        nn.Linear(784, 2048),
-        nn.ReLU(),
-        nn.Linear(2048, 2048),
-        nn.ReLU(),
-        nn.Linear(2048, 10),
-    ]
-    model = convoy.DataParallel(nn.Sequential(*layers))
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-    marks = []
-    if sys.argv[2] == "steps":
-        job.track(model=model, optimizer=optimizer)
-        for step in job.steps(data, batch=64, shards=2):
-            for x, y in step:
-                step.backward(nn.functional.cross_entropy(model(x), y))
-            step.commit(optimizer)
-            marks.append(time.perf_counter())
-    else:
+    samples = 64 * (WARM_UP + STEPS_A_TURN)
+    data = torch.utils.data.TensorDataset(torch.randn(samples, 784), torch.randint(10, (samples,)))
+
+    def make() -> tuple[nn.Module, torch.optim.Optimizer]:
+        hidden = [nn.Linear(784, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU()]
+        model = convoy.DataParallel(nn.Sequential(*hidden, nn.Linear(2048, 10)))
+        return model, torch.optim.SGD(model.parameters(), lr=1e-4)
+
+    def plain_loop(model: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[None]:
         for chosen in torch.randperm(len(data)).split(64):
             x, y = data[chosen[job.rank :: 2]]
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(x), y).backward()
             optimizer.step()
-            marks.append(time.perf_counter())
-    print(json.dumps((marks[-1] - marks[-121]) / 120 * 1e3))
+            yield
+
+    def job_steps(model: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[None]:
+        job.track(model=model, optimizer=optimizer)
+        for step in job.steps(data, batch=64, shards=2):
+            for x, y in step:
+                step.backward(nn.functional.cross_entropy(model(x), y))
+            step.commit(optimizer)
+            yield
+
+    loops = {"DataParallel": (plain_loop, make()), "job.steps": (job_steps, make())}
+    times: dict[str, list[float]] = {name: [] for name in loops}
+    for _ in range(TURNS):
+        for name, (loop, state) in loops.items():
+            ends = [time.perf_counter() for _ in loop(*state)]
+            times[name].append((ends[-1] - ends[WARM_UP - 1]) / STEPS_A_TURN * 1e3)
+    print(json.dumps(times))
 
 
 def main() -> None:
@@ -145,21 +151,25 @@ def sharded() -> None:
 
 def undisturbed() -> None:
     """The fork server spreads its imports over a job's first minute, which these runs lie in."""
-    cold = "--cold-restarts"
-    ways = {
-        "DataParallel": (cold, "plain"),
-        "job.steps": (cold, "steps"),
-        "job.steps while the fork server imports": ("--max-restarts=3", "steps"),
-    }
-    times: dict[str, list[float]] = {name: [] for name in ways}
-    for _ in range(3):
-        for name, (flag, loop) in ways.items():
-            output = run_ranks(2, __file__, "worker", loop, flags=[flag])
-            times[name].append(json.loads(output.splitlines()[-1]))
+
+    def times_with(flag: str) -> dict[str, list[float]]:
+        return dict(json.loads(run_ranks(2, __file__, "worker", flags=[flag]).splitlines()[-1]))
+
+    plain: list[float] = []
+    steps: list[float] = []
+    while_importing: list[float] = []
+    for _ in range(ROUNDS):
+        times = times_with("--cold-restarts")
+        plain += times["DataParallel"]
+        steps += times["job.steps"]
+        while_importing += times_with("--max-restarts=3")["job.steps"]
     rows = []
-    for name, own in times.items():
-        ratios = [plain / each for plain, each in zip(times["DataParallel"], own, strict=True)]
-        ratio = statistics.median(ratios)
+    for name, own in (
+        ("DataParallel", plain),
+        ("job.steps", steps),
+        ("job.steps while the fork server imports", while_importing),
+    ):
+        ratio = statistics.median(a / b for a, b in zip(plain, own, strict=True))
         speed = verdict(ratio, 0.95) if name == "job.steps" else f"{ratio:.2f}"
         rows.append([name, f"{statistics.median(own):.1f}", speed])
     print_table("One undisturbed step on 2 ranks", ["", "ms", "speed"], rows)
