@@ -6,6 +6,7 @@
 #include "train/compat/annotations.h"
 #include "train/compat/autograd_hooks.h"
 #include "train/compat/operator_watch.h"
+#include "train/compat/parallel_copy.h"
 #include "train/compat/scheduler.h"
 #include "train/compat/tensors.h"
 #include "train/compat/write_watch.h"
@@ -34,6 +35,19 @@ TEST(Compat, OnlyADenseTensorWithAStorageHasPlainMemory) {
   const at::Tensor freed = torch::ones({2});
   freed.storage().set_nbytes(0);
   EXPECT_FALSE(has_plain_memory(freed));
+}
+
+TEST(Compat, AParallelCopyWritesExactlyItsBytesAtAnyAlignment) {
+  const int threads = at::get_num_threads();
+  at::set_num_threads(3);
+  for (const std::int64_t bytes : {0, 63, 262144, 262145, 3000001}) {
+    const at::Tensor source = torch::randint(1, 256, {bytes + 5}, at::kByte).slice(0, 5);
+    const at::Tensor target = torch::zeros({bytes + 6}, at::kByte);
+    copy_in_parallel(static_cast<std::byte*>(target.data_ptr()) + 3,
+                     static_cast<const std::byte*>(source.const_data_ptr()), bytes);
+    EXPECT_TRUE(target.equal(at::constant_pad_nd(source, {3, 3}))) << bytes;
+  }
+  at::set_num_threads(threads);
 }
 
 TEST(Compat, TheOperatorWatchSeesWritesToAStorageButNotReads) {

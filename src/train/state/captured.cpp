@@ -1,13 +1,13 @@
 #include "train/state/captured.h"
 
 #include <ATen/DeviceAccelerator.h>
-#include <ATen/Parallel.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/stack.h>
 
 #include "base/checksum.h"
 #include "base/error.h"
+#include "train/compat/parallel_copy.h"
 #include "train/compat/tensors.h"
 #include "train/state/save_overrides.h"
 
@@ -121,8 +121,8 @@ void Captured::copy(std::size_t tensor, std::int64_t first_row, std::int64_t row
   const at::NoGradGuard no_grad;
   const at::Tensor source = rows_of(tensor, first_row, rows);
   const bool is_plain = source.is_contiguous() && !source.is_conj() && !source.is_neg();
-  if (source.is_cpu() && is_plain && at::get_num_threads() == 1)
-    return copy_past_caches(out, static_cast<const std::byte*>(source.const_data_ptr()),
+  if (source.is_cpu() && is_plain)
+    return copy_in_parallel(out, static_cast<const std::byte*>(source.const_data_ptr()),
                             source.nbytes());
   if (source.is_cpu()) {
     at::from_blob(out, source.sizes(), source.scalar_type()).copy_(source);
