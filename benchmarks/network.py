@@ -104,7 +104,7 @@ def speed() -> None:
 
 def sharded() -> None:
     for rate in (*RATES, None):
-        seconds = train(rate, PLAIN_FSDP, FSDP_IN_STEPS)["seconds"]
+        seconds = train(rate, PLAIN_FSDP, FSDP_IN_STEPS, rounds=5 if rate else 25)["seconds"]
         compare(f"Two nodes at {rate} Gbit/s" if rate else "One node", seconds, PLAIN_FSDP, 0.9)
 
 
