@@ -110,13 +110,18 @@ def restarts(title: str, *script: str) -> None:
 
 def under_a_framework(name: str) -> None:
     restarts(name.capitalize(), FRAMEWORKS, name)
-    commands = under_convoy(FRAMEWORKS, name), under_torchrun(FRAMEWORKS, name, save_every=0)
-    ours, peer = zip(*steps_in_turns(commands, turns=5, steps=7), strict=True)
-    ratio = statistics.median(b / a for a, b in zip(ours, peer, strict=True))
-    rows = [["Convoy", f"{statistics.median(ours):.3f}"]]
-    rows.append(["torchrun, with no saves", f"{statistics.median(peer):.3f}"])
-    rows.append(["Convoy's speed over torchrun's", verdict(ratio, 0.97)])
-    print_table(f"{name.capitalize()} with no failure", ["", "a step, s"], rows)
+    jobs = {
+        "Convoy": under_convoy(FRAMEWORKS, name),
+        "Convoy, with no snapshots": under_convoy(FRAMEWORKS, name, flags=["--snapshot-budget=0"]),
+        "torchrun, with no saves": under_torchrun(FRAMEWORKS, name, save_every=0),
+    }
+    turns = steps_in_turns(list(jobs.values()), turns=15, steps=7)
+    rows = []
+    for i, job in enumerate(jobs):
+        ratio = statistics.median(turn[-1] / turn[i] for turn in turns)
+        speed = verdict(ratio, 0.97) if job == "Convoy" else f"{ratio:.2f}"
+        rows.append([job, f"{statistics.median(turn[i] for turn in turns):.3f}", speed])
+    print_table(f"{name.capitalize()} with no failure", ["", "a step, s", "speed"], rows)
 
 
 def steps_in_turns(commands: Sequence[Commands], turns: int, steps: int) -> list[list[float]]:
