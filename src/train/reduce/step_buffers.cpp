@@ -3,7 +3,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/empty_like.h>
 
 #include <cstring>
 #include <map>
@@ -197,10 +197,14 @@ void StepBuffers::apply(const Tensors& buffers, const Setter& set) {
     const at::Tensor& buffer = buffers.at(i);
     if (changed_[i] == kChangedInPlace) buffer.copy_(new_values_[i]);
     if (!has_other_memory(changed_[i])) continue;
-    // Strides decide the order of sums, and so the bits. They stay as the script made them.
-    const at::Tensor fresh =
-        at::empty_strided(buffer.sizes(), buffer.strides(), buffer.options()).copy_(new_values_[i]);
-    changed_[i] == kReplaced ? set(i, fresh) : buffer.set_data(fresh);
+    // Strides decide the order of sums, and so the bits. They are the old tensor's, which every
+    // worker has, but without its gaps or overlaps.
+    const at::Tensor fresh = at::empty_like(buffer).copy_(new_values_[i]);
+    if (changed_[i] == kReplaced) {
+      set(i, fresh.requires_grad_(buffer.is_leaf() && buffer.requires_grad()));
+    } else {
+      buffer.set_data(fresh);
+    }
   }
 }
 
