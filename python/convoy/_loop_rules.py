@@ -123,7 +123,7 @@ class ShardWatch:
 
     def warn_of_changes(self) -> None:
         now = self._read()
-        changed = (k for k, old in self._before.items() if k in now and _differ(old, now[k]))
+        changed = (k for k, old in self._before.items() if k in now and differ(old, now[k]))
         if what := next(changed, None):
             warn_once(
                 f"{what} changes in the loop over a step's shards, so it depends on which shards a "
@@ -143,7 +143,7 @@ def _non_persistent_buffers(module: nn.Module, path: str) -> Iterator[tuple[str,
                 yield join(prefix, name), buffer
 
 
-def _differ(old: Any, new: Any) -> bool:
+def differ(old: Any, new: Any) -> bool:
     if not isinstance(old, torch.Tensor):
         return bool(old != new)
     if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):

@@ -10,13 +10,13 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import _native
-from ._compat import non_persistent_names, own_buffers
 from ._evaluation import evaluate
 from ._fsdp import ShardedModel, warn_of_inexact
 from ._initial_weights import check_initial_pieces
 from ._loop_rules import ShardWatch, warn_of_untracked_parameters
 from ._shards import Collate, ShardLoader
 from ._state_kinds import parameters_of, pipeline_of
+from ._step_buffers import StepBuffers
 from ._stream_loader import StreamLoader
 from ._tracked import Tracked
 from ._warn_once import warn_once
@@ -76,6 +76,7 @@ class Step:
             batch = self._run.loader.any_shard(core) if loaded is None else loaded[0]
             core.begin_shard()
             yield batch
+        self._run.buffers.end_shards()
         if watch is not None:
             watch.warn_of_changes()
 
@@ -226,11 +227,12 @@ class StepRun:
             faulthandler.enable(sys.__stderr__)
         self._tracked, self.modules, self._inner_optimizers = tracked, modules, optimizers
         self._sharded = ShardedModel.find(modules, self._optimized())
-        self._list_tensors()
+        self._list_parameters()
+        self.buffers, self._has_new_parameters = StepBuffers(modules), False
         self.core = start(
             self.parameters,
-            lambda: [registry[name] for registry, name in self._places],
-            self._set_buffer,
+            self.buffers.get,
+            self.buffers.set,
             None if self._sharded is None else self._sharded.sharding,
         )
         if self._sharded is not None:
@@ -242,26 +244,11 @@ class StepRun:
     def _optimized(self) -> list[torch.Tensor]:
         return [p for optimizer in self._inner_optimizers for p in parameters_of(optimizer)]
 
-    def _set_buffer(self, index: int, buffer: torch.Tensor) -> None:
-        registry, name = self._places[index]
-        kind = type(registry[name])
-        registry[name] = buffer if type(buffer) is kind else buffer.as_subclass(kind)
-
-    def _list_tensors(self) -> None:
+    def _list_parameters(self) -> None:
         optimized = self._optimized()
         self._followed = list(map(id, optimized))
         parameters = [p for module in self.modules for p in module.parameters()]
         self.parameters = list({id(p): p for p in (*parameters, *optimized)}.values())
-        # A module may replace a buffer, so its place is kept, not the tensor.
-        parts = {
-            id(own_buffers(part)): part for module in self.modules for part in module.modules()
-        }
-        self._places = [
-            (own_buffers(part), name)
-            for part in parts.values()
-            for name, buffer in own_buffers(part).items()
-            if buffer is not None and name not in non_persistent_names(part)
-        ]
         warn_of_untracked_parameters(self._tracked)
         for optimizer in self._inner_optimizers:
             warn_of_inexact(optimizer)
@@ -277,12 +264,17 @@ class StepRun:
     def follow_optimizers(self) -> None:
         """An optimizer may have gained a group, from the script or from a loaded state."""
         if list(map(id, self._optimized())) != self._followed:
-            self._list_tensors()
+            self._list_parameters()
+            self._has_new_parameters = True
             self.core.set_parameters(self.parameters)
 
     def begin_shards(self) -> ShardWatch | None:
         """Returns a watch only at this worker's steps 0, 1, 2, 4, 8 and so on, since it is slow."""
         self.follow_optimizers()
+        if self._has_new_parameters:  # Their modules may have buffers too.
+            self.buffers.list_again()
+            self._has_new_parameters = False
+        self.buffers.begin_shards()
         self.awaits_commit = True
         is_watched = (self.core.index - self.core.first_index).bit_count() <= 1
         return ShardWatch(self._tracked) if is_watched else None

@@ -415,3 +415,84 @@ def test_buffers_that_shards_replace_or_untie_give_the_same_bits_on_any_number_o
     assert on_ranks(3, train_with_replaced_buffers, None, 4) == [alone] * 3
     on_ranks(1, train_with_replaced_buffers, tmp_path, 2)
     assert on_ranks(2, train_with_replaced_buffers, tmp_path, 4) == [alone] * 2
+
+
+def replace_in_two_steps(first):
+    job, model = start(None), nn.Module()
+    model.register_buffer("table", first())
+    job.track(model=model)
+    wants_gradient = model.table.requires_grad
+
+    def replace():
+        assert model.table.requires_grad == wants_gradient
+        model.table = torch.arange(9.0).view(3, 3).requires_grad_(wants_gradient)
+
+    list(steps_of(job, 2, replace))
+    return model.table.flatten().tolist()
+
+
+def with_overlapping_rows():
+    return torch.zeros(5).unfold(0, 3, 1)
+
+
+def with_a_gradient():
+    return torch.zeros(3, 3, requires_grad=True)
+
+
+@pytest.mark.parametrize("first", [with_overlapping_rows, with_a_gradient])
+def test_a_replaced_buffer_has_the_values_that_the_shard_gave_it(first):
+    assert on_ranks(1, replace_in_two_steps, first) == [list(range(9))]
+
+
+def change_a_late_buffer(how):
+    job, model = start(None), nn.Sequential(nn.Module())
+    job.track(model=model)
+    part = model[0]
+    if how != "registered in a shard":
+        part.register_buffer("mean", None)
+
+    def fill():
+        if getattr(part, "mean", None) is None:
+            part.register_buffer("mean", torch.zeros(2))
+
+    def in_shard():
+        if how != "filled between steps":
+            fill()
+        if part.mean is not None:
+            part.mean.add_(1)
+
+    with pytest.raises(ValueError, match=r"changed the buffer '0\.mean'.* before the loop"):
+        [fill() for _ in steps_of(job, 2, in_shard)]
+
+
+@pytest.mark.parametrize(
+    "how", ["filled between steps", "filled in a shard", "registered in a shard"]
+)
+def test_a_shard_may_not_change_a_buffer_that_appeared_in_the_loop(how):
+    on_ranks(1, change_a_late_buffer, how)
+
+
+def cache_in_a_shard():
+    job, model = start(None), nn.Module()
+    model.register_buffer("mask", None)
+    job.track(model=model)
+    done = []
+    steps = steps_of(job, 3, lambda: setattr(model, "mask", torch.ones(3, 3).tril()))
+    return printed_by(lambda: done.extend(step.index for step in steps)), done
+
+
+def test_a_constant_buffer_that_a_shard_makes_gets_only_a_warning():
+    for printed, done in on_ranks(2, cache_in_a_shard):
+        assert "the buffer 'mask' is made in the loop" in printed
+        assert done == [0, 1, 2]
+
+
+def remove_in_a_shard():
+    job, model = start(None), nn.BatchNorm1d(2)
+    job.track(model=model)
+    with pytest.raises(ValueError, match="the buffer 'running_var' was removed or set to None"):
+        list(steps_of(job, 1, lambda: setattr(model, "running_var", None)))
+
+
+def test_a_buffer_that_the_loop_removes_is_named():
+    on_ranks(1, remove_in_a_shard)
